@@ -1,0 +1,23 @@
+"""The error for a user's mistake, and helpers for its wording."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class UserError(ValueError):
+    """A fault in the input. Commands print its message, with no traceback, and exit with status 2."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest known words; empty if none is near."""
+    nearest = difflib.get_close_matches(word.lower(), list(known), n=3)
+    return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+
+
+def first_few(items: Sequence[object], limit: int = 3) -> str:
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
