@@ -1,0 +1,113 @@
+"""The sample plan: image, crop and flip as a pure function of (seed, epoch, position)."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.sharding import Positions
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT
+from dali_imagenet.utils.randomness import permutation, uniform
+
+_CROP_ATTEMPTS = 10
+
+
+class _Draw(IntEnum):
+    """Each use of randomness has its own stream. Renumbering one would change every resumed run."""
+
+    ORDER = 0
+    AREA = 1
+    ASPECT = 2
+    CORNER = 3
+    FLIP = 4
+
+
+class Samples(NamedTuple):
+    """What a loader must do: scale this box of this image to the output size, and perhaps mirror it."""
+
+    ids: NDArray[np.int64]
+    boxes: NDArray[np.float64]  # N x (left, top, width, height) in source pixels
+    flips: NDArray[np.bool_]
+
+
+class Plan(Protocol):
+    index: DatasetIndex
+
+    def samples(self, epoch: int, positions: Positions) -> Samples: ...
+
+
+class TrainPlan:
+    """A fresh global shuffle each epoch, with crops distributed as torchvision's RandomResizedCrop."""
+
+    def __init__(
+        self,
+        index: DatasetIndex,
+        seed: int = 0,
+        area: Sequence[float] = CROP_AREA,
+        aspect: Sequence[float] = CROP_ASPECT,
+    ) -> None:
+        if not (0 < area[0] <= area[1] <= 1 and 0 < aspect[0] <= aspect[1]):
+            raise UserError(
+                f"The crop's area {tuple(area)} and aspect {tuple(aspect)} must each be a positive "
+                "(least, most), and the area at most 1."
+            )
+        self.index, self.seed, self.area, self.aspect = index, seed, area, aspect
+        self._shuffled_epoch: int | None = None
+        self._order = np.empty(0, np.int64)
+
+    def samples(self, epoch: int, positions: Positions) -> Samples:
+        if epoch != self._shuffled_epoch:
+            self._order = permutation(len(self.index), self.seed, epoch, _Draw.ORDER)
+            self._shuffled_epoch = epoch
+        ids = self._order[positions]
+        image = self.index.sizes[ids].astype(np.float64)
+        crop = self._crop_sizes(epoch, positions, image)
+        fitted = ~np.isnan(crop[:, :1])
+        corner = np.floor(self._draw(epoch, _Draw.CORNER, positions, 2) * (image - crop + 1))
+        boxes = np.where(fitted, np.hstack([corner, crop]), self._central_boxes(image))
+        return Samples(ids, boxes, self._draw(epoch, _Draw.FLIP, positions, 1)[:, 0] < 0.5)
+
+    def _draw(self, epoch: int, purpose: _Draw, positions: Positions, count: int) -> NDArray[np.float64]:
+        return uniform(self.seed, epoch, purpose, positions[:, None], np.arange(count))
+
+    def _crop_sizes(self, epoch: int, positions: Positions, image: NDArray) -> NDArray[np.float64]:
+        """N x (width, height) of the first attempt that fits in the image; NaN where none does."""
+        (least, most), (narrowest, widest) = self.area, self.aspect
+        share = least + (most - least) * self._draw(epoch, _Draw.AREA, positions, _CROP_ATTEMPTS)
+        aspect = narrowest * (widest / narrowest) ** self._draw(
+            epoch, _Draw.ASPECT, positions, _CROP_ATTEMPTS
+        )
+        area = share * image.prod(axis=1, keepdims=True)
+        attempts = np.rint(np.sqrt(np.stack([area * aspect, area / aspect], axis=2)))
+        fits = ((attempts >= 1) & (attempts <= image[:, None])).all(axis=2)
+        first = attempts[np.arange(len(image)), fits.argmax(axis=1)]
+        return np.where(fits.any(axis=1, keepdims=True), first, np.nan)
+
+    def _central_boxes(self, image: NDArray) -> NDArray[np.float64]:
+        """The largest central box of an allowed aspect."""
+        width, height = image.T
+        limit = np.rint(np.stack([height * self.aspect[1], width / self.aspect[0]], axis=1))
+        crop = np.clip(limit, 1, image)
+        return np.hstack([(image - crop) // 2, crop])
+
+
+class ValPlan:
+    """Images in index order, cut as torchvision's Resize(size) and CenterCrop(crop) would cut them."""
+
+    def __init__(self, index: DatasetIndex, crop: int, size: int) -> None:
+        if size < crop:
+            raise UserError(f"The validation size ({size}) must be at least the crop size ({crop}).")
+        self.index, self.crop, self.size = index, crop, size
+
+    def samples(self, epoch: int, positions: Positions) -> Samples:
+        # torchvision rounds the long side down and the offset to even. Half a pixel's difference
+        # changes about 4% of a ResNet's predictions, so the same roundings are mapped back to the source.
+        image = self.index.sizes[positions].astype(np.int64)
+        resized = self.size * image // image.min(axis=1, keepdims=True)
+        offset = np.rint((resized - self.crop) / 2)
+        scale = image / resized
+        return Samples(positions, np.hstack([offset * scale, self.crop * scale]), np.zeros(len(image), bool))
