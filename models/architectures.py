@@ -1,0 +1,132 @@
+"""What the rest of the project needs to know about a model, for each family of models."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torchvision
+from torch import Tensor, nn
+
+from dali_imagenet.models.network import BACKBONES, Network, network_key
+from dali_imagenet.utils.errors import UserError, did_you_mean
+from dali_imagenet.utils.preprocessing import Preprocessing
+
+Weights = dict[str, Tensor]
+
+
+class Architecture:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def build(self, num_classes: int, image_size: int | None) -> nn.Module:
+        raise NotImplementedError
+
+    def pretrained_weights(self, image_size: int | None) -> Weights:
+        raise UserError(f"{self.name} has no pretrained weights. Load a file with --weights instead.")
+
+    def preprocessing(self, pretrained: bool) -> Preprocessing:
+        """What the model's authors use."""
+        return Preprocessing()
+
+
+class Registered(Architecture):
+    def __init__(self, name: str, factory: Callable[..., nn.Module], preprocessing: Preprocessing) -> None:
+        super().__init__(name)
+        self._factory = factory
+        self._preprocessing = preprocessing
+
+    def build(self, num_classes: int, image_size: int | None) -> nn.Module:
+        return self._factory(num_classes=num_classes)
+
+    def preprocessing(self, pretrained: bool) -> Preprocessing:
+        return self._preprocessing
+
+
+class OldResNet(Architecture):
+    def build(self, num_classes: int, image_size: int | None) -> nn.Module:
+        return Network(self.name, num_classes)
+
+    def pretrained_weights(self, image_size: int | None) -> Weights:
+        weights = Torchvision(BACKBONES[self.name]).pretrained_weights(image_size)
+        return {network_key(key): tensor for key, tensor in weights.items()}
+
+
+class Torchvision(Architecture):
+    @property
+    def _is_inception(self) -> bool:
+        return self.name in ("inception_v3", "googlenet")
+
+    @property
+    def _published(self) -> Any:
+        # V1 is what --pretrained has always meant; torchvision's DEFAULT changes between releases.
+        choices = torchvision.models.get_model_weights(self.name)
+        return choices.__members__.get("IMAGENET1K_V1", choices.DEFAULT)
+
+    def build(self, num_classes: int, image_size: int | None) -> nn.Module:
+        options: dict[str, Any] = {"init_weights": True} if self._is_inception else {}
+        if image_size and self.name.startswith("vit_"):
+            options["image_size"] = image_size
+        if image_size and self.name.startswith("maxvit"):
+            options["input_size"] = (image_size, image_size)
+        return torchvision.models.get_model(self.name, num_classes=num_classes, **options)
+
+    def pretrained_weights(self, image_size: int | None) -> Weights:
+        options = {"aux_logits": True} if self._is_inception else {}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "auxiliary heads")
+            return torchvision.models.get_model(self.name, weights=self._published, **options).state_dict()
+
+    def preprocessing(self, pretrained: bool) -> Preprocessing:
+        usual = Preprocessing(299, 320) if self.name == "inception_v3" else Preprocessing()
+        if not pretrained:
+            return usual
+        if self._is_inception:
+            # Stands in for torchvision's transform_input, which a checkpoint would not remember.
+            return replace(usual, mean=(0.5,) * 3, std=(0.5,) * 3)
+        preset = self._published.transforms()
+        sizes = preset.crop_size[0], preset.resize_size[0]
+        return Preprocessing(*sizes, preset.interpolation.value, tuple(preset.mean), tuple(preset.std))
+
+
+class Timm(Architecture):
+    def __init__(self, name: str) -> None:
+        import timm
+
+        super().__init__(name)
+        self._timm_name = name.removeprefix("timm:")
+        try:
+            self._published = timm.models.get_pretrained_cfg(self._timm_name)
+        except RuntimeError:  # a known model with an unknown tag
+            self._published = None
+        if self._published is None:
+            known = [f"timm:{model}" for model in {*timm.list_models(), *timm.list_pretrained()}]
+            raise UserError(f"Unknown architecture {name!r}.{did_you_mean(name, known)}")
+
+    def build(self, num_classes: int, image_size: int | None) -> nn.Module:
+        return self._create(image_size, num_classes=num_classes)
+
+    def pretrained_weights(self, image_size: int | None) -> Weights:
+        if not self._published.has_weights:
+            return super().pretrained_weights(image_size)
+        return self._create(image_size, pretrained=True).state_dict()
+
+    def preprocessing(self, pretrained: bool) -> Preprocessing:
+        published = self._published
+        crop = published.input_size[-1]
+        size = max(crop, int(crop / published.crop_pct))
+        return Preprocessing(crop, size, published.interpolation, tuple(published.mean), tuple(published.std))
+
+    def _create(self, image_size: int | None, **options: Any) -> nn.Module:
+        import timm
+
+        if image_size and self._published.fixed_input_size:
+            options["img_size"] = image_size
+        return timm.create_model(self._timm_name, **options)
+
+
+def imagenet_wordnet_ids() -> list[str]:
+    """ImageNet-1k's classes, in the label order of every pretrained model."""
+    from timm.data import ImageNetInfo
+
+    return list(ImageNetInfo("imagenet-1k").label_names())

@@ -1,0 +1,35 @@
+"""The `Network` of the older scripts."""
+
+from collections import OrderedDict
+
+import torchvision
+from torch import Tensor, nn
+
+from dali_imagenet.utils.errors import UserError
+
+BACKBONES = {f"old_resnet{depth}": f"resnet{depth}" for depth in (18, 34, 50, 101, 152)}
+
+
+class Network(nn.Module):
+    """A torchvision ResNet without its head, global pooling and a linear layer."""
+
+    def __init__(self, backbone: str = "old_resnet18", num_classes: int = 1000) -> None:
+        super().__init__()
+        if backbone not in BACKBONES:
+            raise UserError(f"Unknown backbone {backbone!r}. Use one of {', '.join(BACKBONES)}.")
+        resnet = torchvision.models.get_model(BACKBONES[backbone], num_classes=num_classes)
+        stages = [(name, stage) for name, stage in resnet.named_children() if name not in ("avgpool", "fc")]
+        self.backbone = nn.Sequential(OrderedDict(stages))
+        self.pool = resnet.avgpool
+        self.classifier = resnet.fc
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return (features, logits)."""
+        features = self.pool(self.backbone(images)).flatten(1)
+        return features, self.classifier(features)
+
+
+def network_key(resnet_key: str) -> str:
+    """Where a torchvision ResNet's tensor lives in a `Network`."""
+    module, _, rest = resnet_key.partition(".")
+    return f"classifier.{rest}" if module == "fc" else f"backbone.{resnet_key}"

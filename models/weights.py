@@ -1,0 +1,86 @@
+"""Putting saved weights into a model, whatever wrappers they were saved from."""
+
+import logging
+
+from torch import Tensor, nn
+
+from dali_imagenet.models.architectures import Weights
+from dali_imagenet.models.network import network_key
+from dali_imagenet.utils.checkpoint import Checkpoint
+from dali_imagenet.utils.errors import UserError, first_few
+
+log = logging.getLogger(__name__)
+
+_WRAPPERS_ANYWHERE = ("module", "_orig_mod")  # DataParallel and its kin; torch.compile
+_WRAPPERS_IN_FRONT = ("1.", "network.")  # network_to_half; FP16Model
+
+
+class OtherClassCountError(UserError):
+    """The weights fit but for the width of the head."""
+
+
+def load_weights(
+    model: nn.Module, source: Checkpoint, arch: str, num_classes: int, *, may_replace_head: bool
+) -> None:
+    """Load every tensor, or change nothing and say what does not fit."""
+    wanted = model.state_dict()
+    weights = _with_model_keys(source.weights, wanted)
+    # BatchNorm had no step counter before torch 0.4.1.
+    missing = [key for key in wanted if key not in weights and not key.endswith("num_batches_tracked")]
+    extra = [key for key in weights if key not in wanted]
+    misshapen = [key for key in weights if key in wanted and _shape(weights[key]) != _shape(wanted[key])]
+
+    saved_classes = None if missing or extra else _head_width(misshapen, weights, wanted, num_classes)
+    if saved_classes and not may_replace_head:
+        raise OtherClassCountError(
+            f"The head of {source.origin} has {saved_classes} classes, "
+            f"which does not fit this run's {num_classes}."
+        )
+    if saved_classes:
+        log.info(
+            "Replaced the %d-class head of %s with a new one for %d.",
+            saved_classes,
+            source.origin,
+            num_classes,
+        )
+        weights = {key: tensor for key, tensor in weights.items() if key not in misshapen}
+    elif missing or extra or misshapen:
+        shapes = [f"{key} ({_shape(weights[key])}, not {_shape(wanted[key])})" for key in misshapen]
+        kinds = {"it lacks": missing, "it has no place for": extra, "wrong shape": shapes}
+        faults = "; ".join(f"{kind}: {first_few(keys, 2)}" for kind, keys in kinds.items() if keys)
+        saved_arch = source.settings.get("arch", arch)
+        advice = (
+            f"It was saved from {saved_arch}: use -a {saved_arch}." if saved_arch != arch else "Check -a."
+        )
+        raise UserError(f"{source.origin} does not fit the model {arch} ({faults}). {advice}")
+    model.load_state_dict({**wanted, **weights})
+
+
+def _shape(value: object) -> tuple[int, ...] | None:
+    return tuple(value.shape) if isinstance(value, Tensor) else None
+
+
+def _with_model_keys(weights: Weights, wanted: Weights) -> Weights:
+    """Of the ways to read the saved keys, the one that matches the most keys of the model."""
+    keys = [str(key) for key in weights]
+    readings = [
+        keys,
+        [".".join(part for part in key.split(".") if part not in _WRAPPERS_ANYWHERE) for key in keys],
+    ]
+    for prefix in _WRAPPERS_IN_FRONT:
+        if all(key.startswith(prefix) for key in readings[-1]):
+            readings.append([key.removeprefix(prefix) for key in readings[-1]])
+    readings.append([network_key(key) for key in readings[-1]])
+    best = max(readings, key=lambda reading: len(wanted.keys() & set(reading)))
+    return dict(zip(best, weights.values(), strict=True))
+
+
+def _head_width(misshapen: list[str], weights: Weights, wanted: Weights, num_classes: int) -> int | None:
+    """The saved number of classes, if that alone explains every difference in shape."""
+    widths = set()
+    for key in misshapen:
+        saved = _shape(weights[key])
+        if not saved or _shape(wanted[key]) != (num_classes, *saved[1:]):
+            return None
+        widths.add(saved[0])
+    return widths.pop() if len(widths) == 1 else None
