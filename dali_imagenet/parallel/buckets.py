@@ -1,0 +1,83 @@
+"""Bucket plans: which gradients travel together, and when."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class BucketPlan(Protocol):
+    @property
+    def overlaps_backward(self) -> bool: ...
+
+    def group(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+        """Split the parameters into buckets of one dtype each, in sending order, alike on every rank."""
+        ...
+
+
+@dataclass(frozen=True)
+class Delayed:
+    """One bucket for each dtype, sent after backward."""
+
+    overlaps_backward = False
+
+    def group(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+        return by_dtype(parameters)
+
+
+@dataclass(frozen=True)
+class Overlapped:
+    """Last layers first. A bucket is closed at `threshold` elements, and sent while backward goes on."""
+
+    threshold: int
+    overlaps_backward = True
+
+    def group(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+        closed: list[list[Tensor]] = []
+        filling: dict[torch.dtype, list[Tensor]] = {}
+        for parameter in reversed(parameters):
+            bucket = filling.setdefault(parameter.dtype, [])
+            bucket.append(parameter)
+            if sum(member.numel() for member in bucket) >= self.threshold:
+                closed.append(filling.pop(parameter.dtype))
+        return [*closed, *filling.values()]
+
+
+def by_dtype(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    groups: dict[torch.dtype, list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.dtype, []).append(tensor)
+    return list(groups.values())
+
+
+class Bucket:
+    """One flat buffer, of which each parameter's gradient becomes a view."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = list(parameters)
+        sizes = [parameter.numel() for parameter in parameters]
+        self.flat = parameters[0].new_zeros(sum(sizes))
+        # A gradient keeps its parameter's memory layout: fused optimizers rely on that.
+        self.views = [
+            piece.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+            for parameter, piece in zip(parameters, self.flat.split(sizes), strict=True)
+        ]
+
+    @torch.no_grad()
+    def collect(self) -> None:
+        """Move the gradients in. A parameter that this rank did not use contributes zeros."""
+        sources, targets = [], []
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            if parameter.grad is None:
+                view.zero_()
+            elif parameter.grad is not view:
+                sources.append(parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad)
+                targets.append(view)
+        if targets:
+            torch._foreach_copy_(targets, sources)
+
+    def hand_back(self) -> None:
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            parameter.grad = view

@@ -1,0 +1,107 @@
+"""The gradient-sync object: a bucket plan plus a reducer."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dali_imagenet.parallel.buckets import Bucket, BucketPlan, Delayed, by_dtype
+from dali_imagenet.parallel.reducers import Dense, Reducer
+
+
+class GradientSync:
+    """Keeps the replicas equal. With one rank, or no process group, it does nothing."""
+
+    def __init__(self, plan: BucketPlan | None = None, reducer: Reducer | None = None) -> None:
+        self.plan = plan or Delayed()
+        self.reducer = reducer or Dense()
+        self.active = False
+        self._layout: list[tuple[int, torch.dtype]] = []
+        self._buckets: list[Bucket] = []
+        self._bucket_number: dict[Tensor, int] = {}
+        self._watched: set[Tensor] = set()
+        self._awaited: list[set[Tensor]] = []  # by bucket; empty unless a backward pass is being averaged
+        self._in_flight: list[Callable[[], object]] = []
+
+    def attach(self, model: nn.Module) -> None:
+        """Give every rank the parameters of rank 0."""
+        self._model = model
+        self._parameters = list(model.parameters())
+        self.active = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        self._broadcast(self._parameters)
+
+    def share_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, such as its BatchNorm statistics."""
+        self._broadcast(self._model.buffers())
+
+    @contextmanager
+    def backward(self, communicate: bool = True) -> Iterator[None]:
+        """Wrap a backward pass. Afterwards the gradients are averaged, unless they are only accumulating."""
+        if not (communicate and self.active):
+            yield
+            return
+        self.begin()
+        self._watch_parameters()
+        try:
+            yield
+        except BaseException:
+            self.abandon()
+            raise
+        self.finish()
+
+    def begin(self) -> None:
+        """With `note_gradient` and `finish`, for a caller that cannot wrap the backward pass."""
+        self._update_buckets()
+        self._awaited = [set(bucket.parameters) for bucket in self._buckets]
+        self._in_flight = []
+
+    def finish(self) -> None:
+        for bucket in self._buckets[len(self._in_flight) :]:
+            self._send(bucket)
+        for bucket, complete in zip(self._buckets, self._in_flight, strict=True):
+            complete()
+            bucket.hand_back()
+        self._awaited = []
+
+    def abandon(self) -> None:
+        self._awaited = []
+
+    def note_gradient(self, parameter: Tensor) -> None:
+        """Send the buckets that are now complete, strictly in order, since all ranks must use one order."""
+        if not (self._awaited and self.plan.overlaps_backward):
+            return
+        self._awaited[self._bucket_number[parameter]].discard(parameter)
+        while (number := len(self._in_flight)) < len(self._buckets) and not self._awaited[number]:
+            self._send(self._buckets[number])
+
+    def _send(self, bucket: Bucket) -> None:
+        bucket.collect()
+        self._in_flight.append(self.reducer.start(bucket))
+
+    def _update_buckets(self) -> None:
+        """Plan again if parameters were frozen, thawed or converted since the last step."""
+        trainable = [parameter for parameter in self._parameters if parameter.requires_grad]
+        layout = [(id(parameter), parameter.dtype) for parameter in trainable]
+        if layout == self._layout:
+            return
+        self._layout = layout
+        self._buckets = [Bucket(group) for group in self.plan.group(trainable)]
+        self._bucket_number = {
+            p: number for number, bucket in enumerate(self._buckets) for p in bucket.parameters
+        }
+
+    def _watch_parameters(self) -> None:
+        if self.plan.overlaps_backward:
+            for parameter in self._bucket_number.keys() - self._watched:
+                parameter.register_post_accumulate_grad_hook(self.note_gradient)
+                self._watched.add(parameter)
+
+    @torch.no_grad()
+    def _broadcast(self, tensors: Iterable[Tensor]) -> None:
+        for group in by_dtype(list(tensors)) if self.active else []:
+            flat = torch.cat([tensor.reshape(-1) for tensor in group])
+            dist.broadcast(flat.view(torch.uint8), src=0)  # as bytes: backends differ in their dtypes
+            for tensor, piece in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
+                tensor.copy_(piece.view(tensor.shape))

@@ -1,0 +1,72 @@
+"""The ranks of a job, and the small host-side messages between them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import torch.distributed as dist
+
+from dali_imagenet.utils.errors import UserError
+
+T = TypeVar("T")
+
+
+class SharedError(UserError):
+    """A user error that every rank has raised at the same point."""
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    group: Any = None  # carries this class's messages; None is the default group
+
+    @classmethod
+    def current(cls) -> Self:
+        grouped = dist.is_available() and dist.is_initialized()
+        return cls(dist.get_rank(), dist.get_world_size()) if grouped else cls()
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        return self._exchange(value, None)
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+    def from_leader(self, produce: Callable[[], T]) -> T:
+        """Run `produce` on rank 0 alone and give every rank its result."""
+        result: list[Any] = [produce() if self.is_leader else None]
+        if self.size > 1:
+            self.barrier()
+            dist.broadcast_object_list(result, src=0, group=self.group)
+        return result[0]
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """A UserError on any rank becomes a SharedError on all. Inside, talk only through this object.
+
+        Every message carries an error slot, so a failed rank's report meets whichever one its peers are in.
+        """
+        try:
+            yield
+        except UserError as error:
+            if isinstance(error, SharedError) or self.size == 1:
+                raise
+            self._exchange(None, str(error))
+        self.barrier()
+
+    def _exchange(self, value: Any, error: str | None) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        messages: list[Any] = [None] * self.size
+        dist.all_gather_object(messages, (value, error), group=self.group)
+        for rank, (_, reported) in enumerate(messages):
+            if reported is not None:
+                raise SharedError(f"On rank {rank}: {reported}" if rank else reported)
+        return [sent for sent, _ in messages]

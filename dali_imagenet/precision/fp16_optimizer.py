@@ -1,0 +1,178 @@
+"""apex's FP16_Optimizer, on plain torch."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dali_imagenet.precision.half import warn_once_of_slow_cpu
+from dali_imagenet.precision.loss_scaler import LossScaler
+from dali_imagenet.precision.masters import MasterWeights
+from dali_imagenet.precision.stepping import match_state_layout, step_unless
+from dali_imagenet.utils.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class FP16_Optimizer:
+    """Wraps an optimizer with fp32 master weights and a loss scale. Call `backward(loss)`, then `step()`.
+
+    A step whose gradients overflow is skipped, with a static scale too. The check follows the gradient
+    all-reduce, which carries one rank's overflow to all, so the ranks agree with no further message.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        static_loss_scale: float = 1.0,
+        dynamic_loss_scale: bool = False,
+        dynamic_loss_args: Mapping[str, Any] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        device = optimizer.param_groups[0]["params"][0].device
+        settings = dict(dynamic_loss_args or {}) if dynamic_loss_scale else {"init_scale": static_loss_scale}
+        self.loss_scaler = LossScaler(device, dynamic_loss_scale, **settings)
+        self.optimizer = optimizer
+        self.masters = MasterWeights(optimizer)
+        self._unscaled = False
+        if device.type == "cpu" and self.masters.master_of:
+            warn_once_of_slow_cpu()
+        if verbose:
+            counts = len(self.masters.master_of), len(self.masters.own_masters)
+            log.info("FP16_Optimizer holds %d half parameters with fp32 masters, and %d in fp32.", *counts)
+
+    @property
+    def loss_scale(self) -> float:
+        return self.loss_scaler.scale.item()
+
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        self.loss_scaler.scale.fill_(value)
+
+    @property
+    def dynamic_loss_scale(self) -> bool:
+        return self.loss_scaler.dynamic
+
+    @property
+    def overflow(self) -> bool:
+        """Whether the latest gradients overflowed."""
+        return bool(self.loss_scaler.found_inf)
+
+    @property
+    def state(self) -> Any:
+        return self.optimizer.state
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self.optimizer.state = value
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, value: list[dict[str, Any]]) -> None:
+        self.optimizer.param_groups = value
+
+    def zero_grad(self, set_grads_to_None: bool = True, *, set_to_none: bool = True) -> None:
+        drop = set_grads_to_None and set_to_none  # apex's name for it, and torch's
+        self.optimizer.zero_grad(set_to_none=drop)
+        for parameter in self.masters.master_of:
+            parameter.grad = None if drop or parameter.grad is None else parameter.grad.zero_()
+        self._unscaled = False
+
+    def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
+        """Several calls before a step add up."""
+        self._restore_scale()
+        (loss.float() * self.loss_scaler.scale).backward(retain_graph=retain_graph)
+        if update_master_grads:
+            self.update_master_grads()
+
+    def update_master_grads(self) -> None:
+        """Give the masters the model's gradients, unscaled, and check them for overflow."""
+        self._restore_scale()
+        self.masters.take_gradients()
+        self.loss_scaler.unscale([master.grad for master in self._all_masters() if master.grad is not None])
+        self._unscaled = True
+
+    def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
+        """Return the gradients' norm before clipping, or -1 after an overflow."""
+        self._ensure_master_grads()
+        if self.overflow:
+            return -1
+        return torch.nn.utils.clip_grad_norm_(self._all_masters(), max_norm, norm_type).item()
+
+    def inspect_master_grad_data(self) -> list[list[Tensor | None]] | None:
+        """The masters' gradients by parameter group, or None after an overflow."""
+        if self.overflow:
+            return None
+        return [[master.grad for master in group["params"]] for group in self.param_groups]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """A closure must call `zero_grad` and this object's `backward`, and return the loss."""
+        self.masters.adopt_outside_changes()
+        loss = None
+        if closure is None:
+            self._ensure_master_grads()
+            step_unless(self.loss_scaler.found_inf, self.optimizer)
+        else:
+            loss = self.optimizer.step(lambda: self._evaluate_without_overflow(closure))
+        self.masters.write_to_model()
+        self.loss_scaler.update()
+        self._unscaled = False
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """apex's keys. The loss scaler is a plain dict, so the state loads with `weights_only=True`."""
+        self.masters.adopt_outside_changes()
+        return {
+            "loss_scaler": self.loss_scaler.state_dict(),
+            "dynamic_loss_scale": self.dynamic_loss_scale,
+            "overflow": self.overflow,
+            "first_closure_call_this_step": True,
+            "optimizer_state_dict": self.optimizer.state_dict(),
+            "fp32_from_fp16": [[master.detach() for master in group] for group in self.masters.groups],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved = state["fp32_from_fp16"]
+        if _shapes(saved) != _shapes(self.masters.groups):
+            raise UserError("The saved master weights do not fit this optimizer's half parameters.")
+        self.optimizer.load_state_dict(state["optimizer_state_dict"])
+        match_state_layout(self.optimizer)
+        self.masters.load(saved)
+        self.loss_scaler.load_state_dict(state["loss_scaler"])
+        self.loss_scaler.dynamic = state["dynamic_loss_scale"]
+        self.loss_scaler.found_inf.fill_(float(state["overflow"]))
+
+    def _all_masters(self) -> list[Tensor]:
+        return [master for group in self.param_groups for master in group["params"]]
+
+    def _ensure_master_grads(self) -> None:
+        if not self._unscaled:
+            self.update_master_grads()
+
+    def _restore_scale(self) -> None:
+        """fp32 parameters are unscaled in place, so that must be undone before more is added to them."""
+        gradients = [p.grad for p in self.masters.own_masters if p.grad is not None] if self._unscaled else []
+        if gradients:
+            torch._foreach_mul_(gradients, self.loss_scaler.scale)
+        self._unscaled = False
+
+    def _evaluate_without_overflow(self, closure: Callable[[], Any]) -> Any:
+        # A step in progress cannot be skipped, so the closure is repeated at lower scales.
+        self.masters.write_to_model()
+        while True:
+            loss = closure()
+            self._ensure_master_grads()
+            if not self.overflow:
+                return loss
+            if not self.dynamic_loss_scale or self.loss_scale <= self.loss_scaler.min_scale:
+                raise UserError(f"The closure's gradients overflow at a loss scale of {self.loss_scale:g}.")
+            self.loss_scaler.update()
+
+
+def _shapes(groups: list[list[Tensor]]) -> list[list[torch.Size]]:
+    return [[tensor.shape for tensor in group] for group in groups]

@@ -1,0 +1,46 @@
+"""Half-precision models with fp32 BatchNorm."""
+
+import logging
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+log = logging.getLogger(__name__)
+
+
+def network_to_half(network: nn.Module) -> nn.Sequential:
+    """Convert `network` in place and put an input cast before it, so that its keys start with `1.`."""
+    convert_to_half(network)
+    return nn.Sequential(_HalfInput(), network)
+
+
+def convert_to_half(model: nn.Module) -> None:
+    """BatchNorm never passes through half: its small updates and large variances would not survive."""
+    for module in model.modules():
+        dtype = torch.float32 if isinstance(module, _BatchNorm) else torch.float16
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_floating_point():
+                parameter.grad = None
+                parameter.data = parameter.data.to(dtype)
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_floating_point():
+                setattr(module, name, buffer.to(dtype))
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+
+def as_half(value: Any) -> Any:
+    return value.half() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+@cache
+def warn_once_of_slow_cpu() -> None:
+    log.warning("Half precision is slow on most CPUs. The results are real, but fp32 will be much faster.")
+
+
+class _HalfInput(nn.Module):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return as_half(inputs)

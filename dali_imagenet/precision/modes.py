@@ -1,0 +1,169 @@
+"""The precision object: all that the training loop knows about number formats."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
+from dali_imagenet.precision.half import as_half, convert_to_half, warn_once_of_slow_cpu
+from dali_imagenet.utils.errors import UserError
+
+
+class Precision:
+    """Plain fp32, and the interface of the other modes."""
+
+    name = "fp32"
+    input_dtype = torch.float32
+
+    def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+        """Take an fp32 model, already on its device, and its optimizer. Either may be changed in place."""
+        self._model = model
+        self._optimizer: Any = optimizer
+        self._device = next(model.parameters()).device
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def step(self) -> None:
+        self._optimizer.step()
+
+    def zero_grad(self) -> None:
+        self._optimizer.zero_grad()
+
+    def weights(self) -> dict[str, Any]:
+        """The model's state in fp32."""
+        return self._model.state_dict()
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        self._model.load_state_dict(weights)
+
+    def figures(self) -> dict[str, float]:
+        """What an epoch's record should say about this mode."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """`state` may come from another mode."""
+
+
+class BFloat16(Precision):
+    """fp32 weights under bf16 autocast. bf16 has fp32's range, so it needs no loss scale."""
+
+    name = "bf16"
+
+    def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+        super().attach(model, optimizer)
+        if self._device.type == "cuda" and not torch.cuda.is_bf16_supported():
+            raise UserError("This GPU has no bf16. Use --precision amp or --fp16.")
+        if self._device.type == "cpu" and not _has_fast_bf16(self._device):
+            warn_once_of_slow_cpu()
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self._device.type, torch.bfloat16)
+
+
+class _LossScaled(Precision):
+    input_dtype = torch.float16
+
+    def __init__(self, static_loss_scale: float | None = None) -> None:
+        self._static_loss_scale = static_loss_scale
+
+    def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+        super().attach(model, optimizer)
+        if self._device.type == "cpu":
+            warn_once_of_slow_cpu()
+        if optimizer is not None:
+            static = self._static_loss_scale
+            self._optimizer = FP16_Optimizer(optimizer, static or 1.0, static is None, verbose=False)
+
+    def backward(self, loss: Tensor) -> None:
+        self._optimizer.backward(loss, update_master_grads=False)
+
+    def figures(self) -> dict[str, float]:
+        state = self.state_dict()["loss_scaler"]
+        return {"loss_scale": state["cur_scale"], "skipped_steps": state["skipped_steps"]}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"loss_scaler": self._optimizer.loss_scaler.state_dict()} if self._optimizer else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._optimizer and "loss_scaler" in state:
+            self._optimizer.loss_scaler.load_state_dict(state["loss_scaler"])
+            if self._static_loss_scale is not None:
+                self._optimizer.loss_scale = self._static_loss_scale
+
+
+class Amp(_LossScaled):
+    """fp32 weights under fp16 autocast, with a loss scale."""
+
+    name = "amp"
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self._device.type, torch.float16)
+
+
+class Half(_LossScaled):
+    """A half-precision model with fp32 BatchNorm, fp32 master weights and a loss scale."""
+
+    name = "fp16"
+
+    def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+        exact = model.state_dict()
+        convert_to_half(model)
+        model.register_forward_pre_hook(_cast_inputs)
+        super().attach(model, optimizer)
+        self.load_weights(exact)
+
+    def weights(self) -> dict[str, Any]:
+        if self._optimizer:
+            self._optimizer.masters.adopt_outside_changes()
+        masters = self._masters()
+        return {
+            key: masters[key].detach() if key in masters else _as_float(value)
+            for key, value in self._model.state_dict().items()
+        }
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        super().load_weights(weights)
+        for key, master in self._masters().items():
+            master.detach().copy_(weights[key])
+
+    def _masters(self) -> dict[str, Tensor]:
+        master_of = self._optimizer.masters.master_of if self._optimizer else {}
+        named = self._model.named_parameters(remove_duplicate=False)
+        return {key: master_of[parameter] for key, parameter in named if parameter in master_of}
+
+
+def choose_precision(name: str, device: torch.device, static_loss_scale: float | None = None) -> Precision:
+    """`auto` is the fastest mode that the hardware has. Without a static loss scale, the scale is dynamic."""
+    if name == "auto":
+        name = "bf16" if _has_fast_bf16(device) else "amp" if device.type == "cuda" else "fp32"
+    modes = {
+        mode.name: mode for mode in (Precision(), BFloat16(), Amp(static_loss_scale), Half(static_loss_scale))
+    }
+    if name not in modes:
+        raise UserError(f"Unknown precision {name!r}. Use one of {', '.join(modes)} or auto.")
+    return modes[name]
+
+
+def _has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def _cast_inputs(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(map(as_half, inputs))
+
+
+def _as_float(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
