@@ -1,0 +1,5 @@
+import sys
+
+from dali_imagenet.cli.main import main
+
+sys.exit(main())

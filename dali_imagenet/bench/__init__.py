@@ -1,0 +1,1 @@
+"""Benchmarks that ship with the package: ours beside a peer, in one run."""

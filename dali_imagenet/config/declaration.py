@@ -1,0 +1,103 @@
+"""How an option is declared, and how a value is checked against its declaration."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
+
+from dali_imagenet.utils.errors import UserError, did_you_mean
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Scope(Enum):
+    RUN = auto()  # saved, and taken back from a resumed checkpoint
+    MACHINE = auto()  # saved, but not taken back: the run may have moved
+    COMMAND = auto()  # for this command only
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    annotation: Any
+    default: Any
+    group: str
+    help: str
+    aliases: tuple[str, ...] = ()
+    scope: Scope = Scope.RUN
+    metavar: str | tuple[str, ...] | None = None
+    choices: tuple[str, ...] = ()
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def kind(self) -> Any:
+        """The annotation without its `| None`."""
+        is_union = isinstance(self.annotation, UnionType)
+        return (
+            next(arg for arg in get_args(self.annotation) if arg is not NoneType)
+            if is_union
+            else self.annotation
+        )
+
+    @property
+    def length(self) -> int | None:
+        return len(get_args(self.kind)) if get_origin(self.kind) is tuple else None
+
+    def convert(self, value: Any) -> Any:
+        """Turn text or a Python value into this option's type, or say what is wrong with it."""
+        if value is None and self.default is None:
+            return None
+        if self.length is None:
+            return self._convert_one(self.kind, value)
+        if not isinstance(value, list | tuple) or len(value) != self.length:
+            raise self._error(f"{self.length} numbers", value)
+        return tuple(self._number(float, item) for item in value)
+
+    def _convert_one(self, kind: type, value: Any) -> Any:
+        if kind is bool:
+            if str(value).lower() not in _TRUTH:
+                raise self._error("true or false", value)
+            return _TRUTH[str(value).lower()]
+        if kind is not str:
+            return self._number(kind, value)
+        if not isinstance(value, str | os.PathLike):
+            raise self._error("text", value)
+        text = os.fspath(value)
+        if not text:  # usually a shell variable that was never set
+            raise UserError(f"{self.flag} is empty. Give it a value, or leave it out.")
+        if self.choices and text not in self.choices:
+            raise self._error(f"one of {', '.join(self.choices)}", text, did_you_mean(text, self.choices))
+        return text
+
+    def _number(self, kind: type, value: Any) -> Any:
+        try:
+            number = kind(str(value))
+        except ValueError:
+            raise self._error("a whole number" if kind is int else "a number", value) from None
+        if not math.isfinite(number):
+            raise self._error("a finite number", value)
+        if self.at_least is not None and number < self.at_least:
+            raise self._error(f"at least {self.at_least}", number)
+        if self.above is not None and number <= self.above:
+            raise self._error(f"above {self.above}", number)
+        if self.at_most is not None and number > self.at_most:
+            raise self._error(f"at most {self.at_most}", number)
+        return number
+
+    def _error(self, expected: str, value: Any, hint: str = "") -> UserError:
+        return UserError(f"{self.flag} must be {expected}, not {value!r}.{hint}")
+
+
+def option(default: Any, group: str, help: str, *aliases: str, **details: Any) -> Any:
+    """A dataclass field. `details` are further fields of Option."""
+    metadata: Mapping[str, Any] = {"group": group, "help": help, "aliases": aliases, **details}
+    return field(default=default, metadata=metadata)

@@ -1,0 +1,79 @@
+"""The command line of `train`, made from the option declarations."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from dali_imagenet.config.declaration import Option, Scope
+from dali_imagenet.config.options import HARDWARE, OPTIONS, PRECISION, RUN
+from dali_imagenet.utils.errors import UserError, did_you_mean
+
+
+class Parser(argparse.ArgumentParser):
+    """Long flags take - or _ alike. Abbreviations are refused: a new flag would change what they mean."""
+
+    def __init__(self, prog: str, description: str, **settings: Any) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False, **settings)
+
+    def parse_leaving_rest(self, argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+        return self.parse_known_args([_with_hyphens(word) for word in argv])
+
+    def parse(self, argv: Sequence[str]) -> argparse.Namespace:
+        arguments, rest = self.parse_leaving_rest(argv)
+        if rest:
+            word = rest[0].partition("=")[0]
+            self.error(f"Unknown argument {word}.{did_you_mean(word, self._option_string_actions)}")
+        return arguments
+
+    def error(self, message: str) -> NoReturn:
+        end = "" if message.endswith((".", "?")) else "."
+        raise UserError(f"{message}{end} See `{self.prog} --help`.")
+
+
+def parse_train_flags(argv: Sequence[str]) -> dict[str, Any]:
+    """Only what was typed: settings by name, and perhaps `config` and `nproc`."""
+    given = vars(_train_parser().parse(argv))
+    if given.pop("fp16", False) and given.setdefault("precision", "fp16") != "fp16":
+        raise UserError(f"--fp16 contradicts --precision {given['precision']}. Give one of them.")
+    return {name: OPTIONS[name].convert(value) if name in OPTIONS else value for name, value in given.items()}
+
+
+def _train_parser() -> Parser:
+    parser = Parser(
+        "dali-imagenet train",
+        "Train or evaluate an image classifier. Long flags take - or _ alike.",
+        usage="%(prog)s [options]",
+        argument_default=argparse.SUPPRESS,
+    )
+    titles = dict.fromkeys(option.group for option in OPTIONS.values())
+    groups = {title: parser.add_argument_group(title) for title in titles}
+    groups[PRECISION].add_argument("--fp16", action="store_true", help="the same as --precision fp16")
+    for option in OPTIONS.values():
+        names = sorted([option.flag, *option.aliases], key=lambda name: name.startswith("--"))
+        groups[option.group].add_argument(*names, dest=option.name, **_argparse_details(option))
+    groups[RUN].add_argument("--config", metavar="FILE", help="settings in YAML, such as a run's config.yaml")
+    groups[HARDWARE].add_argument(
+        "--nproc", type=int, metavar="N", help="start N local ranks without a launcher"
+    )
+    return parser
+
+
+def _argparse_details(option: Option) -> dict[str, Any]:
+    if option.kind is bool:
+        action = "store_true" if option.scope is Scope.COMMAND else argparse.BooleanOptionalAction
+        return {"action": action, "help": option.help}
+    default = (
+        " ".join(f"{number:.3g}" for number in option.default or ()) if option.length else option.default
+    )
+    return {
+        "nargs": option.length,
+        "metavar": option.metavar or "|".join(option.choices) or ("N" if option.kind is int else "X"),
+        "help": option.help if option.default is None else f"{option.help} (default: {default})",
+    }
+
+
+def _with_hyphens(word: str) -> str:
+    if not word.startswith("--"):
+        return word
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value

@@ -1,0 +1,41 @@
+"""Precedence: defaults < YAML file < the resumed checkpoint's settings < flags."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dali_imagenet.config.declaration import Scope
+from dali_imagenet.config.options import OPTIONS, Config
+
+Settings = Mapping[str, Any]
+
+# A layer that sets the first also takes back what the layers beneath it said of the second.
+_DISPLACES = (
+    ("crop_size", "val_size"),
+    ("static_loss_scale", "dynamic_loss_scale"),
+    ("pretrained", "weights"),
+    ("weights", "pretrained"),
+)
+
+
+@dataclass(frozen=True)
+class Layers:
+    """What the user gave. Each layer holds only the settings that it names."""
+
+    flags: Settings = field(default_factory=dict)
+    file: Settings = field(default_factory=dict)
+
+    def merge(self, stored: Settings | None = None, beneath: Settings | None = None) -> Config:
+        """`stored` is the resumed checkpoint's settings; `beneath` overrides only the defaults."""
+        inherited = {
+            name: value
+            for name, value in (stored or {}).items()
+            if name in OPTIONS and OPTIONS[name].scope is Scope.RUN
+        }
+        merged: dict[str, Any] = {}
+        for layer in (beneath or {}, self.file, inherited, self.flags):
+            for name, displaced in _DISPLACES:
+                if layer.get(name) and layer[name] != merged.get(name):
+                    merged.pop(displaced, None)
+            merged.update(layer)
+        return Config(**merged)

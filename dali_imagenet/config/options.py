@@ -1,0 +1,193 @@
+"""Every setting, declared once. Flags, --help and YAML keys all come from here."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from dali_imagenet.config.declaration import Option, Scope, option
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLATIONS
+
+DATA, MODEL, IMAGES, TRAINING = "data", "model", "preprocessing", "training"
+PRECISION, RUN, HARDWARE, OLDER = "precision", "the run", "hardware", "Horovod-style trainers"
+MACHINE, COMMAND = Scope.MACHINE, Scope.COMMAND
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The settings of a run. None stands for a default that depends on the model, data or machine."""
+
+    data: str | None = option(
+        None,
+        DATA,
+        "holds train/ and val/ (default: $IMAGENET_DIR, else data/imagenet)",
+        "-d",
+        "--data-dir",
+        scope=MACHINE,
+        metavar="DIR",
+    )
+    val: str = option("val", DATA, "the validation folder's name", "-v", metavar="NAME")
+    class_map: str | None = option(None, DATA, "class names, one a line, in label order", metavar="FILE")
+    train_class_num: int | None = option(
+        None,
+        DATA,
+        "the head's width; below the data's class count, only the first N classes are used",
+        at_least=1,
+    )
+
+    arch: str = option(
+        "old_resnet18",
+        MODEL,
+        "old_resnet18 to 152, resnet20 to 110, a torchvision classifier or timm:NAME",
+        "-a",
+        "--dnn",
+        metavar="NAME",
+    )
+    pretrained: bool = option(False, MODEL, "start from the model's published ImageNet weights")
+    weights: str | None = option(
+        None, MODEL, "start from these weights, at epoch 0", "--pretrain", metavar="FILE"
+    )
+
+    crop_size: int | None = option(
+        None, IMAGES, "the input's side (default: 224, or the model's)", at_least=1
+    )
+    val_size: int | None = option(
+        None,
+        IMAGES,
+        "the shorter side before the centre crop (default: 256, in step with --crop-size)",
+        at_least=1,
+    )
+    interpolation: str | None = option(
+        None, IMAGES, "the resize filter (default: bilinear, or the model's)", choices=INTERPOLATIONS
+    )
+    mean: tuple[float, float, float] | None = option(
+        None,
+        IMAGES,
+        "channel means, from 0 to 1 (default: the model's)",
+        metavar=("R", "G", "B"),
+        at_least=0,
+        at_most=1,
+    )
+    std: tuple[float, float, float] | None = option(
+        None, IMAGES, "channel deviations (default: the model's)", metavar=("R", "G", "B"), above=0, at_most=1
+    )
+    crop_area: tuple[float, float] = option(
+        CROP_AREA,
+        IMAGES,
+        "the share of an image that a training crop takes",
+        metavar=("MIN", "MAX"),
+        above=0,
+        at_most=1,
+    )
+    crop_aspect: tuple[float, float] = option(
+        CROP_ASPECT, IMAGES, "a training crop's width over its height", metavar=("MIN", "MAX"), above=0
+    )
+
+    epochs: int = option(100, TRAINING, "train until this many are finished", "--max-epochs", at_least=1)
+    start_epoch: int | None = option(
+        None,
+        TRAINING,
+        "how many epochs count as finished (default: 0, or the checkpoint's)",
+        scope=COMMAND,
+        at_least=0,
+    )
+    batch_size: int = option(64, TRAINING, "images that one rank takes at once", "-b", at_least=1)
+    nsteps_update: int = option(1, TRAINING, "batches to accumulate for each optimizer step", at_least=1)
+    lr: float = option(
+        0.1, TRAINING, "the initial learning rate, used as given", "--learning-rate", at_least=0
+    )
+    lr_step_size: int = option(30, TRAINING, "epochs between drops of the rate", at_least=1)
+    lr_gamma: float = option(0.1, TRAINING, "the factor of each drop", above=0)
+    momentum: float = option(0.9, TRAINING, "SGD's momentum", at_least=0, at_most=1)
+    weight_decay: float = option(1e-4, TRAINING, "on every parameter", "--wd", at_least=0)
+    seed: int = option(0, TRAINING, "fixes initial weights, order and crops", at_least=0, at_most=2**63 - 1)
+
+    precision: str = option(
+        "fp32",
+        PRECISION,
+        "fp16 is a half model with fp32 master weights; amp and bf16 use autocast",
+        choices=("fp32", "fp16", "amp", "bf16", "auto"),
+    )
+    static_loss_scale: float | None = option(
+        None, PRECISION, "a fixed loss scale for fp16 and amp (default: a dynamic one)", above=0
+    )
+    dynamic_loss_scale: bool = option(False, PRECISION, "use a dynamic scale even if a static one is given")
+
+    checkpoint: str | None = option(
+        None,
+        RUN,
+        "the run's folder (default: checkpoints/imagenet/<arch>_<PRECISION>)",
+        "-c",
+        scope=MACHINE,
+        metavar="DIR",
+    )
+    resume: str | None = option(
+        None,
+        RUN,
+        "a checkpoint, as given or in the run's folder; auto takes the folder's if it has one",
+        scope=COMMAND,
+        metavar="PATH",
+    )
+    evaluate: bool = option(False, RUN, "only score the validation set", "-e", scope=COMMAND)
+    predictions: str | None = option(
+        None, RUN, "with --evaluate: write each image's prediction to this CSV", scope=COMMAND, metavar="FILE"
+    )
+    print_freq: int = option(10, RUN, "steps between progress reports", "-p", at_least=1)
+    test: bool = option(False, RUN, "a smoke run: stop after one epoch", "-t", scope=COMMAND)
+    prof: bool = option(False, RUN, "for profilers: 10 iterations only, and no files", scope=COMMAND)
+
+    device: str = option(
+        "auto",
+        HARDWARE,
+        "auto is the CPU only where there is no GPU",
+        scope=MACHINE,
+        choices=("auto", "cpu", "cuda"),
+    )
+    loader: str = option("auto", HARDWARE, "what decodes the images", scope=MACHINE, choices=("auto", "dali"))
+    workers: int | None = option(
+        None,
+        HARDWARE,
+        "loader threads for each rank (default: by its share of the cores)",
+        "-j",
+        scope=MACHINE,
+        at_least=0,
+    )
+    dali_cpu: bool = option(False, HARDWARE, "decode on the CPU; the rest stays on the GPU", scope=MACHINE)
+    gpu_region_decode: bool = option(
+        False, HARDWARE, "decode only each crop on the GPU; reported to crash on A100 and H100", scope=MACHINE
+    )
+    local_rank: int | None = option(None, HARDWARE, "set by the launcher", scope=COMMAND, at_least=0)
+
+    threshold: int | None = option(
+        None, OLDER, "overlap the all-reduce with backward, in buckets of this many elements", at_least=0
+    )
+    compressor: str = option("none", OLDER, "gradients are sent dense", choices=("none",))
+    density: float = option(1.0, OLDER, "the share of the gradients to send; only 1", above=0, at_most=1)
+    dataset: str = option("imagenet", OLDER, "the recipe's dataset", scope=COMMAND, choices=("imagenet",))
+    nworkers: int | None = option(None, OLDER, "check the number of ranks", scope=COMMAND, at_least=1)
+    nwpernode: int | None = option(None, OLDER, "check the number on each node", scope=COMMAND, at_least=1)
+
+    def __post_init__(self) -> None:
+        for name, declared in OPTIONS.items():
+            object.__setattr__(self, name, declared.convert(getattr(self, name)))
+        for name in ("crop_area", "crop_aspect"):
+            least, most = getattr(self, name)
+            if least > most:
+                raise UserError(f"{OPTIONS[name].flag} takes the smaller number first, not {least} {most}.")
+        if self.pretrained and self.weights:
+            raise UserError("--pretrained and --weights both say where to start. Give one of them.")
+        if self.predictions and not self.evaluate:
+            raise UserError("--predictions needs --evaluate.")
+        if self.density < 1:
+            raise UserError("This release sends dense gradients only. Leave out --density.")
+
+    def saved_settings(self) -> dict[str, Any]:
+        """What config.yaml and a checkpoint record, as plain values."""
+        values = {
+            name: getattr(self, name) for name, declared in OPTIONS.items() if declared.scope != COMMAND
+        }
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+OPTIONS = {
+    field.name: Option(field.name, field.type, field.default, **field.metadata) for field in fields(Config)
+}

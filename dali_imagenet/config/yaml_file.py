@@ -1,0 +1,53 @@
+"""Settings files."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dali_imagenet.config.options import OPTIONS, Config
+from dali_imagenet.utils.errors import UserError, did_you_mean, first_line
+from dali_imagenet.utils.files import read_text, write_whole
+
+
+def write_config(path: Path, config: Config) -> None:
+    text = yaml.safe_dump(
+        config.saved_settings(), sort_keys=False, default_flow_style=None, allow_unicode=True
+    )
+    write_whole(path, text)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Each option's declaration gives its value a type, not YAML's guess: `lr: 1e-3` is a number."""
+    try:
+        document = yaml.compose(read_text(path, "config"), yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}, line {line}: this is not valid YAML ({error.problem}).") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {first_line(error)}.") from None
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise UserError(f"{path} must have lines of the form `name: value`.")
+
+    settings: dict[str, Any] = {}
+    for key, value in document.value:
+        name = str(key.value).replace("-", "_")
+        try:
+            if name not in OPTIONS:
+                raise UserError(f"there is no setting {name!r}.{did_you_mean(name, OPTIONS)}")
+            if name in settings:
+                raise UserError(f"{name} is set a second time.")
+            settings[name] = OPTIONS[name].convert(_as_written(value))
+        except UserError as error:
+            raise UserError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+    return settings
+
+
+def _as_written(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value for item in node.value]
+    raise UserError("a setting takes one value or a list of numbers, with nothing nested.")

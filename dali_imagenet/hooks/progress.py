@@ -1,0 +1,67 @@
+"""Progress on standard output: a bar on a terminal, plain lines in a pipe."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from dali_imagenet.hooks.base import Hook
+from dali_imagenet.phase import Phase
+from dali_imagenet.trainer import Trainer
+
+
+class Progress(Hook):
+    """For rank 0. Within a phase, loss and accuracy are that rank's own, read every `print_freq` steps."""
+
+    def __init__(self, epochs: int | None, print_freq: int) -> None:
+        self._epochs = epochs
+        self._print_freq = print_freq
+        self._bar: tqdm[Any] | None = None
+        self._steps = 0
+
+    def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
+        self._steps = 0
+        epoch = trainer.epoch + 1 if phase.name == "train" else trainer.epoch
+        self._title = f"epoch {epoch}/{self._epochs} {phase.name}" if self._epochs else phase.name
+        if sys.stdout.isatty():
+            layout = "{desc} {percentage:3.0f}%|{bar}| {n}/{total}{postfix}, {remaining} left"
+            self._bar = tqdm(
+                desc=self._title,
+                total=phase.batches,
+                bar_format=layout,
+                file=sys.stdout,
+                leave=False,
+                dynamic_ncols=True,
+            )
+
+    def on_step(self, trainer: Trainer, phase: Phase) -> None:
+        is_due = self._steps % self._print_freq == 0
+        self._steps += 1
+        if self._bar is not None:
+            if is_due:
+                self._bar.set_postfix_str(_status(trainer, phase), refresh=False)
+            self._bar.update(phase.batches_done - self._bar.n)
+        elif is_due:
+            status = _status(trainer, phase)
+            left = tqdm.format_interval(phase.seconds * (phase.batches / phase.batches_done - 1))
+            print(f"{self._title} {phase.batches_done}/{phase.batches}, {status}, {left} left", flush=True)
+
+    def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
+        summary = (
+            "epoch {epoch}/{epochs}: lr {lr:.4g}, train loss {train_loss:.4f} top-1 {train_top1:.2f}, "
+            "val loss {val_loss:.4f} top-1 {val_top1:.2f} top-5 {val_top5:.2f}, {images_per_s:.0f} img/s"
+        )
+        if "loss_scale" in record:
+            summary += ", loss scale {loss_scale:g} ({skipped_steps} of {steps} steps skipped so far)"
+        print(summary.format(epochs=self._epochs, steps=trainer.step, **record), flush=True)
+
+
+def _status(trainer: Trainer, phase: Phase) -> str:
+    means = phase.means()
+    rate = phase.samples * trainer.world.size / phase.seconds
+    return f"loss {means['loss']:.4f}, top-1 {means['top1']:.2f}, {rate:.0f} img/s"

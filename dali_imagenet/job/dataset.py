@@ -1,0 +1,111 @@
+"""Finding the data, and deciding what each label means."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dali_imagenet.config.options import Config
+from dali_imagenet.models.architectures import imagenet_wordnet_ids
+from dali_imagenet.parallel.world import World
+from dali_imagenet.pipelines.class_map import read_class_map
+from dali_imagenet.pipelines.folders import class_folders, open_index
+from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.utils.checkpoint import Checkpoint
+from dali_imagenet.utils.errors import UserError, did_you_mean, first_few
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_DATA = "data/imagenet"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: DatasetIndex | None  # None when only evaluating
+    val: DatasetIndex
+    left_out_classes: list[str]  # those past --train-class-num
+    num_classes: int  # the head's width
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.val.classes)
+
+
+def find_data(config: Config, resumed: Checkpoint | None) -> Path:
+    """-d, $IMAGENET_DIR, the place where the resumed run had its data, data/imagenet."""
+    stored = resumed.settings.get("data") if resumed else None
+    last_resort = stored if stored and Path(stored).is_dir() else _DEFAULT_DATA
+    data = Path(config.data or os.environ.get("IMAGENET_DIR") or last_resort).expanduser()
+    if not data.is_dir():
+        raise UserError(
+            f"There is no data folder {data}. Give -d DIR or set IMAGENET_DIR to a folder that holds train/ "
+            "and val/. To try things out without a dataset, run `dali-imagenet demo`."
+        )
+    for split in [config.val] if config.evaluate else ["train", config.val]:
+        if not (data / split).is_dir():
+            folders = class_folders(data)
+            hint = did_you_mean(split, folders) if split == config.val else ""
+            raise UserError(
+                f"{data} has no folder {split}/; it has {first_few(folders) or 'no folders'}. -d names the "
+                f"folder above train/ and val/, and -v renames val/.{hint}"
+            )
+    return data.absolute()
+
+
+def open_dataset(
+    config: Config, data: Path, source: Checkpoint | None, resumes: bool, world: World
+) -> Dataset:
+    """Rank 0 indexes and labels the data for all, so that ranks cannot disagree on it."""
+    dataset = world.from_leader(lambda: _index(config, data, source, resumes))
+    return replace(
+        dataset,
+        train=dataset.train and replace(dataset.train, root=data / "train"),
+        val=replace(dataset.val, root=data / config.val),
+    )
+
+
+def _index(config: Config, data: Path, source: Checkpoint | None, resumes: bool) -> Dataset:
+    val = open_index(data / config.val)
+    train = None if config.evaluate else open_index(data / "train")
+    classes, origin = _choose_classes(config, data, val, source, resumes)
+    width = config.train_class_num or len(classes)
+    if source and source.classes and config.evaluate and not config.class_map:
+        width = config.train_class_num or source.content["num_classes"]
+
+    def labelled(index: DatasetIndex) -> DatasetIndex:
+        return index.with_classes(classes, origin).first_classes(width)
+
+    dataset = Dataset(train and labelled(train), labelled(val), list(classes[width:]), width)
+    if dataset.left_out_classes:
+        log.info("Using the first %d of %d classes.", width, len(classes))
+    if dataset.train and (empty := sorted(set(dataset.classes) - set(dataset.train.used_classes()))):
+        log.warning("These classes have a label but no training image: %s.", first_few(empty))
+    return dataset
+
+
+def _choose_classes(
+    config: Config, data: Path, val: DatasetIndex, source: Checkpoint | None, resumes: bool
+) -> tuple[Sequence[str], str]:
+    """The class names in label order, and where they come from."""
+    train_folders = class_folders(data / "train") if (data / "train").is_dir() else []
+    stored = None
+    if source and source.classes and (resumes or config.evaluate):
+        stored = [*source.classes, *source.content["left_out_classes"]]
+        if config.class_map in (None, source.settings["class_map"] if resumes else None):
+            return stored, f"the classes of {source.origin}"
+    if config.class_map:
+        mapped = read_class_map(
+            Path(config.class_map).expanduser(), frozenset([*train_folders, *val.classes])
+        )
+        if stored and mapped != stored and not config.evaluate:
+            raise UserError(
+                f"The class map {config.class_map} differs from the classes of the resumed run. "
+                "To train on other classes, start from --weights instead of --resume."
+            )
+        return mapped, f"the classes of {config.class_map}"
+    if config.evaluate and config.pretrained and set(val.used_classes()) <= set(imagenet_wordnet_ids()):
+        return imagenet_wordnet_ids(), "ImageNet's classes"
+    if train_folders:
+        return train_folders, f"the classes of {data / 'train'}"
+    return val.classes, "its own folders"

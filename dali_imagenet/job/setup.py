@@ -1,0 +1,154 @@
+"""From settings to a job that is ready to run. The checks happen here, before any file is touched."""
+
+import logging
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dali_imagenet.config.layers import Layers
+from dali_imagenet.config.options import Config
+from dali_imagenet.job.dataset import Dataset, find_data, open_dataset
+from dali_imagenet.job.folder import check_writable, find_resumed, run_folder
+from dali_imagenet.job.model import build_model, check_input, choose_preprocessing, read_weights_file
+from dali_imagenet.launch.cores import claim_cores, set_threads
+from dali_imagenet.launch.devices import claim_device
+from dali_imagenet.launch.process_group import check_rank_counts
+from dali_imagenet.models.registry import fetch_pretrained, find_architecture
+from dali_imagenet.parallel.world import World
+from dali_imagenet.pipelines.loaders import Loader, TrainLoader, train_loader, val_loader
+from dali_imagenet.precision.modes import Precision, choose_precision
+from dali_imagenet.utils.checkpoint import Checkpoint
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.preprocessing import Preprocessing
+
+log = logging.getLogger(__name__)
+
+# What a model's weights presuppose, and so what --weights takes from one of our checkpoints.
+_TRAVELS_WITH_WEIGHTS = ("arch", "crop_size", "val_size", "interpolation", "mean", "std")
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config  # with every default resolved
+    folder: Path
+    resumed: Checkpoint | None
+    dataset: Dataset
+    device: torch.device
+    threads: int
+    precision: Precision
+    model: nn.Module
+    train_loader: TrainLoader | None
+    val_loader: Loader
+
+
+def set_up(layers: Layers, world: World) -> Job:
+    config, resumed, source = _settle_config(layers, world)
+    check_rank_counts(config.nworkers, config.nwpernode, world)
+    architecture = find_architecture(config.arch)
+    data = find_data(config, resumed)
+    folder = run_folder(config, resumed)
+    if world.is_leader:
+        _check_outputs(config, folder)
+
+    device = claim_device(config.device, world)
+    threads = set_threads(claim_cores(world), config.workers, device.type == "cuda" and not config.dali_cpu)
+    precision = _choose_precision(config, device)
+    images = choose_preprocessing(config, architecture)
+    if source is None and config.pretrained:
+        source = world.from_leader(lambda: fetch_pretrained(architecture, images.crop_size))
+
+    dataset = open_dataset(config, data, source, resumed is not None, world)
+    model = build_model(
+        config, architecture, images.crop_size, dataset.num_classes, source, resumed is not None
+    )
+    training, validation = _loaders(config, dataset, images, world, device, threads, precision)
+    smallest_batch = min(training.shard.step_batch_sizes()) if training else 1
+    check_input(model, architecture, images.crop_size, smallest_batch, training is not None)
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    paths: dict[str, Any] = {"data": str(data), "checkpoint": str(folder.absolute())}
+    config = replace(config, **asdict(images), **paths, precision=precision.name)
+    return Job(config, folder, resumed, dataset, device, threads, precision, model, training, validation)
+
+
+def _settle_config(layers: Layers, world: World) -> tuple[Config, Checkpoint | None, Checkpoint | None]:
+    """Return the settings, the resumed checkpoint, and the file that the weights come from."""
+    given = layers.merge()
+    resumed = world.from_leader(lambda: find_resumed(given))
+    if resumed and not resumed.is_ours and not given.evaluate:
+        raise UserError(
+            f"{resumed.origin} was written by another script. It can be evaluated, but its optimizer state "
+            f"cannot be resumed: use --weights {resumed.origin} "
+            f"--start-epoch {resumed.content.get('epoch', 'N')}."
+        )
+    if resumed:
+        return layers.merge(resumed.settings), resumed, resumed
+    source = world.from_leader(lambda: read_weights_file(given))
+    if given.evaluate and not (source or given.pretrained):
+        raise UserError("There are no weights to evaluate. Give --resume, --weights or --pretrained.")
+    stored = source.settings if source else {}
+    if stored.get("arch") != {**layers.file, **layers.flags}.get("arch", stored.get("arch")):
+        stored = {}
+    presupposed = {name: stored[name] for name in _TRAVELS_WITH_WEIGHTS if name in stored}
+    return layers.merge(beneath=presupposed), None, source
+
+
+def _check_outputs(config: Config, folder: Path) -> None:
+    if not config.prof:
+        check_writable(folder)
+    if config.predictions:
+        predictions = Path(config.predictions).expanduser()
+        if predictions.is_dir():
+            raise UserError(
+                f"--predictions names the folder {predictions}. Give a file, such as predictions.csv."
+            )
+        check_writable(predictions.parent)
+
+
+def _choose_precision(config: Config, device: torch.device) -> Precision:
+    static_scale = None if config.dynamic_loss_scale else config.static_loss_scale
+    precision = choose_precision(config.precision, device, static_scale)
+    if static_scale and precision.name not in ("fp16", "amp"):
+        log.warning("--static-loss-scale has no effect in %s.", precision.name)
+    return precision
+
+
+def _loaders(
+    config: Config,
+    dataset: Dataset,
+    images: Preprocessing,
+    world: World,
+    device: torch.device,
+    threads: int,
+    precision: Precision,
+) -> tuple[TrainLoader | None, Loader]:
+    shared: dict[str, Any] = {
+        "batch_size": config.batch_size,
+        "crop": images.crop_size,
+        "interpolation": images.interpolation,
+        "mean": images.mean,
+        "std": images.std,
+        "rank": world.rank,
+        "world_size": world.size,
+        "threads": threads,
+        "device": device,
+        "dtype": precision.input_dtype,
+        "backend": config.loader,
+        "dali_cpu": config.dali_cpu,
+    }
+    validation = val_loader(dataset.val, size=images.val_size, **shared)
+    if dataset.train is None:
+        return None, validation
+    training = train_loader(
+        dataset.train,
+        seed=config.seed,
+        accumulate=config.nsteps_update,
+        crop_area=config.crop_area,
+        crop_aspect=config.crop_aspect,
+        region_decode=config.gpu_region_decode or None,
+        **shared,
+    )
+    return training, validation

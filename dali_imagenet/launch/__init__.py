@@ -1,0 +1,1 @@
+"""Starting ranks, joining them, and giving each its device and cores."""

@@ -1,0 +1,178 @@
+"""The one training loop."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from dali_imagenet.hooks.base import Hook
+from dali_imagenet.parallel.sync import GradientSync
+from dali_imagenet.parallel.world import World
+from dali_imagenet.phase import Phase
+from dali_imagenet.precision.modes import Precision, choose_precision
+from dali_imagenet.precision.stepping import match_state_layout
+from dali_imagenet.task import ImageClassification, Task
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.randomness import hash_coordinates
+from dali_imagenet.utils.schedules import Schedule
+
+
+class Trainer:
+    """Trains an fp32 model, already on its device, on every rank of the process group if there is one.
+
+    A loader is any sized iterable of batches. One with an `epoch(n)` method is iterated through that.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        train_loader: Any = None,
+        val_loader: Any = None,
+        *,
+        task: Task | None = None,
+        precision: Precision | str = "fp32",
+        sync: GradientSync | None = None,
+        schedule: Schedule | None = None,
+        hooks: Sequence[Hook] = (),
+        seed: int = 0,
+    ) -> None:
+        self.model, self.optimizer = model, optimizer
+        self.train_loader, self.val_loader = train_loader, val_loader
+        self.device = next(model.parameters()).device
+        self.world = World.current()
+        self.task = task or ImageClassification()
+        self.precision = choose_precision(precision, self.device) if isinstance(precision, str) else precision
+        self.sync = sync or GradientSync()
+        self.schedule, self.hooks, self.seed = schedule, list(hooks), seed
+        self.epoch = 0  # epochs finished
+        self.step = 0  # optimizer steps, skipped ones included
+        self.history: list[dict[str, Any]] = []
+        self.sync.attach(model)  # first, so that master weights are made from rank 0's exact values
+        self.precision.attach(model, optimizer)
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"]) if self.optimizer else 0.0
+
+    def fit(self, epochs: int) -> list[dict[str, Any]]:
+        """Train and validate until `epochs` epochs are finished. Return a record for each."""
+        if self.step == 0:
+            self._notify("on_start")
+        while self.epoch < epochs:
+            train = self.train_epoch()
+            val = self.validate() if self.val_loader is not None else {}
+            self.history.append(self._record(train, val))
+            self._notify("on_epoch_end", self.history[-1])
+        self._notify("on_end")
+        return self.history
+
+    def train_epoch(self, max_steps: int | None = None) -> dict[str, float]:
+        """Train the next epoch. Return its figures over all ranks."""
+        if self.optimizer is None or self.train_loader is None:
+            raise UserError("Training needs an optimizer and a train_loader.")
+        # An optimizer step takes one batch for each weight.
+        weights = getattr(self.train_loader, "loss_weights", [1.0])
+        steps = len(self.train_loader) // len(weights)
+        self.model.train()
+        phase, batches = self._begin("train", self.train_loader, max_steps and max_steps * len(weights))
+        for batch, (part, weight) in zip(batches, cycle(enumerate(weights))):
+            completes_step = part == len(weights) - 1
+            if part == 0:
+                self._prepare_step(self.epoch + phase.batches_done // len(weights) / steps)
+            with self.precision.autocast():
+                result = self.task.step(self.model, batch)
+            with self.sync.backward(communicate=completes_step):
+                self.precision.backward(result.loss * weight)
+            phase.add(batch, result)
+            if completes_step:
+                self.precision.step()
+                self.step += 1
+                self._notify("on_step", phase)
+        self.epoch += 1
+        return self._end(phase)
+
+    @torch.no_grad()
+    def validate(self, max_steps: int | None = None) -> dict[str, float]:
+        """Score the validation set with rank 0's BatchNorm statistics, which a checkpoint would hold."""
+        if self.val_loader is None:
+            raise UserError("Validation needs a val_loader.")
+        self.sync.share_buffers()
+        self.model.eval()
+        phase, batches = self._begin("val", self.val_loader, max_steps)
+        for batch in batches:
+            with self.precision.autocast():
+                phase.add(batch, self.task.step(self.model, batch))
+            self._notify("on_step", phase)
+        return self._end(phase)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy, on the host, of all that resuming at an epoch's end needs. Any precision can load it."""
+        return _host_copy(
+            {
+                "epoch": self.epoch,
+                "step": self.step,
+                "state_dict": self.precision.weights(),
+                "optimizer": self.optimizer.state_dict() if self.optimizer else None,
+                "precision": self.precision.state_dict(),
+                "history": self.history,
+            }
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The optimizer takes back its momentum, but keeps the settings that it was built with."""
+        self.precision.load_weights(state["state_dict"])
+        self.precision.load_state_dict(state["precision"])
+        if self.optimizer and state["optimizer"]:
+            groups = self.optimizer.state_dict()["param_groups"]
+            self.optimizer.load_state_dict({"state": state["optimizer"]["state"], "param_groups": groups})
+            match_state_layout(self.optimizer)
+        self.epoch, self.step, self.history = state["epoch"], state["step"], list(state["history"])
+
+    def _prepare_step(self, progress: float) -> None:
+        self.precision.zero_grad()
+        if self.schedule and self.optimizer:
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.schedule(progress)
+        # Dropout and its like then need no saved generator state.
+        seed = int(hash_coordinates(self.seed, self.step, self.world.rank)[0] >> 1)
+        on_gpu = self.device.type == "cuda"
+        (torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator).manual_seed(
+            seed
+        )
+
+    def _begin(self, name: str, loader: Any, limit: int | None) -> tuple[Phase, Iterator[Any]]:
+        phase = Phase(name, min(len(loader), limit or len(loader)))
+        self._notify("on_phase_start", phase)
+        return phase, islice(loader.epoch(self.epoch) if hasattr(loader, "epoch") else loader, limit)
+
+    def _end(self, phase: Phase) -> dict[str, float]:
+        phase.finish(self.world)
+        self._notify("on_phase_end", phase)
+        return phase.figures
+
+    def _record(self, train: dict[str, float], val: dict[str, float]) -> dict[str, Any]:
+        return {
+            "epoch": self.epoch,
+            "lr": self.lr,
+            **{f"train_{name}": value for name, value in train.items() if name != "images_per_s"},
+            **{f"val_{name}": value for name, value in val.items() if name != "images_per_s"},
+            "images_per_s": train["images_per_s"],
+            "world_size": self.world.size,
+            **self.precision.figures(),
+        }
+
+    def _notify(self, event: str, *details: Any) -> None:
+        for hook in self.hooks:
+            getattr(hook, event)(self, *details)
+
+
+def _host_copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    if isinstance(value, dict):
+        return {key: _host_copy(item) for key, item in value.items()}
+    return [_host_copy(item) for item in value] if isinstance(value, list) else copy.copy(value)
