@@ -84,29 +84,40 @@ def define_graph(feed: Callable[[], tuple[Any, ...]], options: GraphOptions) -> 
 
     decoder = {"output_type": types.RGB, "adjust_orientation": False}  # Pillow ignores EXIF rotation too
     decoder |= _MIXED_DECODER if options.decode_on_gpu else {"device": "cpu"}
+    resize = {"interp_type": _FILTERS[options.interpolation], "antialias": True}
     if options.region_decode:
         first, last = (fn.cast(corner, dtype=types.INT32) for corner in (start, end))
         images = fn.decoders.image_slice(encoded, start=first, end=last, axis_names="HW", **decoder)
-        region = {}
     else:
         images = fn.decoders.image(encoded, **decoder)
-        region = {"roi_start": start, "roi_end": end}
+        resize |= {"roi_start": start, "roi_end": end}
 
-    if options.on_gpu:
-        images = images.gpu()
-    images = fn.resize(
-        images,
-        size=[options.crop, options.crop],
-        interp_type=_FILTERS[options.interpolation],
-        antialias=True,
-        **region,
-    )
-    images = fn.crop_mirror_normalize(
-        images,
+    is_cpu_default = options.channels_last and not (options.on_gpu or options.half)
+    finish = _finish_by_rows if is_cpu_default else _finish
+    images = finish(images.gpu() if options.on_gpu else images, flips, resize, options)
+    return images, labels.gpu() if options.labels_on_gpu else labels
+
+
+def _finish(images: Any, flips: Any, resize: dict[str, Any], options: GraphOptions) -> Any:
+    return fn.crop_mirror_normalize(
+        fn.resize(images, size=[options.crop, options.crop], **resize),
         mirror=flips,
         mean=[255 * value for value in options.mean],
         std=[255 * value for value in options.std],
         dtype=types.FLOAT16 if options.half else types.FLOAT,
         output_layout="HWC" if options.channels_last else "CHW",
     )
-    return images, labels.gpu() if options.labels_on_gpu else labels
+
+
+def _finish_by_rows(images: Any, flips: Any, resize: dict[str, Any], options: GraphOptions) -> Any:
+    """The same pixels, faster on a CPU, where crop_mirror_normalize is slow at channels-last output.
+
+    A negative width mirrors at no cost, and statistics as long as a row let `normalize` vectorise.
+    """
+    width = fn.lookup_table(flips, keys=[0, 1], values=[options.crop, -options.crop], dtype=types.FLOAT)
+    images = fn.resize(images, resize_x=width, resize_y=options.crop, **resize)
+    mean, std = (
+        np.tile(np.float32(255) * row, (1, options.crop, 1))
+        for row in np.array([options.mean, options.std], np.float32)
+    )
+    return fn.normalize(images, mean=mean, stddev=std, axes=[0])

@@ -12,11 +12,11 @@ from dali_imagenet.config.flags import Parser
 from dali_imagenet.utils.errors import UserError
 
 _COUNTS = (
-    (("-b", "--batch-size"), 16, "images in a batch"),
+    (("-b", "--batch-size"), 64, "images in a batch"),
     (("--crop-size",), 224, "the output's side"),
     (("-j", "--threads"), 1, "threads for each loader"),
-    (("--images",), 640, "images in a round"),
-    (("--rounds",), 9, "rounds for each loader"),
+    (("--images",), 256, "images in a round"),
+    (("--rounds",), 31, "rounds for each loader"),
 )
 
 
