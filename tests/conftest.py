@@ -1,0 +1,63 @@
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from support import REPOSITORY, write_split
+
+# These import DALI as they load. Without it, `pytest -m gpu` must still be able to collect the rest.
+if not (find_spec("nvidia") and find_spec("nvidia.dali")):
+    collect_ignore = ["test_gpu_graphs.py", "test_older_pipes.py"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path("~/.cache/huggingface").expanduser())))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("MPLBACKEND", "Agg")
+        for name in ("IMAGENET_DIR", "RANK", "WORLD_SIZE", "LOCAL_RANK"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _scratch_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _gpus_only_where_asked_for(request, monkeypatch):
+    """Other tests start more ranks than a machine has GPUs, and expect the CPU's exact results."""
+    if request.node.get_closest_marker("gpu") is None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available():
+        torch.cuda.init()  # before any test hides the GPUs
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session")
+def real_images():
+    folder = Path(os.environ.get("REAL_IMAGES") or REPOSITORY.parent / "shared" / "images")
+    if not (folder / "mini").is_dir():
+        report = pytest.fail if os.environ.get("REQUIRE_REAL_IMAGES") else pytest.skip
+        report(f"no ImageNet samples in {folder}; set REAL_IMAGES")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Three classes, told apart by colour: 48 training and 26 validation images. Do not modify."""
+    folder = tmp_path_factory.mktemp("data")
+    write_split(folder / "train", {"blue": 16, "green": 16, "red": 16})
+    write_split(folder / "val", {"blue": 9, "green": 9, "red": 8}, seed=1)
+    return folder

@@ -1,0 +1,184 @@
+"""Tiny models, tiny datasets, and ways to run commands and ranks."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from PIL import Image
+from torch import nn
+from torchvision.transforms import functional
+
+from dali_imagenet.cli.main import main
+from dali_imagenet.models import register_model
+from dali_imagenet.utils.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+SCRIPT = REPOSITORY / "train_imagenet.py"
+
+
+def _tiny(num_classes, *middle):
+    head = [nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, num_classes)]
+    return nn.Sequential(nn.Conv2d(3, 8, 3, stride=2), *middle, *head)
+
+
+@register_model
+def tiny(num_classes=3):
+    return _tiny(num_classes, nn.BatchNorm2d(8), nn.Dropout(0.1))
+
+
+@register_model("tiny_plain")
+def tiny_plain(num_classes=3):
+    """No BatchNorm and no dropout, so that how a batch is split cannot matter."""
+    return _tiny(num_classes, nn.ReLU(), nn.Conv2d(8, 8, 3))
+
+
+def write_split(folder, counts, seed=0):
+    random = np.random.default_rng(seed)
+    for name, count in counts.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            coarse = random.integers(0, 150, (6, 6, 3))
+            coarse[..., {"red": 0, "green": 1}.get(name, 2)] += 100
+            size = tuple(random.integers(40, 90, 2).tolist())
+            image = Image.fromarray(coarse.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
+            image.save(folder / name / f"{number}.jpg", quality=95)
+    return folder
+
+
+def pillow_input(image):
+    return functional.normalize(functional.to_tensor(image), IMAGENET_MEAN, IMAGENET_STD)
+
+
+def grey_levels_apart(first, second):
+    difference = first.float().cpu() - second.float().cpu()
+    return (difference * 255 * torch.tensor(IMAGENET_STD)[:, None, None]).abs().mean().item()
+
+
+def command(*arguments):
+    """`dali-imagenet train ...` in this process. Returns the exit status."""
+    return main(["train", *map(str, arguments)])
+
+
+def tiny_flags(data, folder, *more):
+    """Later flags override earlier ones."""
+    return ["-d", data, "-c", folder, "-a", "tiny", "--crop-size", 16, "-b", 8, "--epochs", 2, *more]
+
+
+def python(*arguments, check=True, timeout=900, **environment):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def launcher(ranks, module="torch.distributed.run"):
+    return [
+        "-m",
+        module,
+        f"--nproc_per_node={ranks}",
+        "--master_addr=127.0.0.1",
+        f"--master_port={free_port()}",
+    ]
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+def evaluation(folder):
+    return json.loads((Path(folder) / "evaluation.json").read_text())
+
+
+def saved(folder, name="checkpoint.pth.tar"):
+    return torch.load(Path(folder) / name, weights_only=True)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+# Ranks are real processes, forked from a server that has done the slow imports once.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["dali_imagenet.job.run", "nvidia.dali.plugin.pytorch", "pytest"])
+
+
+def run_ranks(count, function, *arguments, join_group=True, per_node=None):
+    """Each rank's (exit status, result, standard error). Fails if any rank hangs; none is ended for it."""
+    shared = {
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": str(count),
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        stems = [Path(scratch, str(rank)) for rank in range(count)]
+        ranks = []
+        for rank, stem in enumerate(stems):
+            environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank % (per_node or count))}
+            ranks.append(
+                _PROCESSES.Process(target=_rank, args=(environment, stem, join_group, function, arguments))
+            )
+            ranks[-1].start()
+        deadline = time.monotonic() + 180
+        for process in ranks:
+            process.join(max(0, deadline - time.monotonic()))
+        hung = [rank for rank, process in enumerate(ranks) if process.is_alive()]
+        for process in ranks:
+            process.kill()
+        errors = [stem.with_suffix(".err").read_text() for stem in stems]
+        assert not hung, f"ranks {hung} hang: {errors}"
+        results = [pickle.loads(stem.read_bytes()) if stem.exists() else None for stem in stems]
+    return [process.exitcode for process in ranks], results, errors
+
+
+def on_ranks(count, function, *arguments, **options):
+    """Each rank's result of `function`, called inside a gloo process group."""
+    statuses, results, errors = run_ranks(count, function, *arguments, **options)
+    assert statuses == [0] * count, "\n".join(errors)
+    return results
+
+
+def command_on_ranks(count, *arguments, **options):
+    """`dali-imagenet train ...` on each rank. Returns the exit statuses and all of standard error."""
+    statuses, results, errors = run_ranks(count, command, *arguments, join_group=False, **options)
+    return [status or result for status, result in zip(statuses, results, strict=True)], "".join(errors)
+
+
+def train_on_ranks(count, *arguments, **options):
+    statuses, errors = command_on_ranks(count, *arguments, **options)
+    assert statuses == [0] * count, errors
+    return errors
+
+
+def _rank(environment, stem, join_group, function, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.dup2(os.open(stem.with_suffix(".err"), os.O_WRONLY | os.O_CREAT), 2)
+    torch.set_num_threads(1)
+    if join_group:
+        dist.init_process_group("gloo")
+    stem.write_bytes(pickle.dumps(function(*arguments)))
+    if join_group:
+        dist.barrier()
+        dist.destroy_process_group()

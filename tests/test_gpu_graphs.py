@@ -1,0 +1,87 @@
+"""Every GPU graph, checked against DALI's operator schemas. Needs no GPU: graphs are defined, not built."""
+
+import pytest
+import torch
+from nvidia.dali import Pipeline, backend, fn
+
+from dali_imagenet.pipelines import HybridTrainPipe, HybridValPipe, train_loader, val_loader
+
+OUTPUTS = [
+    {"half": half, "channels_last": in_trainer, "labels_on_device": in_trainer}
+    for half in (False, True)
+    for in_trainer in (False, True)
+]
+
+
+def checked_operators(outputs):
+    """The operators behind `outputs`, by schema name. Fails on any that is on a device it cannot be on."""
+    operators, pending = {}, [node.source for node in outputs]
+    while pending:
+        operator = pending.pop()
+        name, device = getattr(operator._op, "schema_name", "ExternalSource"), operator._op.device
+        schema = backend.GetSchema(name)
+        assert device in schema.GetSupportedBackends(), f"{name} cannot run on {device}"
+        assert not schema.IsDeprecated()
+        schema.CheckArgs(operator.spec)
+        for position, node in enumerate(operator.inputs):
+            # Per-sample arguments are read on the host, and so is all that a mixed operator takes.
+            is_data = position < operator.spec.NumRegularInput()
+            assert node.device == ("gpu" if device == "gpu" and is_data else "cpu"), (
+                f"input {position} of {name}"
+            )
+            pending.append(node.source)
+        operators[name] = operator
+    return operators
+
+
+def placement(pipe):
+    with pipe:
+        images, labels = pipe.define_graph()
+    operators = checked_operators([images, labels])
+    devices = {name: operator._op.device for name, operator in operators.items()}
+    assert images.device == devices["Resize"] == devices["CropMirrorNormalize"] == "gpu"
+    decoders = {name: device for name, device in devices.items() if name.startswith("decoders")}
+    return decoders, labels.device, {name: str(operator.spec) for name, operator in operators.items()}
+
+
+@pytest.mark.parametrize("output", OUTPUTS, ids=str)
+@pytest.mark.parametrize(
+    ("options", "decoder"),
+    [
+        ({}, {"decoders__Image": "mixed"}),
+        ({"region_decode": True}, {"decoders__ImageSlice": "mixed"}),
+        ({"dali_cpu": True}, {"decoders__ImageSlice": "cpu"}),
+        ({"dali_cpu": True, "region_decode": False}, {"decoders__Image": "cpu"}),
+    ],
+)
+def test_training_graphs(data, options, decoder, output):
+    decoders, labels, specs = placement(HybridTrainPipe(4, 2, 0, data / "train", 224, **options, **output))
+    assert decoders == decoder
+    assert labels == ("gpu" if output["labels_on_device"] else "cpu")
+    assert f"output_layout: {'HWC' if output['channels_last'] else 'CHW'}" in specs["CropMirrorNormalize"]
+
+
+@pytest.mark.parametrize("output", OUTPUTS, ids=str)
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos", "nearest"])
+@pytest.mark.parametrize("dali_cpu", [False, True])
+def test_validation_graphs(data, dali_cpu, interpolation, output):
+    pipe = HybridValPipe(4, 2, 0, data / "val", 224, 256, dali_cpu, interpolation=interpolation, **output)
+    decoders, _, specs = placement(pipe)
+    assert decoders == {"decoders__Image": "cpu" if dali_cpu else "mixed"}
+    assert ("jpeg_fancy_upsampling: True" in specs["decoders__Image"]) != dali_cpu
+
+
+def test_loaders_on_a_gpu_ask_for_channels_last_in_the_models_dtype(data, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for make, split in ((train_loader, "train"), (val_loader, "val")):
+        pipe = make(data / split, 4, device="cuda:3", dtype=torch.float16)._executor._make_pipe()
+        decoders, labels, _ = placement(pipe)
+        assert (pipe.device_id, decoders, labels) == (3, {"decoders__Image": "mixed"}, "gpu")
+        assert pipe.options.half and pipe.options.channels_last
+
+
+def test_the_check_catches_a_misplaced_operator():
+    with Pipeline(4, 1, device_id=0):
+        misplaced = fn.io.file.read(fn.external_source(name="paths").gpu())
+    with pytest.raises(AssertionError, match="cannot run on gpu"):
+        checked_operators([misplaced])

@@ -1,0 +1,112 @@
+import shutil
+
+import pytest
+from PIL import Image
+from support import write_split
+
+from dali_imagenet.pipelines import image_sizes
+from dali_imagenet.pipelines.class_map import read_class_map
+from dali_imagenet.pipelines.folders import open_index
+from dali_imagenet.utils import UserError
+
+
+def paths(index):
+    return [index.path(image_id) for image_id in range(len(index))]
+
+
+def test_images_are_found_at_any_depth_and_litter_is_not(tmp_path):
+    for name in (
+        "b/x.JPEG",
+        "b/deep/er/y.png",
+        "a/é 猫.jpg",
+        "a/._x.jpg",
+        ".ipynb_checkpoints/z.jpg",
+        "__MACOSX/z.jpg",
+    ):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (30, 20)).save(tmp_path / name)
+    (tmp_path / "a/Thumbs.db").write_text("")
+    (tmp_path / "b/deep/loop").symlink_to(tmp_path / "b")
+    index = open_index(tmp_path)
+    assert index.classes == ("a", "b")
+    assert paths(index) == ["a/é 猫.jpg", "b/deep/er/y.png", "b/x.JPEG"]
+    assert index.labels.tolist() == [0, 1, 1]
+    assert index.sizes.tolist() == [[30, 20]] * 3
+
+
+def test_headers_are_read_once_and_again_after_any_change(tmp_path, monkeypatch):
+    split = write_split(tmp_path / "first", {"red": 3})
+    before = open_index(split)
+    split = split.rename(tmp_path / "moved")
+    with monkeypatch.context() as patch:
+        patch.delattr(image_sizes, "_read_headers")
+        assert open_index(split).sizes.tolist() == before.sizes.tolist()
+    Image.new("RGB", (7, 9)).save(split / "red/1.jpg")
+    assert open_index(split).sizes[1].tolist() == [7, 9]
+    (split / "red/0.jpg").unlink()
+    assert paths(open_index(split)) == ["red/1.jpg", "red/2.jpg"]
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_time(data, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    expected = open_index(data / "val").sizes.tolist()
+    (cached,) = (tmp_path / "cache").rglob("*.npy")
+    cached.write_bytes(cached.read_bytes()[:140])
+    assert open_index(data / "val").sizes.tolist() == expected
+    shutil.rmtree(tmp_path / "cache")
+    (tmp_path / "cache").write_text("a file in the way")
+    assert open_index(data / "val").sizes.tolist() == expected
+    assert "XDG_CACHE_HOME" in caplog.text
+
+
+def test_unreadable_images_are_all_named(tmp_path):
+    write_split(tmp_path, {"red": 2})
+    (tmp_path / "red/empty.jpg").write_bytes(b"")
+    (tmp_path / "red/page.jpg").write_text("<html>404</html>")
+    Image.new("P", (9, 9)).save(tmp_path / "red/moving.gif")
+    with pytest.raises(UserError, match=r"red/empty.jpg .*red/moving.gif .*GIF.*red/page.jpg"):
+        open_index(tmp_path)
+
+
+def test_a_flat_or_empty_split_is_explained(tmp_path):
+    with pytest.raises(UserError, match="no images"):
+        open_index(tmp_path)
+    Image.new("RGB", (9, 9)).save(tmp_path / "x.jpg")
+    with pytest.raises(UserError, match="no class folders"):
+        open_index(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"n01440764\nn01443537\n",
+        b"\xef\xbb\xbfn01440764\r\nn01443537\r\n\r\n",
+        b"n01440764\rn01443537",
+        "n01440764\r\nn01443537\r\n".encode("utf-16"),
+        b' n01440764 \n"n01443537"\n',
+        b"n01440764 tench, Tinca tinca\nn01443537\tgoldfish\n",
+    ],
+)
+def test_class_maps_are_read_as_people_save_them(content, tmp_path):
+    (tmp_path / "map").write_bytes(content)
+    assert read_class_map(tmp_path / "map") == ["n01440764", "n01443537"]
+
+
+def test_class_names_may_hold_spaces_and_look_like_described_ids(tmp_path):
+    (tmp_path / "map").write_text("sea lion\nn01440764 tench\n")
+    assert read_class_map(tmp_path / "map", frozenset(["n01440764 tench"])) == ["sea lion", "n01440764 tench"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a\n\nb\n", "Line 2 .* empty"),
+        (b"a\nb\na\n", "lines 1 and 3"),
+        (b"caf\xe9\n", "UTF-8"),
+        (b"", "empty"),
+    ],
+)
+def test_doubtful_class_maps_are_refused(content, message, tmp_path):
+    (tmp_path / "map").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read_class_map(tmp_path / "map")
