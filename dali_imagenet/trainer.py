@@ -71,7 +71,7 @@ class Trainer:
         return self.history
 
     def train_epoch(self, max_steps: int | None = None) -> dict[str, float]:
-        """Train the next epoch. Return its figures over all ranks."""
+        """Train the next epoch, or only its first `max_steps`. Return its figures over all ranks."""
         if self.optimizer is None or self.train_loader is None:
             raise UserError("Training needs an optimizer and a train_loader.")
         # An optimizer step takes one batch for each weight.

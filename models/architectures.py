@@ -98,7 +98,10 @@ class Timm(Architecture):
         try:
             self._published = timm.models.get_pretrained_cfg(self._timm_name)
         except RuntimeError:  # a known model with an unknown tag
-            self._published = None
+            tagged = [
+                f"timm:{model}" for model in timm.list_pretrained(f"{self._timm_name.partition('.')[0]}.*")
+            ]
+            raise UserError(f"Unknown architecture {name!r}.{did_you_mean(name, tagged)}") from None
         if self._published is None:
             known = [f"timm:{model}" for model in {*timm.list_models(), *timm.list_pretrained()}]
             raise UserError(f"Unknown architecture {name!r}.{did_you_mean(name, known)}")

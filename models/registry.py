@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, overload
 
 import torchvision
 from torch import nn
@@ -29,11 +29,19 @@ _ARCHITECTURES: dict[str, Architecture] = {
 }
 
 
-def register_model(factory: Factory, name: str | None = None) -> Factory:
-    """Make `factory(num_classes=N)` available under `name`, or its own name. Works as a decorator."""
-    name = name or factory.__name__
-    _ARCHITECTURES[name] = Registered(name, factory, Preprocessing())
-    return factory
+@overload
+def register_model(factory: Factory, /) -> Factory: ...
+@overload
+def register_model(name: str, /) -> Callable[[Factory], Factory]: ...
+def register_model(factory_or_name: Factory | str, /) -> Factory | Callable[[Factory], Factory]:
+    """`@register_model` or `@register_model("name")` makes `factory(num_classes=N)` available by name."""
+    name = factory_or_name if isinstance(factory_or_name, str) else factory_or_name.__name__
+
+    def register(factory: Factory) -> Factory:
+        _ARCHITECTURES[name] = Registered(name, factory, Preprocessing())
+        return factory
+
+    return register if isinstance(factory_or_name, str) else register(factory_or_name)
 
 
 def find_architecture(name: str) -> Architecture:

@@ -21,6 +21,8 @@ from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_M
 class PlannedPipe(Pipeline):
     """Left alone it streams full batches for ever, like DALI's file reader. `execute` takes over."""
 
+    _pipe = None  # Pipeline.__del__ reads it, even after a constructor that refused its arguments
+
     def __init__(
         self,
         num_threads: int,

@@ -14,6 +14,10 @@ from dali_imagenet.utils.files import PathLike, explaining_os_errors, write_whol
 FORMAT_VERSION = 1
 LATEST = "checkpoint.pth.tar"
 BEST = "model_best.pth.tar"
+_OUR_KEYS = {
+    *("format_version", "arch", "settings", "classes", "left_out_classes", "num_classes"),
+    *("epoch", "step", "state_dict", "optimizer", "precision", "history"),
+}
 
 
 def save_checkpoint(
@@ -41,7 +45,8 @@ class Checkpoint:
 
     @property
     def is_ours(self) -> bool:
-        return "format_version" in self.content
+        """Whether it has all that resuming needs."""
+        return self.content.keys() >= _OUR_KEYS
 
     @property
     def classes(self) -> list[str] | None:

@@ -39,7 +39,7 @@ class Logger:
             raise UserError(f"Got {len(numbers)} values for the {len(self.names)} columns of {self.path}.")
         values = [float(number) for number in numbers]
         self._remember(values)
-        self._write_row([f"{value:.6f}" for value in values])
+        self._write_row(values)
 
     def plot(self, names: Sequence[str] | None = None) -> Figure:
         """Draw the columns on pyplot's current figure, ready for `pyplot.savefig`."""
@@ -87,6 +87,10 @@ class Logger:
         for name, value in zip(self.names, values, strict=True):
             self.numbers[name].append(value)
 
-    def _write_row(self, cells: Sequence[str]) -> None:
-        self.file.write("".join(f"{cell}\t" for cell in cells) + "\n")
+    def _write_row(self, cells: Sequence[str | float]) -> None:
+        self.file.write(format_row(cells))
         self.file.flush()
+
+
+def format_row(cells: Sequence[str | float]) -> str:
+    return "".join(f"{cell}\t" if isinstance(cell, str) else f"{cell:.6f}\t" for cell in cells) + "\n"

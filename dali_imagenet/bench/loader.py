@@ -23,7 +23,7 @@ def compare_loaders(
     batch_size = min(batch_size, len(index))
     batches = max(1, round(images / batch_size))
     streams = {
-        PEER: _stock(index, batch_size, crop, threads),
+        PEER: stock_batches(index, batch_size, crop, threads),
         "dali": _ours(index, batch_size, crop, threads),
     }
     rates = take_turns({name: _taking(batches, stream) for name, stream in streams.items()}, rounds)
@@ -62,7 +62,7 @@ def _ours(index: DatasetIndex, batch_size: int, crop: int, threads: int) -> Iter
             yield images
 
 
-def _stock(index: DatasetIndex, batch_size: int, crop: int, threads: int) -> Iterator[Tensor]:
+def stock_batches(index: DatasetIndex, batch_size: int, crop: int, threads: int) -> Iterator[Tensor]:
     """The operators of NVIDIA's ResNet-50 example, on the CPU."""
     with Pipeline(batch_size, threads, device_id=None, seed=0) as pipe:
         files = [index.path(image_id) for image_id in range(len(index))]

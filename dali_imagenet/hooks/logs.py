@@ -8,8 +8,8 @@ from typing import Any
 
 from dali_imagenet.hooks.base import Hook
 from dali_imagenet.trainer import Trainer
-from dali_imagenet.utils.files import explaining_os_errors, replacing, write_whole
-from dali_imagenet.utils.logger import Logger
+from dali_imagenet.utils.files import explaining_os_errors
+from dali_imagenet.utils.logger import Logger, format_row
 
 TABLE = "log.txt"
 METRICS = "metrics.jsonl"
@@ -30,17 +30,19 @@ class EpochLogs(Hook):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def reset_to(self, history: Sequence[Mapping[str, Any]]) -> None:
-        """Make both logs say what the checkpoint does, wherever the run was killed."""
-        with replacing(self._folder / TABLE) as scratch:
-            _append_rows(scratch, history)
-        write_whole(self._folder / METRICS, "".join(json_line(record) for record in history))
-
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
         with explaining_os_errors(f"write the logs in {self._folder}"):
-            _append_rows(self._folder / TABLE, [record])
+            with Logger(self._folder / TABLE, resume=True) as table:
+                table.set_names(list(_COLUMNS))
+                table.append(_row(record))
             with (self._folder / METRICS).open("a") as file:
                 file.write(json_line(record))
+
+
+def log_contents(history: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """What both files hold after these epochs, by file name."""
+    rows = [list(_COLUMNS), *map(_row, history)]
+    return {TABLE: "".join(map(format_row, rows)), METRICS: "".join(map(json_line, history))}
 
 
 def json_line(record: Mapping[str, Any]) -> str:
@@ -49,8 +51,5 @@ def json_line(record: Mapping[str, Any]) -> str:
     return json.dumps({name: None if is_lost[name] else value for name, value in record.items()}) + "\n"
 
 
-def _append_rows(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
-    with Logger(path, resume=True) as table:
-        table.set_names(list(_COLUMNS))
-        for record in records:
-            table.append([record[name] for name in _COLUMNS.values()])
+def _row(record: Mapping[str, Any]) -> list[Any]:
+    return [record[name] for name in _COLUMNS.values()]

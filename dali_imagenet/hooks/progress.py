@@ -9,6 +9,8 @@ from dali_imagenet.hooks.base import Hook
 from dali_imagenet.phase import Phase
 from dali_imagenet.trainer import Trainer
 
+_REDRAW_SECONDS = 0.1
+
 
 class Progress(Hook):
     """For rank 0. Within a phase, loss and accuracy are that rank's own, read every `print_freq` steps."""
@@ -31,6 +33,7 @@ class Progress(Hook):
                 bar_format=layout,
                 file=sys.stdout,
                 leave=False,
+                mininterval=_REDRAW_SECONDS,
                 dynamic_ncols=True,
             )
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -70,13 +69,13 @@ def _index(config: Config, data: Path, source: Checkpoint | None, resumes: bool)
     train = None if config.evaluate else open_index(data / "train")
     classes, origin = _choose_classes(config, data, val, source, resumes)
     width = config.train_class_num or len(classes)
-    if source and source.classes and config.evaluate and not config.class_map:
+    if source and source.classes and config.evaluate and classes[: len(source.classes)] == source.classes:
         width = config.train_class_num or source.content["num_classes"]
 
     def labelled(index: DatasetIndex) -> DatasetIndex:
         return index.with_classes(classes, origin).first_classes(width)
 
-    dataset = Dataset(train and labelled(train), labelled(val), list(classes[width:]), width)
+    dataset = Dataset(train and labelled(train), labelled(val), classes[width:], width)
     if dataset.left_out_classes:
         log.info("Using the first %d of %d classes.", width, len(classes))
     if dataset.train and (empty := sorted(set(dataset.classes) - set(dataset.train.used_classes()))):
@@ -86,13 +85,13 @@ def _index(config: Config, data: Path, source: Checkpoint | None, resumes: bool)
 
 def _choose_classes(
     config: Config, data: Path, val: DatasetIndex, source: Checkpoint | None, resumes: bool
-) -> tuple[Sequence[str], str]:
+) -> tuple[list[str], str]:
     """The class names in label order, and where they come from."""
     train_folders = class_folders(data / "train") if (data / "train").is_dir() else []
     stored = None
     if source and source.classes and (resumes or config.evaluate):
         stored = [*source.classes, *source.content["left_out_classes"]]
-        if config.class_map in (None, source.settings["class_map"] if resumes else None):
+        if config.class_map is None:
             return stored, f"the classes of {source.origin}"
     if config.class_map:
         mapped = read_class_map(
@@ -106,6 +105,8 @@ def _choose_classes(
         return mapped, f"the classes of {config.class_map}"
     if config.evaluate and config.pretrained and set(val.used_classes()) <= set(imagenet_wordnet_ids()):
         return imagenet_wordnet_ids(), "ImageNet's classes"
+    if config.evaluate:
+        log.info("The weights name no classes, so labels follow the folder names in alphabetical order.")
     if train_folders:
         return train_folders, f"the classes of {data / 'train'}"
-    return val.classes, "its own folders"
+    return list(val.classes), "its own folders"

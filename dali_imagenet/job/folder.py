@@ -5,14 +5,17 @@ import logging
 import re
 import shutil
 import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from dali_imagenet.config.options import Config
-from dali_imagenet.hooks.logs import METRICS, TABLE
+from dali_imagenet.hooks.logs import METRICS, TABLE, log_contents
 from dali_imagenet.utils.checkpoint import BEST, LATEST, Checkpoint, read_checkpoint
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import explaining_os_errors, remove_partial_files, replacing
+from dali_imagenet.utils.files import explaining_os_errors, remove_partial_files, replacing, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +29,8 @@ def run_folder(config: Config, resumed: Checkpoint | None = None) -> Path:
     """-c; else the folder of the resumed checkpoint, if that is a run's; else the default."""
     if config.checkpoint:
         return Path(config.checkpoint).expanduser()
-    if resumed and any((Path(resumed.origin).parent / name).exists() for name in (METRICS, TABLE)):
+    signs = (METRICS, TABLE) if config.evaluate else (METRICS,)  # the older scripts' runs have only log.txt
+    if resumed and any((Path(resumed.origin).parent / name).exists() for name in signs):
         return Path(resumed.origin).parent
     return _HOME / f"{re.sub(r'[^A-Za-z0-9_.-]', '_', config.arch)}_{config.precision.upper()}"
 
@@ -51,34 +55,42 @@ def find_resumed(config: Config) -> Checkpoint | None:
     raise UserError(f"Cannot resume: there is no checkpoint {given}{also}.{hint}")
 
 
-def check_writable(folder: Path) -> None:
+def check_writable(folder: Path, flag: str) -> None:
     """Fail now, and not after an epoch. Nothing is created."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    with explaining_os_errors(f"write in {folder}"):
+    with explaining_os_errors(f"write in {folder} (name another place with {flag})"):
         tempfile.TemporaryFile(dir=existing).close()
 
 
-def prepare_folder(folder: Path, resumed: Checkpoint | None, start_epoch: int) -> None:
-    """Unless this run goes on from where the folder stands, move its files into a subfolder."""
+def prepare_folder(folder: Path, resumed: Checkpoint | None, history: Sequence[Mapping[str, Any]]) -> None:
+    """Make the folder stand at the end of `history`. What that would overwrite moves to a subfolder."""
+    logs = log_contents(history)
     with explaining_os_errors(f"prepare the run's folder {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         remove_partial_files(folder)
         if resumed is None:
             _move_aside(folder)
-            return
-        source = Path(resumed.origin)
-        if _same_content(source, folder / LATEST) and start_epoch >= resumed.content["epoch"]:
-            return
-        # Both are copied before anything moves: they may be among the files that do.
-        best = _best_until(resumed)
-        with replacing(folder / LATEST) as latest_copy:
-            shutil.copyfile(source, latest_copy)
-            if best is None:
-                _move_aside(folder)
-                return
-            with replacing(folder / BEST) as best_copy:
-                shutil.copyfile(best, best_copy)
-                _move_aside(folder)
+        elif len(history) < len(resumed.content["history"]) or not _goes_on_in_place(folder, resumed, logs):
+            _start_from(resumed, folder)
+    for name, text in logs.items():
+        write_whole(folder / name, text)
+
+
+def _goes_on_in_place(folder: Path, resumed: Checkpoint, logs: Mapping[str, str]) -> bool:
+    """A killed run's logs may lag behind its checkpoint. If they say anything else, they are not its own."""
+    present = [name for name in logs if (folder / name).exists()]
+    return _same_content(Path(resumed.origin), folder / LATEST) and all(
+        logs[name].encode().startswith((folder / name).read_bytes()) for name in present
+    )
+
+
+def _start_from(resumed: Checkpoint, folder: Path) -> None:
+    # The copies are made before anything moves, since their sources may be among the files that do.
+    with ExitStack() as pending:
+        for name, source in ((LATEST, Path(resumed.origin)), (BEST, _best_until(resumed))):
+            if source is not None:
+                shutil.copyfile(source, pending.enter_context(replacing(folder / name)))
+        _move_aside(folder)
 
 
 def _same_content(first: Path, second: Path) -> bool:

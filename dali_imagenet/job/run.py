@@ -65,7 +65,6 @@ def _train(job: Job, world: World) -> tuple[float, float, float]:
         "num_classes": dataset.num_classes,
         "settings": config.saved_settings(),
     }
-    logs = EpochLogs(job.folder)
     # The checkpoint comes first: logs can be written again from it, but not the other way round.
     trainer.hooks = [Checkpoints(job.folder, description)]
     with world.sharing_errors():
@@ -74,11 +73,10 @@ def _train(job: Job, world: World) -> tuple[float, float, float]:
                 f"--start-epoch {first} leaves nothing to train. Raise --epochs, which is {last}."
             )
         if world.is_leader:
-            prepare_folder(job.folder, job.resumed, first)
-            logs.reset_to(trainer.history)
+            prepare_folder(job.folder, job.resumed, trainer.history)
             if first < last or not (job.folder / SETTINGS).exists():
                 write_config(job.folder / SETTINGS, config)
-            trainer.hooks += [logs, Progress(last, config.print_freq)]
+            trainer.hooks += [EpochLogs(job.folder), Progress(last, config.print_freq)]
             if first >= last:
                 log.info("The run has finished %d epochs already. To go on, give a larger --epochs.", first)
     history = trainer.fit(last)

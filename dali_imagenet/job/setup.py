@@ -60,7 +60,9 @@ def set_up(layers: Layers, world: World) -> Job:
     if source is None and config.pretrained:
         source = world.from_leader(lambda: fetch_pretrained(architecture, images.crop_size))
 
-    dataset = open_dataset(config, data, source, resumed is not None, world)
+    # A resumed run's class map lives on in its checkpoint; the file is read only if it is named again.
+    labelling = replace(config, class_map=layers.merge().class_map)
+    dataset = open_dataset(labelling, data, source, resumed is not None, world)
     model = build_model(
         config, architecture, images.crop_size, dataset.num_classes, source, resumed is not None
     )
@@ -69,8 +71,11 @@ def set_up(layers: Layers, world: World) -> Job:
     check_input(model, architecture, images.crop_size, smallest_batch, training is not None)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    paths: dict[str, Any] = {"data": str(data), "checkpoint": str(folder.absolute())}
-    config = replace(config, **asdict(images), **paths, precision=precision.name)
+    paths = {"data": data, "checkpoint": folder, "class_map": config.class_map, "weights": config.weights}
+    absolute: dict[str, Any] = {
+        name: Path(path).expanduser().absolute() for name, path in paths.items() if path
+    }
+    config = replace(config, **asdict(images), **absolute, precision=precision.name)
     return Job(config, folder, resumed, dataset, device, threads, precision, model, training, validation)
 
 
@@ -80,8 +85,8 @@ def _settle_config(layers: Layers, world: World) -> tuple[Config, Checkpoint | N
     resumed = world.from_leader(lambda: find_resumed(given))
     if resumed and not resumed.is_ours and not given.evaluate:
         raise UserError(
-            f"{resumed.origin} was written by another script. It can be evaluated, but its optimizer state "
-            f"cannot be resumed: use --weights {resumed.origin} "
+            f"{resumed.origin} is not a full checkpoint of dali-imagenet. It can be evaluated, but not "
+            f"resumed. To train on from its weights, use --weights {resumed.origin} "
             f"--start-epoch {resumed.content.get('epoch', 'N')}."
         )
     if resumed:
@@ -98,14 +103,14 @@ def _settle_config(layers: Layers, world: World) -> tuple[Config, Checkpoint | N
 
 def _check_outputs(config: Config, folder: Path) -> None:
     if not config.prof:
-        check_writable(folder)
+        check_writable(folder, "-c")
     if config.predictions:
         predictions = Path(config.predictions).expanduser()
         if predictions.is_dir():
             raise UserError(
                 f"--predictions names the folder {predictions}. Give a file, such as predictions.csv."
             )
-        check_writable(predictions.parent)
+        check_writable(predictions.parent, "--predictions")
 
 
 def _choose_precision(config: Config, device: torch.device) -> Precision:
