@@ -65,10 +65,7 @@ class DatasetIndex:
         kept = self.labels < count
         if not kept.any():
             raise UserError(f"{self.root} has no image of the first {count} classes.")
-        return replace(
-            self,
-            classes=self.classes[:count],
-            path_spans=self.path_spans[kept],
-            sizes=self.sizes[kept],
-            labels=self.labels[kept],
-        )
+        return replace(self.subset(np.flatnonzero(kept)), classes=self.classes[:count])
+
+    def subset(self, ids: NDArray[np.int64]) -> Self:
+        return replace(self, path_spans=self.path_spans[ids], sizes=self.sizes[ids], labels=self.labels[ids])

@@ -114,6 +114,14 @@ print("same")
     assert python("-c", check).stdout == "same\n"
 
 
+@pytest.mark.parametrize(("images", "files", "in_a_round"), [(100, 40, 80), (25, 20, 20), (1, 10, 10)])
+def test_a_bench_round_is_whole_epochs(data, images, files, in_a_round, capsys):
+    flags = f"-b 10 --crop-size 16 --rounds 1 --json --images {images}"
+    assert main(["bench", "loader", "-d", str(data), *flags.split()]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert (results["files"], results["images_per_round"]) == (files, in_a_round)
+
+
 def test_bench_loader_reports_a_ratio_to_the_stock_pipeline(data, capsys):
     flags = ["bench", "loader", "-d", str(data), "--crop-size", "32", "--images", "48", "--rounds", "1"]
     assert main([*flags, "--json"]) == 0

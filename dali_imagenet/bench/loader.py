@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any
 
+import numpy as np
 import nvidia.dali
 from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.plugin.pytorch import DALIClassificationIterator
@@ -21,7 +22,10 @@ def compare_loaders(
     index: DatasetIndex, batch_size: int, crop: int, threads: int, images: int, rounds: int
 ) -> dict[str, Any]:
     batch_size = min(batch_size, len(index))
-    batches = max(1, round(images / batch_size))
+    # A round is whole epochs over the same files. Cut elsewhere, it would gain or lose prefetched batches.
+    files = max(1, min(images, len(index)) // batch_size) * batch_size
+    index = index.subset(np.arange(files) * len(index) // files)
+    batches = max(1, round(images / files)) * files // batch_size
     streams = {
         PEER: stock_batches(index, batch_size, crop, threads),
         "dali": _ours(index, batch_size, crop, threads),
@@ -33,6 +37,7 @@ def compare_loaders(
         "batch_size": batch_size,
         "crop_size": crop,
         "threads": threads,
+        "files": files,
         "rounds": rounds,
         "images_per_round": batches * batch_size,
         "loaders": {

@@ -65,7 +65,9 @@ def _table(results: dict[str, Any]) -> str:
         "{data}: {crop_size} px, batch {batch_size}, {threads} thread(s), DALI {dali_version}".format(
             **results
         ),
-        "Median (least to most) of {rounds} rounds of {images_per_round} images.".format(**results),
+        "Median (least to most) of {rounds} rounds of {images_per_round} images, from {files} files.".format(
+            **results
+        ),
         f"{'loader':12}{'images per CPU-second':24}{'images per second':24}ratio, per CPU-second",
     ]
     for name, figures in results["loaders"].items():
