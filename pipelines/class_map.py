@@ -13,6 +13,8 @@ _DESCRIBED_WORDNET_ID = re.compile(r"(n\d{8})[\s,;:].*")
 def read_class_map(path: Path, folder_names: frozenset[str] = frozenset()) -> list[str]:
     """A line that is one of `folder_names` is taken as it stands."""
     lines = read_text(path, "class map").rstrip().split("\n")
+    if lines == [""]:
+        raise UserError(f"The class map {path} is empty.")
     line_of: dict[str, int] = {}
     for number, line in enumerate(lines, start=1):
         name = line if line in folder_names else _bare_name(line.strip(), folder_names)

@@ -19,7 +19,7 @@ from dali_imagenet.utils.files import replacing
 log = logging.getLogger(__name__)
 
 _DALI_FORMATS = {"JPEG", "MPO", "PNG", "BMP", "WEBP", "TIFF", "PPM", "JPEG2000"}
-_THREADS = 16
+_THREADS = 16  # no gain on a local disk, but a network file system answers them side by side
 _FILES_PER_TASK = 256
 
 

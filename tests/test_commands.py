@@ -74,6 +74,11 @@ def test_a_pretrained_model_predicts_as_it_does_through_pillow(real_images, rank
     assert evaluation("out")["samples"] == 200 and evaluation("out")["top1"] == pytest.approx(82, abs=1)
 
 
+def test_a_folder_name_that_the_locale_cannot_print(data):
+    done = python(SCRIPT, "-d", data, "-c", "café", "-a", "resnet20", "--test", PYTHONIOENCODING="ascii")
+    assert "Results: caf\\xe9" in done.stdout and len(metrics("café")) == 1
+
+
 def test_a_bad_flag_under_a_launcher_is_reported_once():
     done = python(*launcher(2), SCRIPT, "--batch-sise", 3, check=False)
     assert done.returncode != 0 and done.stderr.count("error: Unknown argument --batch-sise") == 1

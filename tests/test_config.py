@@ -109,6 +109,7 @@ def test_yaml_as_people_type_it(encoding):
         ("lr: {a: 1}", "nothing nested"),
         ("lr: [1", "not valid YAML"),
         ("- lr", "name: value"),
+        ("", "no settings"),
     ],
 )
 def test_bad_yaml(text, message):

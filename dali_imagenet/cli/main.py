@@ -1,5 +1,6 @@
 """`dali-imagenet COMMAND`."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -30,4 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         report_once_per_node(error)
         return USER_ERROR
     except KeyboardInterrupt:
+        if "RANK" not in os.environ:
+            print("\nInterrupted.", file=sys.stderr)
         return INTERRUPTED

@@ -1,5 +1,6 @@
 """What commands say, on which stream, and from which rank."""
 
+import io
 import logging
 import os
 import sys
@@ -22,6 +23,8 @@ class _Console(logging.Handler):
 @contextmanager
 def show_log_messages() -> Iterator[None]:
     """Rank 0 speaks for all."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path that the locale cannot print must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("dali_imagenet")
     handler = _Console() if os.environ.get("RANK", "0") == "0" else logging.NullHandler()
     level = logger.level

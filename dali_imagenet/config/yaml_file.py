@@ -27,7 +27,7 @@ def read_config(path: Path) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {first_line(error)}.") from None
     if document is None:
-        return {}
+        raise UserError(f"{path} has no settings.")
     if not isinstance(document, yaml.MappingNode):
         raise UserError(f"{path} must have lines of the form `name: value`.")
 
