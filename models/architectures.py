@@ -8,7 +8,7 @@ from typing import Any
 import torchvision
 from torch import Tensor, nn
 
-from dali_imagenet.models.network import BACKBONES, Network, network_key
+from dali_imagenet.models.network import BACKBONES, Network
 from dali_imagenet.utils.errors import UserError, did_you_mean
 from dali_imagenet.utils.preprocessing import Preprocessing
 
@@ -48,8 +48,8 @@ class OldResNet(Architecture):
         return Network(self.name, num_classes)
 
     def pretrained_weights(self, image_size: int | None) -> Weights:
-        weights = Torchvision(BACKBONES[self.name]).pretrained_weights(image_size)
-        return {network_key(key): tensor for key, tensor in weights.items()}
+        """With torchvision's keys, which `load_weights` renames."""
+        return Torchvision(BACKBONES[self.name]).pretrained_weights(image_size)
 
 
 class Torchvision(Architecture):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from nvidia.dali import Pipeline
 
 from dali_imagenet.pipelines.dali_graph import Feed, GraphOptions, define_graph
-from dali_imagenet.pipelines.folders import follow_training_classes, open_index
+from dali_imagenet.pipelines.folders import open_index, open_val_index
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.plan import Plan, Samples, TrainPlan, ValPlan
 from dali_imagenet.pipelines.sharding import TrainShard, ValShard
@@ -107,8 +107,7 @@ class HybridValPipe(PlannedPipe):
         world_size: int | None = None,
         **output: Any,
     ) -> None:
-        is_indexed = isinstance(data_dir, DatasetIndex)
-        index = open_index(data_dir) if is_indexed else follow_training_classes(open_index(data_dir))
+        index = open_val_index(data_dir)
         options = _graph_options(device_id, crop, dali_cpu, region_decode=False, **output)
         shard = ValShard(len(index), batch_size, *_place(rank, world_size))
         super().__init__(num_threads, device_id, ValPlan(index, crop, size), shard, options)

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dali_imagenet.pipelines.image_sizes import image_sizes
@@ -16,11 +16,22 @@ log = logging.getLogger(__name__)
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2", ".gif")
 
 
-def open_index(source: PathLike | DatasetIndex) -> DatasetIndex:
-    """Index a split. Classes are numbered in the order of their names, and so are images."""
-    if isinstance(source, DatasetIndex):
-        return source
-    root = Path(source).absolute()
+def open_index(source: PathLike | DatasetIndex, classes: Sequence[str] | None = None) -> DatasetIndex:
+    """Index a split. Images are numbered in the order of their names, and so are classes unless given."""
+    index = source if isinstance(source, DatasetIndex) else _scan(Path(source).absolute())
+    return index if classes is None else index.with_classes(classes)
+
+
+def open_val_index(source: PathLike | DatasetIndex, classes: Sequence[str] | None = None) -> DatasetIndex:
+    """Without `classes`, a folder is labelled as the train/ beside it is, if that has all of its classes."""
+    index = open_index(source, classes)
+    if classes is not None or isinstance(source, DatasetIndex):
+        return index
+    trained = training_classes(index.root.parent)
+    return index.with_classes(trained) if set(index.used_classes()) <= set(trained) else index
+
+
+def _scan(root: Path) -> DatasetIndex:
     classes = class_folders(root)
     _check_loose_images(root, classes)
 
@@ -41,11 +52,9 @@ def class_folders(root: Path) -> list[str]:
     return sorted(entry.name for entry in _entries(root) if entry.is_dir())
 
 
-def follow_training_classes(index: DatasetIndex) -> DatasetIndex:
-    """Label a validation split as the train/ folder beside it does, if that has all of its classes."""
-    train = index.root.parent / "train"
-    classes = class_folders(train) if train.is_dir() else []
-    return index.with_classes(classes) if set(index.used_classes()) <= set(classes) else index
+def training_classes(dataset: Path) -> list[str]:
+    """The class folders of dataset/train; none if it is absent."""
+    return class_folders(dataset / "train") if (dataset / "train").is_dir() else []
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

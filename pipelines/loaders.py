@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from dali_imagenet.pipelines.folders import follow_training_classes, open_index
+from dali_imagenet.pipelines.folders import open_index, open_val_index
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sharding import Positions, TrainShard, ValShard
 from dali_imagenet.utils.errors import UserError
@@ -92,9 +92,7 @@ def train_loader(
     from dali_imagenet.pipelines.dali_loader import DaliExecutor
     from dali_imagenet.pipelines.dali_pipes import HybridTrainPipe
 
-    index = open_index(data_dir)
-    if classes is not None:
-        index = index.with_classes(classes)
+    index = open_index(data_dir, classes)
     shard = TrainShard(len(index), batch_size, rank, world_size, accumulate)
     shard.warn_if_short()
     make_pipe = partial(
@@ -137,11 +135,7 @@ def val_loader(
     from dali_imagenet.pipelines.dali_loader import DaliExecutor
     from dali_imagenet.pipelines.dali_pipes import HybridValPipe
 
-    index = open_index(data_dir)
-    if classes is not None:
-        index = index.with_classes(classes)
-    elif index is not data_dir:
-        index = follow_training_classes(index)
+    index = open_val_index(data_dir, classes)
     shard = ValShard(len(index), batch_size, rank, world_size)
     make_pipe = partial(
         HybridValPipe,

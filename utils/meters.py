@@ -31,10 +31,16 @@ class AverageMeter:
             self.avg = self.sum / self.count
 
 
+def top_classes(output: Tensor, count: int) -> Tensor:
+    """Each row's `count` best classes, the best first; -1 throughout a row with a NaN score."""
+    scores, ranked = output.detach().topk(min(count, output.shape[1]), dim=1)
+    return ranked.masked_fill(scores[:, :1].isnan(), -1)
+
+
 def count_correct(output: Tensor, target: Tensor, topk: Sequence[int]) -> list[Tensor]:
     """For each k, how many rows have their target among the k highest scores. NaN scores never count."""
-    scores, ranked = output.detach().topk(min(max(topk), output.shape[1]), dim=1)
-    hits = (ranked == target.reshape(-1, 1)) & ~scores[:, :1].isnan()
+    ranked = top_classes(output, max(topk))
+    hits = (ranked == target.reshape(-1, 1)) & (ranked >= 0)
     return [hits[:, :k].sum() for k in topk]
 
 

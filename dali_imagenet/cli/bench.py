@@ -2,12 +2,12 @@
 
 import json
 import logging
-import os
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from dali_imagenet.config.data_folder import data_folder
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.utils.errors import UserError
 
@@ -54,7 +54,7 @@ def _positive(text: str) -> int:
 
 
 def _find_split(given: str | None) -> Path:
-    data = Path(given or os.environ.get("IMAGENET_DIR") or "data/imagenet").expanduser()
+    data = data_folder(given)
     if not data.is_dir():
         raise UserError(f"There is no data folder {data}. Give -d DIR, or set IMAGENET_DIR.")
     return next(split for split in (data / "train", data / "val", data) if split.is_dir())

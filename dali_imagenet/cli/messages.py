@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dali_imagenet.launch.environment import is_launched
+
 FAILURE, USER_ERROR, INTERRUPTED = 1, 2, 130
 _WAIT_FOR_FIRST_RANK_SECONDS = 10
 
@@ -46,6 +48,6 @@ def report(message: object) -> None:
 
 def report_once_per_node(error: Exception) -> None:
     """For a fault found before the ranks can talk, such as a bad flag, which each of them finds."""
-    if "WORLD_SIZE" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+    if is_launched() and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)  # the launcher ends this rank as soon as that one has spoken
     report(error)

@@ -11,6 +11,7 @@ from dali_imagenet.hooks.base import Hook
 from dali_imagenet.phase import Phase
 from dali_imagenet.trainer import Trainer
 from dali_imagenet.utils.files import write_whole
+from dali_imagenet.utils.meters import top_classes
 
 
 class Predictions(Hook):
@@ -24,10 +25,8 @@ class Predictions(Hook):
         _, labels, ids = phase.batch
         logits = phase.result.output
         # As the accuracy ranks them: fp16 scores do tie, and argmax could break a tie another way.
-        best = logits.topk(min(5, logits.shape[1]), dim=1).indices[:, :1]
-        confidence = logits.softmax(dim=1).gather(1, best)
-        prediction = best.masked_fill(logits.isnan().any(dim=1, keepdim=True), -1)
-        self._batches.append((ids, labels.clone(), prediction[:, 0], confidence[:, 0]))
+        prediction = top_classes(logits, 5)[:, 0]
+        self._batches.append((ids, labels.clone(), prediction, logits.softmax(dim=1).amax(dim=1)))
 
     def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
         columns = [torch.cat(column).tolist() for column in zip(*self._batches, strict=True)]

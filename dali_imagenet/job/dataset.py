@@ -1,22 +1,20 @@
 """Finding the data, and deciding what each label means."""
 
 import logging
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dali_imagenet.config.data_folder import data_folder
 from dali_imagenet.config.options import Config
 from dali_imagenet.models.architectures import imagenet_wordnet_ids
 from dali_imagenet.parallel.world import World
 from dali_imagenet.pipelines.class_map import read_class_map
-from dali_imagenet.pipelines.folders import class_folders, open_index
+from dali_imagenet.pipelines.folders import class_folders, open_index, training_classes
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_few
 
 log = logging.getLogger(__name__)
-
-_DEFAULT_DATA = "data/imagenet"
 
 
 @dataclass(frozen=True)
@@ -32,10 +30,7 @@ class Dataset:
 
 
 def find_data(config: Config, resumed: Checkpoint | None) -> Path:
-    """-d, $IMAGENET_DIR, the place where the resumed run had its data, data/imagenet."""
-    stored = resumed.settings.get("data") if resumed else None
-    last_resort = stored if stored and Path(stored).is_dir() else _DEFAULT_DATA
-    data = Path(config.data or os.environ.get("IMAGENET_DIR") or last_resort).expanduser()
+    data = data_folder(config.data, resumed.settings.get("data") if resumed else None)
     if not data.is_dir():
         raise UserError(
             f"There is no data folder {data}. Give -d DIR or set IMAGENET_DIR to a folder that holds train/ "
@@ -87,7 +82,7 @@ def _choose_classes(
     config: Config, data: Path, val: DatasetIndex, source: Checkpoint | None, resumes: bool
 ) -> tuple[list[str], str]:
     """The class names in label order, and where they come from."""
-    train_folders = class_folders(data / "train") if (data / "train").is_dir() else []
+    train_folders = training_classes(data)
     stored = None
     if source and source.classes and (resumes or config.evaluate):
         stored = [*source.classes, *source.content["left_out_classes"]]
@@ -103,8 +98,10 @@ def _choose_classes(
                 "To train on other classes, start from --weights instead of --resume."
             )
         return mapped, f"the classes of {config.class_map}"
-    if config.evaluate and config.pretrained and set(val.used_classes()) <= set(imagenet_wordnet_ids()):
-        return imagenet_wordnet_ids(), "ImageNet's classes"
+    if config.evaluate and config.pretrained:
+        wordnet_ids = imagenet_wordnet_ids()
+        if set(val.used_classes()) <= set(wordnet_ids):
+            return wordnet_ids, "ImageNet's classes"
     if config.evaluate:
         log.info("The weights name no classes, so labels follow the folder names in alphabetical order.")
     if train_folders:

@@ -9,6 +9,7 @@ from torch.autograd import Variable
 
 from dali_imagenet.parallel.buckets import Delayed, Overlapped
 from dali_imagenet.parallel.sync import GradientSync
+from dali_imagenet.parallel.watcher import GradientWatcher
 
 
 class DistributedDataParallel(nn.Module):
@@ -25,16 +26,16 @@ class DistributedDataParallel(nn.Module):
         self.module = module
         self._sync = GradientSync(Delayed() if delay_allreduce else Overlapped(message_size))
         self._sync.attach(module)
-        self._unwatched = list(module.parameters()) if self._sync.active else []
+        self._watcher = GradientWatcher(module.parameters() if self._sync.active else [], self._on_gradient)
         self._communicate = True
         self._in_backward = False
-        self._watch_parameters()
+        self._watcher.refresh()
 
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
         if self._in_backward:  # the last backward pass ended in an exception
             self._in_backward = False
             self._sync.abandon()
-        self._watch_parameters()
+        self._watcher.refresh()
         return self.module(*inputs, **named_inputs)
 
     def disable_allreduce(self) -> None:
@@ -51,13 +52,6 @@ class DistributedDataParallel(nn.Module):
             yield
         finally:
             self._communicate = before
-
-    def _watch_parameters(self) -> None:
-        """A frozen parameter takes no hook, so it gets one when it thaws."""
-        for parameter in self._unwatched:
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(self._on_gradient)
-        self._unwatched = [parameter for parameter in self._unwatched if not parameter.requires_grad]
 
     def _on_gradient(self, parameter: Tensor) -> None:
         if self._communicate and not self._in_backward:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from dali_imagenet.parallel.buckets import Bucket, BucketPlan, Delayed, by_dtype
 from dali_imagenet.parallel.reducers import Dense, Reducer
+from dali_imagenet.parallel.watcher import GradientWatcher
+from dali_imagenet.parallel.world import World
 
 
 class GradientSync:
@@ -21,15 +23,17 @@ class GradientSync:
         self._layout: list[tuple[int, torch.dtype]] = []
         self._buckets: list[Bucket] = []
         self._bucket_number: dict[Tensor, int] = {}
-        self._watched: set[Tensor] = set()
-        self._awaited: list[set[Tensor]] = []  # by bucket; empty unless a backward pass is being averaged
+        self._awaited: list[set[Tensor]] = []  # by bucket; empty unless buckets may leave during this pass
         self._in_flight: list[Callable[[], object]] = []
 
     def attach(self, model: nn.Module) -> None:
         """Give every rank the parameters of rank 0."""
         self._model = model
         self._parameters = list(model.parameters())
-        self.active = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        self._watcher = GradientWatcher(
+            self._parameters if self.plan.overlaps_backward else [], self.note_gradient
+        )
+        self.active = World.current().size > 1
         self._broadcast(self._parameters)
 
     def share_buffers(self) -> None:
@@ -43,7 +47,7 @@ class GradientSync:
             yield
             return
         self.begin()
-        self._watch_parameters()
+        self._watcher.refresh()
         try:
             yield
         except BaseException:
@@ -54,7 +58,8 @@ class GradientSync:
     def begin(self) -> None:
         """With `note_gradient` and `finish`, for a caller that cannot wrap the backward pass."""
         self._update_buckets()
-        self._awaited = [set(bucket.parameters) for bucket in self._buckets]
+        if self.plan.overlaps_backward:
+            self._awaited = [set(bucket.parameters) for bucket in self._buckets]
         self._in_flight = []
 
     def finish(self) -> None:
@@ -70,7 +75,7 @@ class GradientSync:
 
     def note_gradient(self, parameter: Tensor) -> None:
         """Send the buckets that are now complete, strictly in order, since all ranks must use one order."""
-        if not (self._awaited and self.plan.overlaps_backward):
+        if not self._awaited:
             return
         self._awaited[self._bucket_number[parameter]].discard(parameter)
         while (number := len(self._in_flight)) < len(self._buckets) and not self._awaited[number]:
@@ -91,12 +96,6 @@ class GradientSync:
         self._bucket_number = {
             p: number for number, bucket in enumerate(self._buckets) for p in bucket.parameters
         }
-
-    def _watch_parameters(self) -> None:
-        if self.plan.overlaps_backward:
-            for parameter in self._bucket_number.keys() - self._watched:
-                parameter.register_post_accumulate_grad_hook(self.note_gradient)
-                self._watched.add(parameter)
 
     @torch.no_grad()
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
