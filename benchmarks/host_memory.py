@@ -12,10 +12,10 @@ import psutil
 import torch
 
 from dali_imagenet import Trainer
-from dali_imagenet.bench.loader import stock_batches
+from dali_imagenet.bench.peers import Load, stock_dali
 from dali_imagenet.models import create_model
 from dali_imagenet.pipelines import train_loader
-from dali_imagenet.pipelines.folders import open_index
+from dali_imagenet.pipelines.layouts import open_index
 
 BATCH, CROP = 16, 32
 
@@ -26,7 +26,7 @@ def ours(split: str, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -
 
 def stock(split: str, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], object]:
     index = open_index(split)
-    batches = stock_batches(index, BATCH, CROP, threads=1)
+    batches = stock_dali(index, Load(BATCH, CROP, threads=1))
 
     def epoch() -> None:
         for images in islice(batches, len(index) // BATCH):

@@ -1,16 +1,14 @@
 """The DALI graph that executes planned samples, on a CPU or a GPU."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from nvidia.dali import fn, types
 
-from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.plan import Samples
-from dali_imagenet.utils.errors import UserError
+from dali_imagenet.pipelines.dali_feed import Feed
+from dali_imagenet.pipelines.output import Output
 
 _FILTERS = {
     "bilinear": types.INTERP_LINEAR,
@@ -30,72 +28,46 @@ _MIXED_DECODER = {
 }
 
 
-@dataclass(frozen=True)
-class GraphOptions:
-    crop: int
-    interpolation: str
-    mean: Sequence[float]
-    std: Sequence[float]
+@dataclass(frozen=True, kw_only=True)
+class GraphOptions(Output):
     on_gpu: bool
     decode_on_gpu: bool
     region_decode: bool  # decode the box alone; it must then lie on whole pixels
-    half: bool
     channels_last: bool
     labels_on_gpu: bool
 
-    def __post_init__(self) -> None:
-        if self.interpolation not in _FILTERS:
-            raise UserError(
-                f"Unknown interpolation {self.interpolation!r}. Use one of {', '.join(_FILTERS)}."
-            )
-        if self.crop < 1:
-            raise UserError(f"The crop size must be at least 1, not {self.crop}.")
 
-
-class Feed:
-    """The graph's external source: turns each batch of samples into the arrays that its operators take."""
-
-    def __init__(self, index: DatasetIndex, batches: Iterator[Samples]) -> None:
-        self.index = index
-        self.batches = batches
-        self._root = os.fsencode(index.root) + b"/"
-
-    def __call__(self) -> tuple[Any, ...]:
-        ids, boxes, flips = next(self.batches)
-        paths = [np.frombuffer(self._root + path, np.uint8) for path in self.index.encoded_paths(ids)]
-        top_left = boxes[:, [1, 0]]
-        return (
-            paths,
-            np.ascontiguousarray(top_left, np.float32),
-            np.ascontiguousarray(top_left + boxes[:, [3, 2]], np.float32),
-            flips.astype(np.int32),
-            self.index.labels[ids, None].astype(np.int64),
-        )
-
-
-def define_graph(feed: Callable[[], tuple[Any, ...]], options: GraphOptions) -> tuple[Any, Any]:
-    paths, start, end, flips, labels = fn.external_source(
-        source=feed,
-        num_outputs=5,
-        dtype=[types.UINT8, types.FLOAT, types.FLOAT, types.INT32, types.INT64],
-    )
-    # A mapped file that shrinks or goes stale on a network file system kills the process with SIGBUS.
-    encoded = fn.io.file.read(paths, dont_use_mmap=True)
-
-    decoder = {"output_type": types.RGB, "adjust_orientation": False}  # Pillow ignores EXIF rotation too
-    decoder |= _MIXED_DECODER if options.decode_on_gpu else {"device": "cpu"}
+def define_graph(feed: Feed, options: GraphOptions) -> tuple[Any, Any]:
+    sources, start, end, flips, labels = feed.define_nodes()
     resize = {"interp_type": _FILTERS[options.interpolation], "antialias": True}
     if options.region_decode:
         first, last = (fn.cast(corner, dtype=types.INT32) for corner in (start, end))
-        images = fn.decoders.image_slice(encoded, start=first, end=last, axis_names="HW", **decoder)
+        box = {"start": first, "end": last, "axis_names": "HW"}
+        is_raw = feed.index.is_raw
+        images = (
+            fn.slice(sources, **box)
+            if is_raw
+            else fn.decoders.image_slice(sources, **box, **_decoder(options))
+        )
     else:
-        images = fn.decoders.image(encoded, **decoder)
+        images = sources if feed.index.is_raw else fn.decoders.image(sources, **_decoder(options))
         resize |= {"roi_start": start, "roi_end": end}
 
     is_cpu_default = options.channels_last and not (options.on_gpu or options.half)
     finish = _finish_by_rows if is_cpu_default else _finish
     images = finish(images.gpu() if options.on_gpu else images, flips, resize, options)
     return images, labels.gpu() if options.labels_on_gpu else labels
+
+
+def _decoder(options: GraphOptions) -> dict[str, Any]:
+    decoder = {"output_type": types.RGB, "adjust_orientation": False}  # Pillow ignores EXIF rotation too
+    if not options.decode_on_gpu:
+        return decoder | {"device": "cpu"}
+    if (
+        torch.are_deterministic_algorithms_enabled()
+    ):  # with one decoder, it cannot matter which takes an image
+        return decoder | _MIXED_DECODER | {"hw_decoder_load": 0.0}
+    return decoder | _MIXED_DECODER
 
 
 def _finish(images: Any, flips: Any, resize: dict[str, Any], options: GraphOptions) -> Any:

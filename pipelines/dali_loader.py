@@ -2,19 +2,18 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from nvidia.dali.plugin.pytorch import DALIClassificationIterator
-from PIL import Image
 
 from dali_imagenet.pipelines.dali_pipes import PlannedPipe
-from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.plan import Samples
+from dali_imagenet.pipelines.plan import Samples, plan_batches
 from dali_imagenet.pipelines.sharding import Positions
-from dali_imagenet.utils.errors import UserError, first_line
+from dali_imagenet.utils.threads import map_ahead
 
 
 class DaliExecutor:
@@ -23,6 +22,7 @@ class DaliExecutor:
     def __init__(self, make_pipe: Callable[[], PlannedPipe]) -> None:
         self._make_pipe = make_pipe
         self._idle: list[tuple[PlannedPipe, DALIClassificationIterator | None]] = [(make_pipe(), None)]
+        self._preparer = ThreadPoolExecutor(1, "feed")
 
     def run(
         self, epoch: int, batches: Iterator[Positions]
@@ -35,12 +35,14 @@ class DaliExecutor:
         in_flight: deque[NDArray[np.int64]] = deque()
 
         def planned() -> Iterator[Samples]:
-            for positions in chain([first], batches):
-                samples = plan.samples(epoch, positions)
+            for samples in plan_batches(plan, epoch, chain([first], batches)):
                 in_flight.append(samples.ids)
                 yield samples
 
-        pipe.execute(planned())
+        if plan.index.extents is None:
+            pipe.feed.inputs = map(pipe.feed.prepare, planned())
+        else:  # checking a shard's images reads them, which the training thread must not wait for
+            pipe.feed.inputs = map_ahead(self._preparer, pipe.feed.prepare, planned(), ahead=2)
         if iterator is None:
             iterator = DALIClassificationIterator(pipe, prepare_first_batch=False)
         else:
@@ -50,8 +52,10 @@ class DaliExecutor:
                 (batch,) = next(iterator)
             except StopIteration:
                 break
-            except (RuntimeError, ValueError, IndexError) as error:
-                _blame_a_file(plan.index, np.concatenate(in_flight), error)
+            except (RuntimeError, ValueError, IndexError):
+                # DALI fails a whole batch without naming the image. This names it, if one is at fault.
+                for image_id in np.concatenate(in_flight):
+                    pipe.feed.reader.pixels(image_id)
                 raise
             yield (
                 batch["data"].permute(0, 3, 1, 2),
@@ -59,17 +63,3 @@ class DaliExecutor:
                 torch.from_numpy(in_flight.popleft()),
             )
         self._idle = [(pipe, iterator)]
-
-
-def _blame_a_file(index: DatasetIndex, suspects: NDArray[np.int64], cause: Exception) -> None:
-    """DALI fails a whole batch without naming the image. Raise a UserError if one is at fault."""
-    for image_id in suspects:
-        path = index.root / index.path(image_id)
-        try:
-            with Image.open(path) as image:
-                image.load()
-                unchanged = image.size == tuple(index.sizes[image_id])
-        except (OSError, ValueError, SyntaxError) as error:
-            raise UserError(f"Cannot decode {path}: {first_line(error)}. Replace or remove it.") from cause
-        if not unchanged:
-            raise UserError(f"{path} was replaced during the run. Start again with --resume.") from cause

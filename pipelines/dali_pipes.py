@@ -8,9 +8,10 @@ import numpy as np
 import torch.distributed as dist
 from nvidia.dali import Pipeline
 
-from dali_imagenet.pipelines.dali_graph import Feed, GraphOptions, define_graph
-from dali_imagenet.pipelines.folders import open_index, open_val_index
+from dali_imagenet.pipelines.dali_feed import Feed
+from dali_imagenet.pipelines.dali_graph import GraphOptions, define_graph
 from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.layouts import open_index, open_val_index
 from dali_imagenet.pipelines.plan import Plan, Samples, TrainPlan, ValPlan
 from dali_imagenet.pipelines.sharding import TrainShard, ValShard
 from dali_imagenet.utils.errors import UserError
@@ -19,7 +20,7 @@ from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_M
 
 
 class PlannedPipe(Pipeline):
-    """Left alone it streams full batches for ever, like DALI's file reader. `execute` takes over."""
+    """Streams full batches for ever, like DALI's file reader, unless a loader replaces `feed.inputs`."""
 
     _pipe = None  # Pipeline.__del__ reads it, even after a constructor that refused its arguments
 
@@ -34,14 +35,10 @@ class PlannedPipe(Pipeline):
         depth = 3 if options.on_gpu else 2
         super().__init__(shard.batch_size, num_threads, device_id, seed=0, prefetch_queue_depth=depth)
         self.plan, self.shard, self.options = plan, shard, options
-        self._feed = Feed(plan.index, _endless_batches(plan, shard))
-
-    def execute(self, batches: Iterator[Samples]) -> None:
-        """Run these batches, then end the epoch. Call it only while no batch is in flight."""
-        self._feed.batches = batches
+        self.feed = Feed(plan.index, _endless_batches(plan, shard))
 
     def define_graph(self) -> tuple[Any, Any]:
-        return define_graph(self._feed, self.options)
+        return define_graph(self.feed, self.options)
 
     def epoch_size(self, name: str | None = None) -> int | dict[str, int]:
         """The number of images over all ranks."""
@@ -83,7 +80,7 @@ class HybridTrainPipe(PlannedPipe):
         **output: Any,
     ) -> None:
         index = open_index(data_dir)
-        options = _graph_options(device_id, crop, dali_cpu, region_decode, **output)
+        options = graph_options(device_id, crop, dali_cpu, region_decode, **output)
         shard = TrainShard(len(index), batch_size, *_place(rank, world_size))
         super().__init__(
             num_threads, device_id, TrainPlan(index, seed, crop_area, crop_aspect), shard, options
@@ -108,12 +105,12 @@ class HybridValPipe(PlannedPipe):
         **output: Any,
     ) -> None:
         index = open_val_index(data_dir)
-        options = _graph_options(device_id, crop, dali_cpu, region_decode=False, **output)
+        options = graph_options(device_id, crop, dali_cpu, region_decode=False, **output)
         shard = ValShard(len(index), batch_size, *_place(rank, world_size))
         super().__init__(num_threads, device_id, ValPlan(index, crop, size), shard, options)
 
 
-def _graph_options(
+def graph_options(
     device_id: int | None,
     crop: int,
     dali_cpu: bool,

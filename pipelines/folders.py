@@ -3,35 +3,20 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from dali_imagenet.pipelines.image_sizes import image_sizes
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.utils.errors import UserError, first_few
-from dali_imagenet.utils.files import PathLike, explaining_os_errors
+from dali_imagenet.utils.files import explaining_os_errors
 
 log = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".jp2", ".gif")
 
 
-def open_index(source: PathLike | DatasetIndex, classes: Sequence[str] | None = None) -> DatasetIndex:
-    """Index a split. Images are numbered in the order of their names, and so are classes unless given."""
-    index = source if isinstance(source, DatasetIndex) else _scan(Path(source).absolute())
-    return index if classes is None else index.with_classes(classes)
-
-
-def open_val_index(source: PathLike | DatasetIndex, classes: Sequence[str] | None = None) -> DatasetIndex:
-    """Without `classes`, a folder is labelled as the train/ beside it is, if that has all of its classes."""
-    index = open_index(source, classes)
-    if classes is not None or isinstance(source, DatasetIndex):
-        return index
-    trained = training_classes(index.root.parent)
-    return index.with_classes(trained) if set(index.used_classes()) <= set(trained) else index
-
-
-def _scan(root: Path) -> DatasetIndex:
+def scan_class_folders(root: Path) -> DatasetIndex:
     classes = class_folders(root)
     _check_loose_images(root, classes)
 
@@ -50,11 +35,6 @@ def _scan(root: Path) -> DatasetIndex:
 
 def class_folders(root: Path) -> list[str]:
     return sorted(entry.name for entry in _entries(root) if entry.is_dir())
-
-
-def training_classes(dataset: Path) -> list[str]:
-    """The class folders of dataset/train; none if it is absent."""
-    return class_folders(dataset / "train") if (dataset / "train").is_dir() else []
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

@@ -13,6 +13,19 @@ from dali_imagenet.utils.errors import UserError, first_few
 
 
 @dataclass(frozen=True, eq=False)
+class Extents:
+    """Where the images lie, if they share a few large files instead of having one each."""
+
+    files: tuple[str, ...]  # relative to the index's root
+    spans: NDArray[np.int64]  # N x (file, start, end)
+    checksums: NDArray[np.uint64]
+    is_raw: bool  # RGB pixels, row by row, and not an image file's bytes
+
+    def subset(self, ids: NDArray[np.int64]) -> Self:
+        return replace(self, spans=self.spans[ids], checksums=self.checksums[ids])
+
+
+@dataclass(frozen=True, eq=False)
 class DatasetIndex:
     """One split of a dataset. An image's id is its row here."""
 
@@ -23,6 +36,7 @@ class DatasetIndex:
     path_spans: NDArray[np.int64]  # N x (start, end) in `path_bytes`
     sizes: NDArray[np.int32]  # N x (width, height)
     labels: NDArray[np.int32]
+    extents: Extents | None = None
 
     @classmethod
     def of(
@@ -37,6 +51,10 @@ class DatasetIndex:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def is_raw(self) -> bool:
+        return self.extents is not None and self.extents.is_raw
 
     def encoded_paths(self, ids: NDArray[np.int64]) -> list[bytes]:
         return [self.path_bytes[start:end] for start, end in self.path_spans[ids].tolist()]
@@ -68,4 +86,14 @@ class DatasetIndex:
         return replace(self.subset(np.flatnonzero(kept)), classes=self.classes[:count])
 
     def subset(self, ids: NDArray[np.int64]) -> Self:
-        return replace(self, path_spans=self.path_spans[ids], sizes=self.sizes[ids], labels=self.labels[ids])
+        return replace(
+            self,
+            path_spans=self.path_spans[ids],
+            sizes=self.sizes[ids],
+            labels=self.labels[ids],
+            extents=self.extents and self.extents.subset(ids),
+        )
+
+    def spread_sample(self, count: int) -> Self:
+        """`count` images at even distances; past the index's length, some are repeated."""
+        return self.subset(np.arange(count) * len(self) // count)

@@ -1,15 +1,18 @@
 """Loaders: a shard of the sample plan, and a backend that executes it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from dali_imagenet.pipelines.folders import open_index, open_val_index
 from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.layouts import open_index, open_val_index
+from dali_imagenet.pipelines.output import Output
+from dali_imagenet.pipelines.plan import Plan, TrainPlan, ValPlan
 from dali_imagenet.pipelines.sharding import Positions, TrainShard, ValShard
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import PathLike
@@ -88,28 +91,14 @@ def train_loader(
     region_decode: bool | None = None,
 ) -> TrainLoader:
     """Shuffled, randomly cropped batches. An optimizer step takes `accumulate` of them on each rank."""
-    check_backend(backend)
-    from dali_imagenet.pipelines.dali_loader import DaliExecutor
-    from dali_imagenet.pipelines.dali_pipes import HybridTrainPipe
-
+    backend = choose_backend(backend)
     index = open_index(data_dir, classes)
     shard = TrainShard(len(index), batch_size, rank, world_size, accumulate)
     shard.warn_if_short()
-    make_pipe = partial(
-        HybridTrainPipe,
-        data_dir=index,
-        crop=crop,
-        dali_cpu=dali_cpu,
-        seed=seed,
-        crop_area=crop_area,
-        crop_aspect=crop_aspect,
-        region_decode=region_decode,
-        interpolation=interpolation,
-        mean=mean,
-        std=std,
-        **_pipe_arguments(shard, threads, device, dtype),
-    )
-    return TrainLoader(index, shard, DaliExecutor(make_pipe))
+    plan = TrainPlan(index, seed, crop_area, crop_aspect)
+    output = Output(crop, interpolation, mean, std, _is_half(dtype))
+    executor = _executor(backend, plan, shard, output, device, threads, dali_cpu, region_decode)
+    return TrainLoader(index, shard, executor)
 
 
 def val_loader(
@@ -131,55 +120,70 @@ def val_loader(
     dali_cpu: bool = False,
 ) -> Loader:
     """Centre crops; over all ranks, each image once. Labels follow `classes`, else a train/ folder beside."""
-    check_backend(backend)
-    from dali_imagenet.pipelines.dali_loader import DaliExecutor
-    from dali_imagenet.pipelines.dali_pipes import HybridValPipe
-
+    backend = choose_backend(backend)
     index = open_val_index(data_dir, classes)
     shard = ValShard(len(index), batch_size, rank, world_size)
-    make_pipe = partial(
-        HybridValPipe,
-        data_dir=index,
-        crop=crop,
-        size=size,
-        dali_cpu=dali_cpu,
-        interpolation=interpolation,
-        mean=mean,
-        std=std,
-        **_pipe_arguments(shard, threads, device, dtype),
-    )
-    return Loader(index, shard, DaliExecutor(make_pipe))
+    output = Output(crop, interpolation, mean, std, _is_half(dtype))
+    executor = _executor(backend, ValPlan(index, crop, size), shard, output, device, threads, dali_cpu, False)
+    return Loader(index, shard, executor)
 
 
-def check_backend(backend: str) -> None:
-    if backend not in ("auto", "dali"):
-        raise UserError(f"There is no loader backend {backend!r}. Use 'dali'.")
-    if not (find_spec("nvidia") and find_spec("nvidia.dali")):
-        raise UserError("NVIDIA DALI is not installed. On Linux, run: pip install nvidia-dali-cuda130")
+def has_dali() -> bool:
+    return bool(find_spec("nvidia") and find_spec("nvidia.dali"))
 
 
-def _pipe_arguments(
-    shard: TrainShard | ValShard, threads: int, device: str | torch.device, dtype: torch.dtype
-) -> dict[str, Any]:
-    if dtype not in (torch.float32, torch.float16):
-        raise UserError(f"DALI delivers float32 or float16, not {dtype}.")
+def choose_backend(backend: str) -> str:
+    if backend not in ("auto", "dali", "torch"):
+        raise UserError(f"There is no loader backend {backend!r}. Use 'dali' or 'torch'.")
+    if backend == "dali" and not has_dali():
+        raise UserError(
+            "NVIDIA DALI is not installed. Use --loader torch, or on Linux: pip install nvidia-dali-cuda130"
+        )
+    return backend if backend != "auto" else "dali" if has_dali() else "torch"
+
+
+def _executor(
+    backend: str,
+    plan: Plan,
+    shard: TrainShard | ValShard,
+    output: Output,
+    device: str | torch.device,
+    threads: int,
+    decode_on_cpu: bool,
+    region_decode: bool | None,
+) -> Executor:
     if threads < 1:
         raise UserError(f"A loader needs at least 1 thread, not {threads}.")
-    return {
-        "batch_size": shard.batch_size,
-        "rank": shard.rank,
-        "world_size": shard.world_size,
-        "num_threads": threads,
-        "device_id": _device_id(torch.device(device)),
-        "half": dtype == torch.float16,
-        "channels_last": True,
-        "labels_on_device": True,
-    }
+    device = _indexed(torch.device(device))
+    if backend == "torch":
+        from dali_imagenet.pipelines.torch_loader import TorchExecutor
+
+        return TorchExecutor(plan, output, device, threads, decode_on_cpu, region_decode is not False)
+
+    from dali_imagenet.pipelines.dali_loader import DaliExecutor
+    from dali_imagenet.pipelines.dali_pipes import PlannedPipe, graph_options
+
+    options = graph_options(
+        device.index,
+        dali_cpu=decode_on_cpu,
+        region_decode=region_decode,
+        channels_last=True,
+        labels_on_device=True,
+        **asdict(output),
+    )
+    return DaliExecutor(partial(PlannedPipe, threads, device.index, plan, shard, options))
 
 
-def _device_id(device: torch.device) -> int | None:
+def _is_half(dtype: torch.dtype) -> bool:
+    if dtype not in (torch.float32, torch.float16):
+        raise UserError(f"A loader delivers float32 or float16, not {dtype}.")
+    return dtype == torch.float16
+
+
+def _indexed(device: torch.device) -> torch.device:
+    """A GPU with its number, or the CPU with none."""
     if device.type == "cpu":
-        return None
+        return torch.device("cpu")
     if device.type != "cuda" or not torch.cuda.is_available():
-        raise UserError(f"The device {device} is not available to DALI here. Use device='cpu'.")
-    return torch.cuda.current_device() if device.index is None else device.index
+        raise UserError(f"The device {device} is not available to a loader here. Use device='cpu'.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)

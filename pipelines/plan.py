@@ -1,7 +1,8 @@
 """The sample plan: image, crop and flip as a pure function of (seed, epoch, position)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT
 from dali_imagenet.utils.randomness import permutation, uniform
 
 _CROP_ATTEMPTS = 10
+_BATCHES_PLANNED_TOGETHER = 16  # planning a batch is mostly the fixed cost of its NumPy calls
 
 
 class _Draw(IntEnum):
@@ -38,6 +40,13 @@ class Plan(Protocol):
     index: DatasetIndex
 
     def samples(self, epoch: int, positions: Positions) -> Samples: ...
+
+
+def plan_batches(plan: Plan, epoch: int, batches: Iterator[Positions]) -> Iterator[Samples]:
+    while group := list(islice(batches, _BATCHES_PLANNED_TOGETHER)):
+        edges = np.cumsum([len(positions) for positions in group[:-1]], dtype=np.int64)
+        columns = (np.split(column, edges) for column in plan.samples(epoch, np.concatenate(group)))
+        yield from map(Samples, *columns)
 
 
 class TrainPlan:

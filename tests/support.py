@@ -64,6 +64,10 @@ def grey_levels_apart(first, second):
     return (difference * 255 * torch.tensor(IMAGENET_STD)[:, None, None]).abs().mean().item()
 
 
+def joined(batches):
+    return [torch.cat(column) for column in zip(*batches, strict=True)]
+
+
 def command(*arguments):
     """`dali-imagenet train ...` in this process. Returns the exit status."""
     return main(["train", *map(str, arguments)])

@@ -1,7 +1,6 @@
 """The commands as people type them, each in a new interpreter."""
 
 import csv
-import json
 import subprocess
 import sys
 import time
@@ -10,8 +9,6 @@ from pathlib import Path
 import psutil
 import pytest
 from support import REPOSITORY, SCRIPT, evaluation, launcher, metrics, python
-
-from dali_imagenet.cli.main import main
 
 pytestmark = pytest.mark.slow
 
@@ -117,20 +114,3 @@ assert pipelines.HybridTrainPipe is ours.pipelines.HybridTrainPipe
 print("same")
 """
     assert python("-c", check).stdout == "same\n"
-
-
-@pytest.mark.parametrize(("images", "files", "in_a_round"), [(100, 40, 80), (25, 20, 20), (1, 10, 10)])
-def test_a_bench_round_is_whole_epochs(data, images, files, in_a_round, capsys):
-    flags = f"-b 10 --crop-size 16 --rounds 1 --json --images {images}"
-    assert main(["bench", "loader", "-d", str(data), *flags.split()]) == 0
-    results = json.loads(capsys.readouterr().out)
-    assert (results["files"], results["images_per_round"]) == (files, in_a_round)
-
-
-def test_bench_loader_reports_a_ratio_to_the_stock_pipeline(data, capsys):
-    flags = ["bench", "loader", "-d", str(data), "--crop-size", "32", "--images", "48", "--rounds", "1"]
-    assert main([*flags, "--json"]) == 0
-    stock, ours = json.loads(capsys.readouterr().out)["loaders"].values()
-    expected = ours["images_per_cpu_s"]["median"] / stock["images_per_cpu_s"]["median"]
-    assert ours["ratio"]["median"] == pytest.approx(expected)
-    assert main(flags) == 0 and "stock DALI" in capsys.readouterr().out

@@ -6,7 +6,7 @@ from support import write_split
 
 from dali_imagenet.pipelines import image_sizes
 from dali_imagenet.pipelines.class_map import read_class_map
-from dali_imagenet.pipelines.folders import open_index
+from dali_imagenet.pipelines.layouts import open_index
 from dali_imagenet.utils import UserError
 
 

@@ -7,16 +7,19 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from support import grey_levels_apart, pillow_input, write_split
+from support import grey_levels_apart, joined, pillow_input, write_split
 from torchvision.transforms import InterpolationMode, functional
 
-from dali_imagenet.pipelines import train_loader, val_loader
+from dali_imagenet.pipelines import loaders, train_loader, val_loader
 from dali_imagenet.pipelines.plan import TrainPlan
 from dali_imagenet.utils import UserError
 
 
-def joined(batches):
-    return [torch.cat(column) for column in zip(*batches, strict=True)]
+@pytest.fixture(params=["dali", "torch"], autouse=True)
+def backend(request, monkeypatch):
+    """Every test here runs with each backend, as the one that `auto` takes."""
+    monkeypatch.setattr(loaders, "has_dali", lambda: request.param == "dali")
+    return request.param
 
 
 def opened(loader, image_id):
@@ -31,8 +34,8 @@ def distances_from_pillow(loader, crop, size, interpolation="bilinear"):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_batches_are_channels_last_and_rightly_labelled(data, dtype):
-    loader = train_loader(data / "train", batch_size=10, crop=24, dtype=dtype, backend="dali")
+def test_batches_are_channels_last_and_rightly_labelled(data, dtype, backend):
+    loader = train_loader(data / "train", batch_size=10, crop=24, dtype=dtype, backend=backend)
     batches = list(loader.epoch(0))
     assert len(batches) == len(loader) == 4
     for images, labels, ids in batches:
@@ -108,8 +111,8 @@ def test_an_epoch_can_start_anywhere_whatever_came_before(data):
 
 def test_a_rank_with_no_validation_image_gets_no_batch(tmp_path):
     write_split(tmp_path / "val", {"red": 2})
-    loaders = [val_loader(tmp_path / "val", 4, 16, 18, rank=rank, world_size=4) for rank in range(4)]
-    assert sorted([ids.tolist() for _, _, ids in loader] for loader in loaders) == [[], [], [[0]], [[1]]]
+    ranks = [val_loader(tmp_path / "val", 4, 16, 18, rank=rank, world_size=4) for rank in range(4)]
+    assert sorted([ids.tolist() for _, _, ids in loader] for loader in ranks) == [[], [], [[0]], [[1]]]
 
 
 def test_validation_labels_follow_the_training_classes(tmp_path):

@@ -1,88 +1,142 @@
-"""Our training loader beside NVIDIA's stock CPU pipeline, with the same files and augmentation."""
+"""Our training loaders beside their peers, on the CPU, with the same files and augmentation."""
 
+import logging
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import nvidia.dali
-from nvidia.dali import Pipeline, fn, types
-from nvidia.dali.plugin.pytorch import DALIClassificationIterator
+import torch
 from torch import Tensor
 
-from dali_imagenet.bench.timing import Contender, spread, take_turns
+from dali_imagenet.bench.peers import Load, installed_peers
+from dali_imagenet.bench.timing import Contender, ratios, spread, take_turns, until_idle
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.loaders import train_loader
-from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD
+from dali_imagenet.pipelines.layouts import open_index
+from dali_imagenet.pipelines.loaders import has_dali, train_loader
+from dali_imagenet.pipelines.packs.conversion import DEFAULT_QUALITY, convert
+from dali_imagenet.pipelines.packs.manifest import PackSettings
+from dali_imagenet.pipelines.packs.writing import write_packs
+from dali_imagenet.pipelines.reader import ImageReader
+from dali_imagenet.utils.errors import first_line
 
-PEER = "stock DALI"
+# Faster contenders take more images in a round, or starting and stopping would be most of what is timed.
+_PACK_ROUND, _FEEDING_ROUND = 4, 16
 
 
 def compare_loaders(
-    index: DatasetIndex, batch_size: int, crop: int, threads: int, images: int, rounds: int
+    index: DatasetIndex, load: Load, pack_size: int, images: int, rounds: int
 ) -> dict[str, Any]:
-    batch_size = min(batch_size, len(index))
+    load = load._replace(batch_size=min(load.batch_size, len(index)))
     # A round is whole epochs over the same files. Cut elsewhere, it would gain or lose prefetched batches.
-    files = max(1, min(images, len(index)) // batch_size) * batch_size
-    index = index.subset(np.arange(files) * len(index) // files)
-    batches = max(1, round(images / files)) * files // batch_size
-    streams = {
-        PEER: stock_batches(index, batch_size, crop, threads),
-        "dali": _ours(index, batch_size, crop, threads),
-    }
-    rates = take_turns({name: _taking(batches, stream) for name, stream in streams.items()}, rounds)
+    files = max(1, min(images, len(index)) // load.batch_size) * load.batch_size
+    images = max(1, round(images / files)) * files
+    notes = [] if has_dali() else ["DALI is not installed, so it is left out."]
+    with tempfile.TemporaryDirectory() as scratch, _one_torch_thread():
+        sample = index.spread_sample(files)
+        if sample.extents is not None:
+            sample = _as_files(sample, Path(scratch, "files"))
+            notes.append("The peers cannot read a pack, so its images are first written out as files.")
+        peer, *others = _peers(sample, load, images, notes).items()
+        ours = _ours(sample, _packs(sample, Path(scratch), pack_size, load.threads), load, images)
+        contenders = dict([peer, *ours.items(), *others])
+        rates = take_turns({name: until_idle(contender) for name, contender in contenders.items()}, rounds)
+    per_cpu_second = {name: [rate.per_cpu_second for rate in measured] for name, measured in rates.items()}
     return {
         "data": str(index.root),
-        "dali_version": nvidia.dali.__version__,
-        "batch_size": batch_size,
-        "crop_size": crop,
-        "threads": threads,
+        "dali_version": import_module("nvidia.dali").__version__ if has_dali() else None,
+        "batch_size": load.batch_size,
+        "crop_size": load.crop,
+        "pack_size": pack_size,
+        "threads": load.threads,
         "files": files,
         "rounds": rounds,
-        "images_per_round": batches * batch_size,
+        "images_per_round": images,
+        "peer": peer[0],
         "loaders": {
             name: {
-                "images_per_cpu_s": spread([rate.per_cpu_second for rate in measured]),
+                "images_per_cpu_s": spread(per_cpu_second[name]),
                 "images_per_s": spread([rate.per_second for rate in measured]),
-                "ratio": spread(
-                    [
-                        own.per_cpu_second / peer.per_cpu_second
-                        for own, peer in zip(measured, rates[PEER], strict=True)
-                    ]
-                ),
+                "ratio": ratios(per_cpu_second[name], per_cpu_second[peer[0]]),
             }
             for name, measured in rates.items()
         },
+        "notes": notes,
     }
+
+
+def _peers(sample: DatasetIndex, load: Load, images: int, notes: list[str]) -> dict[str, Contender]:
+    contenders = {}
+    for name, peer in installed_peers().items():
+        contender = _taking(images // load.batch_size, peer(sample, load))
+        try:
+            contender()
+            contenders[name] = contender
+        except (RuntimeError, OSError) as error:
+            for image_id in range(len(sample)):  # names a broken file
+                ImageReader(sample).pixels(image_id)
+            notes.append(f"{name} is left out, since it fails on these files: {first_line(error)}")
+    return contenders
+
+
+def _ours(
+    sample: DatasetIndex, packs: dict[str, DatasetIndex], load: Load, images: int
+) -> dict[str, Contender]:
+    contenders = {}
+    for backend in ("dali", "torch") if has_dali() else ("torch",):
+        contenders[backend] = _epochs(sample.spread_sample(images), load, backend)
+        for kind, pack in packs.items():
+            contenders[f"{backend}, {kind}"] = _epochs(
+                pack.spread_sample(_PACK_ROUND * images), load, backend
+            )
+    if has_dali():
+        from dali_imagenet.bench.feeding import feeding_alone
+
+        for name, source in {"feeding alone": sample, "feeding alone, JPEG pack": packs["JPEG pack"]}.items():
+            contenders[name] = feeding_alone(source.spread_sample(_FEEDING_ROUND * images), load)
+    return contenders
 
 
 def _taking(batches: int, stream: Iterator[Tensor]) -> Contender:
     return lambda: sum(len(images) for images in islice(stream, batches))
 
 
-def _ours(index: DatasetIndex, batch_size: int, crop: int, threads: int) -> Iterator[Tensor]:
-    loader = train_loader(index, batch_size, crop, threads=threads, backend="dali")
-    for epoch in count():
-        for images, _, _ in loader.epoch(epoch):
-            yield images
+def _epochs(index: DatasetIndex, load: Load, backend: str) -> Contender:
+    loader, epochs = (
+        train_loader(index, load.batch_size, load.crop, threads=load.threads, backend=backend),
+        count(),
+    )
+    return lambda: sum(len(images) for images, _, _ in loader.epoch(next(epochs)))
 
 
-def stock_batches(index: DatasetIndex, batch_size: int, crop: int, threads: int) -> Iterator[Tensor]:
-    """The operators of NVIDIA's ResNet-50 example, on the CPU."""
-    with Pipeline(batch_size, threads, device_id=None, seed=0) as pipe:
-        files = [index.path(image_id) for image_id in range(len(index))]
-        encoded, labels = fn.readers.file(
-            file_root=str(index.root), files=files, labels=index.labels.tolist(), random_shuffle=True
-        )
-        images = fn.decoders.image_random_crop(
-            encoded, output_type=types.RGB, random_area=list(CROP_AREA), random_aspect_ratio=list(CROP_ASPECT)
-        )
-        images = fn.crop_mirror_normalize(
-            fn.resize(images, size=[crop, crop]),
-            mirror=fn.random.coin_flip(),
-            mean=[255 * value for value in IMAGENET_MEAN],
-            std=[255 * value for value in IMAGENET_STD],
-        )
-        pipe.set_outputs(images, labels)
-    for (batch,) in DALIClassificationIterator(pipe):
-        yield batch["data"]
+def _packs(sample: DatasetIndex, scratch: Path, size: int, threads: int) -> dict[str, DatasetIndex]:
+    kinds = {"JPEG pack": PackSettings("jpeg", size, DEFAULT_QUALITY), "raw pack": PackSettings("raw", size)}
+    logging.disable(logging.INFO)
+    try:
+        for kind, settings in kinds.items():
+            write_packs({scratch / kind: sample}, settings, threads)
+    finally:
+        logging.disable(logging.NOTSET)
+    return {kind: open_index(scratch / kind) for kind in kinds}
+
+
+def _as_files(sample: DatasetIndex, folder: Path) -> DatasetIndex:
+    folder.mkdir()
+    reader, names = ImageReader(sample), [f"{image_id}.jpg" for image_id in range(len(sample))]
+    for image_id, name in enumerate(names):
+        (folder / name).write_bytes(convert(reader, image_id, PackSettings()).content)
+    return DatasetIndex.of(folder, sample.classes, names, sample.sizes, sample.labels.tolist())
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """As in a DataLoader's worker. Idle OpenMP threads spin, which would count against the peers."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -25,6 +25,10 @@ class Parser(argparse.ArgumentParser):
             self.error(f"Unknown argument {word}.{did_you_mean(word, self._option_string_actions)}")
         return arguments
 
+    def add_count(self, *flags: str, default: int | None, help: str) -> None:
+        shown = "" if default is None else f" (default: {default})"
+        self.add_argument(*flags, type=_positive, default=default, metavar="N", help=help + shown)
+
     def error(self, message: str) -> NoReturn:
         end = "" if message.endswith((".", "?")) else "."
         raise UserError(f"{message}{end} See `{self.prog} --help`.")
@@ -70,6 +74,12 @@ def _argparse_details(option: Option) -> dict[str, Any]:
         "metavar": option.metavar or "|".join(option.choices) or ("N" if option.kind is int else "X"),
         "help": option.help if option.default is None else f"{option.help} (default: {default})",
     }
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
 
 
 def _with_hyphens(word: str) -> str:

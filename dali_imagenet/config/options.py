@@ -19,7 +19,7 @@ class Config:
     data: str | None = option(
         None,
         DATA,
-        "holds train/ and val/ (default: $IMAGENET_DIR, else data/imagenet)",
+        "holds train/ and val/, or is a pack (default: $IMAGENET_DIR, else data/imagenet)",
         "-d",
         "--data-dir",
         scope=MACHINE,
@@ -142,7 +142,13 @@ class Config:
         scope=MACHINE,
         choices=("auto", "cpu", "cuda"),
     )
-    loader: str = option("auto", HARDWARE, "what decodes the images", scope=MACHINE, choices=("auto", "dali"))
+    loader: str = option(
+        "auto",
+        HARDWARE,
+        "auto is DALI where it is installed; torch is the faster on a CPU",
+        scope=MACHINE,
+        choices=("auto", "dali", "torch"),
+    )
     workers: int | None = option(
         None,
         HARDWARE,

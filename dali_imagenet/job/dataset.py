@@ -9,8 +9,9 @@ from dali_imagenet.config.options import Config
 from dali_imagenet.models.architectures import imagenet_wordnet_ids
 from dali_imagenet.parallel.world import World
 from dali_imagenet.pipelines.class_map import read_class_map
-from dali_imagenet.pipelines.folders import class_folders, open_index, training_classes
+from dali_imagenet.pipelines.folders import class_folders
 from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.layouts import open_index, training_classes
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_few
 

@@ -22,6 +22,11 @@ def claim_cores(world: World) -> int:
     return fair_share(allowed, neighbours, cpu_quota())
 
 
+def own_cores() -> int:
+    """For a process that has no other ranks."""
+    return claim_cores(World())
+
+
 def fair_share(allowed: set[int], neighbours: Sequence[set[int]], quota: float) -> int:
     """Each core is divided among the ranks that may run on it; `neighbours` includes this rank."""
     users = Counter(core for cores in neighbours for core in cores)

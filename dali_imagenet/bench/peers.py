@@ -1,0 +1,114 @@
+"""Other people's loaders, as their own examples set them up, with our crop ranges and normalisation."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision import io, transforms
+from torchvision.datasets.folder import pil_loader
+from torchvision.transforms import v2
+
+from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.loaders import has_dali
+from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD
+
+
+class Load(NamedTuple):
+    batch_size: int
+    crop: int
+    threads: int
+
+
+Peer = Callable[[DatasetIndex, Load], Iterator[Tensor]]
+"""Batches of the index's files, without end."""
+
+
+def installed_peers() -> dict[str, Peer]:
+    """The first is the one that ratios are taken to."""
+    return {
+        **({"stock DALI": stock_dali} if has_dali() else {}),
+        "torchvision Pillow": torchvision_pillow,
+        **({"torchvision v2": torchvision_v2} if hasattr(io, "decode_image") else {}),
+        **({"SPDL": spdl} if find_spec("spdl") and find_spec("spdl.io") else {}),
+    }
+
+
+def stock_dali(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
+    """The operators of NVIDIA's ResNet-50 example, on the CPU."""
+    from nvidia.dali import Pipeline, fn, types
+    from nvidia.dali.plugin.pytorch import DALIClassificationIterator
+
+    with Pipeline(load.batch_size, load.threads, device_id=None, seed=0) as pipe:
+        files = [index.path(image_id) for image_id in range(len(index))]
+        encoded, labels = fn.readers.file(
+            file_root=str(index.root), files=files, labels=index.labels.tolist(), random_shuffle=True
+        )
+        images = fn.decoders.image_random_crop(
+            encoded, output_type=types.RGB, random_area=list(CROP_AREA), random_aspect_ratio=list(CROP_ASPECT)
+        )
+        images = fn.crop_mirror_normalize(
+            fn.resize(images, size=[load.crop, load.crop]),
+            mirror=fn.random.coin_flip(),
+            mean=[255 * value for value in IMAGENET_MEAN],
+            std=[255 * value for value in IMAGENET_STD],
+        )
+        pipe.set_outputs(images, labels)
+    for (batch,) in DALIClassificationIterator(pipe):
+        yield batch["data"]
+
+
+def torchvision_pillow(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
+    transform = transforms.Compose(
+        [
+            transforms.RandomResizedCrop(load.crop),
+            transforms.RandomHorizontalFlip(),
+            transforms.ToTensor(),
+            transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD),
+        ]
+    )
+    return _in_threads(lambda path: transform(pil_loader(path)), index, load)
+
+
+def torchvision_v2(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"torchvision\.io")
+    transform = v2.Compose(
+        [
+            v2.RandomResizedCrop(load.crop),
+            v2.RandomHorizontalFlip(),
+            v2.ToDtype(torch.float32, scale=True),
+            v2.Normalize(IMAGENET_MEAN, IMAGENET_STD, inplace=True),
+        ]
+    )
+    return _in_threads(lambda path: transform(io.decode_image(path, mode="RGB")), index, load)
+
+
+def spdl(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
+    """SPDL decodes, crops and resizes in FFmpeg."""
+    import spdl.io
+
+    sizes = {str(index.root / index.path(i)): index.sizes[i].tolist() for i in range(len(index))}
+    normalise = v2.Normalize([255 * v for v in IMAGENET_MEAN], [255 * v for v in IMAGENET_STD], inplace=True)
+
+    def load_one(path: str) -> Tensor:
+        outline = torch.empty(()).expand(3, *reversed(sizes[path]))
+        top, left, height, width = transforms.RandomResizedCrop.get_params(outline, CROP_AREA, CROP_ASPECT)
+        filters = f"crop={width}:{height}:{left}:{top},scale={load.crop}:{load.crop}:flags=bilinear"
+        filters += ",hflip" * bool(torch.rand(()) < 0.5) + ",format=pix_fmts=rgb24"
+        pixels = spdl.io.to_torch(spdl.io.load_image(path, filter_desc=filters))
+        return normalise(pixels.permute(2, 0, 1).contiguous().float())
+
+    return _in_threads(load_one, index, load)
+
+
+def _in_threads(load_one: Callable[[str], Tensor], index: DatasetIndex, load: Load) -> Iterator[Tensor]:
+    """In place of a DataLoader's worker processes. That spares these peers the copy between processes."""
+    random = np.random.default_rng(0)
+    with ThreadPoolExecutor(load.threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        while True:
+            for ids in random.permutation(len(index)).reshape(-1, load.batch_size):
+                yield torch.stack(list(pool.map(load_one, (str(index.root / index.path(i)) for i in ids))))

@@ -1,0 +1,227 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import (
+    command,
+    grey_levels_apart,
+    joined,
+    metrics,
+    snapshot,
+    tiny_flags,
+    train_on_ranks,
+    write_split,
+)
+
+from dali_imagenet.cli.main import main
+from dali_imagenet.pipelines import train_loader, val_loader
+from dali_imagenet.pipelines.layouts import open_index
+from dali_imagenet.pipelines.packs import writing
+from dali_imagenet.pipelines.packs.manifest import MANIFEST
+from dali_imagenet.pipelines.reader import ImageReader
+from dali_imagenet.utils import UserError
+
+BACKENDS = ["dali", "torch"]
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def pack(*arguments):
+    return main(["data", "pack", *map(str, arguments)])
+
+
+@pytest.fixture(autouse=True)
+def _small_shards(monkeypatch):
+    monkeypatch.setattr(writing, "_FEWEST_IMAGES_IN_A_SHARD", 16)
+
+
+def everything(dataset, backend, **options):
+    training = train_loader(dataset / "train", 8, 24, backend=backend, **options)
+    return joined([*training.epoch(1), *val_loader(dataset / "val", 8, 24, 32, backend=backend)])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("encoding", ["jpeg", "raw"])
+@pytest.mark.parametrize("region_decode", [True, False])
+def test_without_a_size_a_pack_gives_the_folders_batches(data, backend, encoding, region_decode):
+    assert pack(data, "pack", "--encoding", encoding) == 0
+    (images, *rest), (expected, *expected_rest) = (
+        everything(source, backend, region_decode=region_decode) for source in (Path("pack"), data)
+    )
+    assert all(map(torch.equal, rest, expected_rest))
+    assert torch.equal(images, expected) if encoding == "jpeg" else grey_levels_apart(images, expected) < 0.05
+
+
+def test_bytes_names_and_classes_are_kept(tmp_path):
+    folder = write_split(tmp_path / "split", {"red": 20, "empty": 0, "grün": 2})
+    Image.open(folder / "red/0.jpg").save(folder / os.fsdecode(b"red/latin-\xe9.png"))
+    assert pack(folder, "pack") == 0
+    packed, source = open_index("pack"), open_index(folder)
+    assert packed.classes == source.classes and np.array_equal(packed.labels, source.labels)
+    assert [packed.path(i) for i in range(23)] == [source.path(i) for i in range(23)]
+    assert all(ImageReader(packed).read(i) == (folder / packed.path(i)).read_bytes() for i in range(23))
+
+
+@pytest.mark.parametrize(("flags", "distance"), [("--encoding raw", 0), ("--quality 100", 4), ("", 6)])
+def test_size_caps_the_shorter_side_and_enlarges_nothing(data, flags, distance):
+    assert pack(data, "pack", "--size", 50, *flags.split()) == 0
+    packed, source = open_index("pack/train"), open_index(data / "train")
+    assert np.array_equal(packed.sizes.min(axis=1), source.sizes.min(axis=1).clip(max=50))
+    for i, size in enumerate(packed.sizes.tolist()):
+        expected = Image.open(source.root / source.path(i)).resize(size, Image.Resampling.BILINEAR)
+        allowed = distance if size != source.sizes[i].tolist() else 0
+        assert abs(ImageReader(packed).pixels(i) - np.asarray(expected, float)).mean() <= allowed
+
+
+def test_a_run_on_a_pack_is_the_run_on_its_folders(data):
+    assert pack(data, "pack") == 0
+    Path("pack").rename("moved")
+    for source, folder in ((data, "first"), ("moved", "second")):
+        train_on_ranks(2, *tiny_flags(source, folder, "--loader", "torch"))
+        assert command("-e", "--resume", folder, "--predictions", f"{folder}/p.csv") == 0
+    for name in ("log.txt", "p.csv"):
+        assert Path("first", name).read_text() == Path("second", name).read_text()
+    assert metrics("second")[-1]["train_samples"] == 48
+
+
+def test_validation_labels_follow_a_packed_training_set(tmp_path):
+    write_split(tmp_path / "set/train", {"blue": 1, "green": 1, "red": 1})
+    write_split(tmp_path / "set/held", {"blue": 1, "red": 1})
+    assert pack("set", "pack", "-v", "held") == 0
+    assert joined(val_loader("pack/val", 4, 16, 18))[1].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("encoding", ["jpeg", "raw"])
+def test_damage_to_an_image_is_named_and_repaired(data, backend, encoding, capsys):
+    assert pack(data, "pack", "--encoding", encoding) == 0
+    sound, victim = snapshot("pack"), Path("pack/train/00001.shard")
+    content = bytearray(victim.read_bytes())
+    content[len(content) // 2] ^= 1
+    victim.write_bytes(content)
+    assert command(*tiny_flags("pack", "run", "--loader", backend)) == 2
+    assert "train/00001.shard is damaged: the image green/" in capsys.readouterr().err
+    assert pack(data, "pack", "--encoding", encoding) == 0
+    assert "4 of 5 shards" in capsys.readouterr().out and snapshot("pack") == sound
+
+
+@pytest.mark.parametrize("name", ["00000.shard", MANIFEST])
+def test_no_change_to_any_byte_goes_unnoticed(tmp_path, name):
+    (tmp_path / "split/a").mkdir(parents=True)
+    for number in range(2):
+        Image.new("RGB", (3, 2), (number, 9, 200)).save(tmp_path / f"split/a/{number}.png")
+    assert pack("split", "pack", "--encoding", "raw") == 0
+    victim = Path("pack", name)
+    sound = victim.read_bytes().rstrip(b"\n") if name == MANIFEST else victim.read_bytes()
+    flipped = [sound[:i] + bytes([sound[i] ^ 1]) + sound[i + 1 :] for i in range(len(sound))]
+    for damaged in [*flipped, *(sound[:i] for i in range(len(sound))), sound + b"\0", None]:
+        victim.unlink() if damaged is None else victim.write_bytes(damaged)
+        with pytest.raises(UserError, match=f"{name} is damaged"):
+            reader = ImageReader(open_index("pack"))
+            reader.read(0), reader.read(1)
+
+
+def test_swapped_shards_and_newer_formats_are_refused(data):
+    assert pack(data, "pack") == 0
+    shutil.copy("pack/train/00000.shard", "pack/train/00001.shard")
+    with pytest.raises(UserError, match=r"00001\.shard is damaged: it belongs to another pack"):
+        open_index("pack/train")
+    Path("pack/val", MANIFEST).write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(UserError, match=r"format 2.*Upgrade"):
+        open_index("pack/val")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("length", [0, 100])
+def test_a_shard_that_is_cut_short_in_mid_run_is_named(data, backend, length):
+    assert pack(data, "pack") == 0
+    loader = train_loader("pack/train", 8, 16, backend=backend)
+    list(loader.epoch(0))
+    os.truncate("pack/train/00002.shard", length)
+    with pytest.raises(UserError, match=r"00002\.shard is damaged"):
+        list(loader.epoch(1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_stopped_packing_goes_on_to_the_same_bytes(tmp_path, stop, capsys, monkeypatch):
+    monkeypatch.setattr(writing, "_FEWEST_IMAGES_IN_A_SHARD", 64)
+    (tmp_path / "set/train/a").mkdir(parents=True)
+    Image.effect_noise((600, 600), 50).save(tmp_path / "photo.jpg")
+    for number in range(640):
+        (tmp_path / f"set/train/a/{number}.jpg").symlink_to(tmp_path / "photo.jpg")
+    with subprocess.Popen(
+        [sys.executable, "-m", "dali_imagenet", "data", "pack", "set", "pack", "--size=32"]
+    ) as packing:
+        while not Path("pack/train/00001.shard").exists():
+            assert packing.poll() is None
+            time.sleep(0.005)
+        packing.send_signal(signal.SIGSTOP)
+        assert pack("set", "pack", "--size", 32) == 2 and "Another process" in capsys.readouterr().err
+        packing.send_signal(stop)
+        packing.send_signal(signal.SIGCONT)
+    assert packing.returncode in (-signal.SIGKILL, 130)
+    with pytest.raises(UserError, match=r"unfinished.*--size 32"):
+        open_index("pack/train")
+    first_written = Path("pack/train/00000.shard").stat().st_mtime_ns
+    assert pack("set", "pack", "--size", 32) == pack("set", "unbroken", "--size", 32) == 0
+    assert Path("pack/train/00000.shard").stat().st_mtime_ns == first_written
+    assert sorted(snapshot("pack").values()) == sorted(snapshot("unbroken").values())
+
+
+def test_the_estimate_of_space_is_near_and_a_full_disk_is_found_first(real_images, monkeypatch, capsys):
+    arguments = (real_images / "mini", "--size", 128)
+    assert pack(*arguments, "first") == 0
+    needed = sum(map(len, snapshot("first").values()))
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(0.85 * needed)))
+    assert pack(*arguments, "second") == 2 and "needs about" in capsys.readouterr().err
+    assert not snapshot("second")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(1.25 * needed)))
+    assert pack(*arguments, "second") == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("nowhere new", "no data folder"),
+        ("set set", "would lie inside"),
+        ("set set/train/red/pack", "would lie inside"),
+        ("set other", "not empty, and is not a pack"),
+        ("set pack --size 20", "holds a pack made with --encoding jpeg"),
+        ("other pack", "holds a pack of other images"),
+        ("set pack/train/00000.shard", "Cannot write in"),
+        ("set new -v held", "no folder held/"),
+        ("set new --size 0", "at least 1"),
+        ("set new --size 20 --quality 101", "at most 100"),
+        ("set new --quality 80", "needs --size"),
+        ("set new --encoding png", "invalid choice"),
+    ],
+)
+def test_mistakes_are_explained_and_change_nothing(tmp_path, arguments, message, capsys):
+    write_split(tmp_path / "set/train", {"red": 2})
+    write_split(tmp_path / "other/train", {"red": 3})
+    assert pack("set", "pack") == 0
+    before = snapshot(".")
+    assert pack(*arguments.split()) == 2
+    assert message in capsys.readouterr().err and snapshot(".") == before
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("encoding", ["jpeg", "raw"])
+def test_format_1_opens(backend, encoding):
+    loader = val_loader(FIXTURES / f"pack-v1-{encoding}", 4, 4, 4, backend=backend, mean=[0] * 3, std=[1] * 3)
+    images, labels, ids = joined(loader)
+    assert [loader.path(i) for i in ids] == ["blue/a.png", "red/b.png", "red/c.png"]
+    assert loader.classes == ["blue", "red"] and labels.tolist() == [0, 1, 1]
+    assert loader.index.sizes.tolist() == [[12, 8], [8, 16], [4, 4]]
+    colours = torch.tensor([[0.0, 0, 200], [200, 0, 0], [100, 0, 0]])
+    torch.testing.assert_close(255 * images.mean(dim=(2, 3)), colours, atol=2, rtol=0)
