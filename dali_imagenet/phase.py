@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from dali_imagenet.parallel.world import World
+from dali_imagenet.stages import Stages, pool_shares
 from dali_imagenet.task import StepResult
+
+TIMINGS = ("images_per_s", "data_share", "compute_share", "communication_share")
 
 
 class Phase:
@@ -16,13 +19,14 @@ class Phase:
 
     result: StepResult
 
-    def __init__(self, name: str, batches: int) -> None:
+    def __init__(self, name: str, batches: int, device: torch.device) -> None:
         self.name = name
         self.batches = batches
         self.batches_done = 0
         self.samples = 0
         self.batch: Any = None
         self.figures: dict[str, float] = {}
+        self.stages = Stages(device)
         self._sums: dict[str, Tensor] = {}
         self._started = time.perf_counter()
 
@@ -47,14 +51,17 @@ class Phase:
     def finish(self, world: World) -> None:
         """Pool the sums of all ranks, including any that had no batch."""
         sums = {name: total.item() for name, total in self._sums.items()}
+        counts, seconds, shares, rank_sums = zip(
+            *world.gather((self.samples, self.seconds, self.stages.finish(), sums)), strict=True
+        )
         pooled: Counter[str] = Counter()
-        reports = world.gather((self.samples, self.seconds, sums))
-        for _, _, rank_sums in reports:
-            pooled.update(rank_sums)
-        samples = sum(count for count, _, _ in reports)
+        for one_ranks_sums in rank_sums:
+            pooled.update(one_ranks_sums)
+        samples = sum(counts)
         self.figures = {
             **{name: total / samples for name, total in pooled.items()},
             "samples": samples,
-            "images_per_s": samples / max(seconds for _, seconds, _ in reports),
+            "images_per_s": samples / max(seconds),
+            **pool_shares(shares),
         }
         self.batch = None

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from dali_imagenet.compiling import Compiled
 from dali_imagenet.hooks.base import Hook
 from dali_imagenet.parallel.sync import GradientSync
 from dali_imagenet.parallel.world import World
-from dali_imagenet.phase import Phase
+from dali_imagenet.phase import TIMINGS, Phase
 from dali_imagenet.precision.modes import Precision, choose_precision
 from dali_imagenet.precision.stepping import match_state_layout
+from dali_imagenet.stages import COMMUNICATION
 from dali_imagenet.task import ImageClassification, Task
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.randomness import hash_coordinates
@@ -39,6 +41,7 @@ class Trainer:
         schedule: Schedule | None = None,
         hooks: Sequence[Hook] = (),
         seed: int = 0,
+        compile: str = "off",
     ) -> None:
         self.model, self.optimizer = model, optimizer
         self.train_loader, self.val_loader = train_loader, val_loader
@@ -53,6 +56,10 @@ class Trainer:
         self.history: list[dict[str, Any]] = []
         self.sync.attach(model)  # first, so that master weights are made from rank 0's exact values
         self.precision.attach(model, optimizer)
+        # Validation stays eager: it then gives what --evaluate gives, and its short batch compiles nothing.
+        self._training_model = (
+            model if compile == "off" else Compiled(model, compile, len(self._loss_weights()))
+        )
 
     @property
     def lr(self) -> float:
@@ -74,8 +81,7 @@ class Trainer:
         """Train the next epoch, or only its first `max_steps`. Return its figures over all ranks."""
         if self.optimizer is None or self.train_loader is None:
             raise UserError("Training needs an optimizer and a train_loader.")
-        # An optimizer step takes one batch for each weight.
-        weights = getattr(self.train_loader, "loss_weights", [1.0])
+        weights = self._loss_weights()
         steps = len(self.train_loader) // len(weights)
         self.model.train()
         phase, batches = self._begin("train", self.train_loader, max_steps and max_steps * len(weights))
@@ -84,9 +90,13 @@ class Trainer:
             if part == 0:
                 self._prepare_step(self.epoch + phase.batches_done // len(weights) / steps)
             with self.precision.autocast():
-                result = self.task.step(self.model, batch)
+                result = self.task.step(self._training_model, batch)
+            phase.stages.enter("backward")
             with self.sync.backward(communicate=completes_step):
                 self.precision.backward(result.loss * weight)
+                if completes_step and self.sync.active:
+                    phase.stages.enter(COMMUNICATION)  # what backward has not hidden of it
+            phase.stages.enter("update")
             phase.add(batch, result)
             if completes_step:
                 self.precision.step()
@@ -132,6 +142,10 @@ class Trainer:
             match_state_layout(self.optimizer)
         self.epoch, self.step, self.history = state["epoch"], state["step"], list(state["history"])
 
+    def _loss_weights(self) -> list[float]:
+        """An optimizer step takes one batch for each."""
+        return getattr(self.train_loader, "loss_weights", [1.0])
+
     def _prepare_step(self, progress: float) -> None:
         self.precision.zero_grad()
         if self.schedule and self.optimizer:
@@ -145,9 +159,10 @@ class Trainer:
         )
 
     def _begin(self, name: str, loader: Any, limit: int | None) -> tuple[Phase, Iterator[Any]]:
-        phase = Phase(name, min(len(loader), limit or len(loader)))
+        phase = Phase(name, min(len(loader), limit or len(loader)), self.device)
         self._notify("on_phase_start", phase)
-        return phase, islice(loader.epoch(self.epoch) if hasattr(loader, "epoch") else loader, limit)
+        batches = loader.epoch(self.epoch) if hasattr(loader, "epoch") else loader
+        return phase, phase.stages.waiting_for(islice(batches, limit))
 
     def _end(self, phase: Phase) -> dict[str, float]:
         phase.finish(self.world)
@@ -158,9 +173,9 @@ class Trainer:
         return {
             "epoch": self.epoch,
             "lr": self.lr,
-            **{f"train_{name}": value for name, value in train.items() if name != "images_per_s"},
-            **{f"val_{name}": value for name, value in val.items() if name != "images_per_s"},
-            "images_per_s": train["images_per_s"],
+            **{f"train_{name}": value for name, value in train.items() if name not in TIMINGS},
+            **{f"val_{name}": value for name, value in val.items() if name not in TIMINGS},
+            **{name: train[name] for name in TIMINGS},
             "world_size": self.world.size,
             **self.precision.figures(),
         }

@@ -1,7 +1,6 @@
 """Each image's width and height, read from its header once and then from a cache."""
 
 import logging
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 from tqdm import tqdm
 
 from dali_imagenet.utils.errors import UserError, first_few, first_line
-from dali_imagenet.utils.files import replacing
+from dali_imagenet.utils.files import cache_folder, replacing
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +24,7 @@ _FILES_PER_TASK = 256
 
 def image_sizes(root: Path, paths: Sequence[str], fingerprint: str) -> NDArray[np.int32]:
     """N x (width, height). `fingerprint` must change whenever any of the files does."""
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
-    cached = cache_home / "dali-imagenet" / f"sizes-{fingerprint[:32]}.npy"
+    cached = cache_folder() / f"sizes-{fingerprint[:32]}.npy"
     with suppress(OSError, ValueError, EOFError):  # a missing or damaged cache is made again
         sizes = np.load(cached)
         if sizes.shape == (len(paths), 2):

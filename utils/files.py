@@ -45,6 +45,10 @@ def write_whole(path: Path, content: bytes | memoryview | str) -> None:
         scratch.write_bytes(content)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "dali-imagenet"
+
+
 def remove_partial_files(folder: Path) -> None:
     """Delete what a killed writer left behind."""
     for leftover in folder.glob(f".*{_PARTIAL_SUFFIX}"):

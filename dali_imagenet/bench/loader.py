@@ -5,7 +5,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from itertools import count, islice
+from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,11 @@ def compare_loaders(
         if sample.extents is not None:
             sample = _as_files(sample, Path(scratch, "files"))
             notes.append("The peers cannot read a pack, so its images are first written out as files.")
-        peer, *others = _peers(sample, load, images, notes).items()
-        ours = _ours(sample, _packs(sample, Path(scratch), pack_size, load.threads), load, images)
+        packs = _packs(sample, Path(scratch), pack_size, load.threads)
+        peers = {name: _taking(images, peer(sample, load)) for name, peer in installed_peers().items()}
+        peers |= _ffcv(packs["raw pack"].spread_sample(_PACK_ROUND * images), load, Path(scratch))
+        peer, *others = _those_that_work(peers, notes).items()
+        ours = _ours(sample, packs, load, images)
         contenders = dict([peer, *ours.items(), *others])
         rates = take_turns({name: until_idle(contender) for name, contender in contenders.items()}, rounds)
     per_cpu_second = {name: [rate.per_cpu_second for rate in measured] for name, measured in rates.items()}
@@ -68,18 +72,25 @@ def compare_loaders(
     }
 
 
-def _peers(sample: DatasetIndex, load: Load, images: int, notes: list[str]) -> dict[str, Contender]:
-    contenders = {}
-    for name, peer in installed_peers().items():
-        contender = _taking(images // load.batch_size, peer(sample, load))
+def _ffcv(raw_pack: DatasetIndex, load: Load, scratch: Path) -> dict[str, Contender]:
+    def batches(kind: str) -> Iterator[Tensor]:
+        from dali_imagenet.bench.ffcv_peer import ffcv_batches
+
+        yield from ffcv_batches(raw_pack, load, scratch / f"{kind}.beton", as_jpeg=kind == "JPEG")
+
+    kinds = ("JPEG", "raw") if find_spec("ffcv") else ()
+    return {f"FFCV, {kind} pack": _taking(len(raw_pack), batches(kind)) for kind in kinds}
+
+
+def _those_that_work(peers: dict[str, Contender], notes: list[str]) -> dict[str, Contender]:
+    working = {}
+    for name, contender in peers.items():
         try:
             contender()
-            contenders[name] = contender
-        except (RuntimeError, OSError) as error:
-            for image_id in range(len(sample)):  # names a broken file
-                ImageReader(sample).pixels(image_id)
-            notes.append(f"{name} is left out, since it fails on these files: {first_line(error)}")
-    return contenders
+            working[name] = contender
+        except Exception as error:  # a peer may be half installed, or unable to read one of the files
+            notes.append(f"{name} is left out, since it fails here: {first_line(error)[:200]}")
+    return working
 
 
 def _ours(
@@ -100,8 +111,14 @@ def _ours(
     return contenders
 
 
-def _taking(batches: int, stream: Iterator[Tensor]) -> Contender:
-    return lambda: sum(len(images) for images in islice(stream, batches))
+def _taking(images: int, stream: Iterator[Tensor]) -> Contender:
+    def take() -> int:
+        taken = 0
+        while taken < images:
+            taken += len(next(stream))
+        return taken
+
+    return take
 
 
 def _epochs(index: DatasetIndex, load: Load, backend: str) -> Contender:

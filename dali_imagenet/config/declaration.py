@@ -30,6 +30,7 @@ class Option:
     scope: Scope = Scope.RUN
     metavar: str | tuple[str, ...] | None = None
     choices: tuple[str, ...] = ()
+    bare: str | None = None  # the choice that the flag alone, or `true`, stands for; `false` is the default
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
@@ -67,6 +68,8 @@ class Option:
             if str(value).lower() not in _TRUTH:
                 raise self._error("true or false", value)
             return _TRUTH[str(value).lower()]
+        if self.bare and str(value).lower() in _TRUTH:
+            return self.bare if _TRUTH[str(value).lower()] else self.default
         if kind is not str:
             return self._number(kind, value)
         if not isinstance(value, str | os.PathLike):

@@ -70,7 +70,7 @@ def _argparse_details(option: Option) -> dict[str, Any]:
         " ".join(f"{number:.3g}" for number in option.default or ()) if option.length else option.default
     )
     return {
-        "nargs": option.length,
+        **({"nargs": "?", "const": option.bare} if option.bare else {"nargs": option.length}),
         "metavar": option.metavar or "|".join(option.choices) or ("N" if option.kind is int else "X"),
         "help": option.help if option.default is None else f"{option.help} (default: {default})",
     }

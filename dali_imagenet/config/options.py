@@ -8,7 +8,8 @@ from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLATIONS
 
 DATA, MODEL, IMAGES, TRAINING = "data", "model", "preprocessing", "training"
-PRECISION, RUN, HARDWARE, OLDER = "precision", "the run", "hardware", "Horovod-style trainers"
+PRECISION, SPEED, RUN = "precision", "speed", "the run"
+HARDWARE, OLDER = "hardware", "Horovod-style trainers"
 MACHINE, COMMAND = Scope.MACHINE, Scope.COMMAND
 
 
@@ -112,6 +113,19 @@ class Config:
     )
     dynamic_loss_scale: bool = option(False, PRECISION, "use a dynamic scale even if a static one is given")
 
+    compile: str = option(
+        "off",
+        SPEED,
+        "torch.compile the training step; the last two modes use CUDA graphs",
+        choices=("off", "default", "cudagraphs", "max-autotune"),
+        bare="default",
+    )
+    deterministic: bool = option(False, SPEED, "repeatable GPU results, without autotuning or TF32")
+    synthetic: bool = option(False, SPEED, "train on one fixed batch on the device, with no dataset")
+    synthetic_steps: int | None = option(
+        None, SPEED, "steps in a synthetic epoch (default: 100 on a GPU, 10 on a CPU)", at_least=1
+    )
+
     checkpoint: str | None = option(
         None,
         RUN,
@@ -133,7 +147,7 @@ class Config:
     )
     print_freq: int = option(10, RUN, "steps between progress reports", "-p", at_least=1)
     test: bool = option(False, RUN, "a smoke run: stop after one epoch", "-t", scope=COMMAND)
-    prof: bool = option(False, RUN, "for profilers: 10 iterations only, and no files", scope=COMMAND)
+    prof: bool = option(False, RUN, "10 iterations only; writes trace.json, and no other file", scope=COMMAND)
 
     device: str = option(
         "auto",
@@ -157,7 +171,7 @@ class Config:
         scope=MACHINE,
         at_least=0,
     )
-    dali_cpu: bool = option(False, HARDWARE, "decode on the CPU; the rest stays on the GPU", scope=MACHINE)
+    dali_cpu: bool = option(False, HARDWARE, "with a GPU, decode on the CPU, in either loader", scope=MACHINE)
     gpu_region_decode: bool = option(
         False, HARDWARE, "decode only each crop on the GPU; reported to crash on A100 and H100", scope=MACHINE
     )
@@ -183,6 +197,12 @@ class Config:
             raise UserError("--pretrained and --weights both say where to start. Give one of them.")
         if self.predictions and not self.evaluate:
             raise UserError("--predictions needs --evaluate.")
+        if self.deterministic and self.compile == "max-autotune":
+            raise UserError(
+                "--compile max-autotune picks kernels by timing, so it cannot be --deterministic."
+            )
+        if self.synthetic and self.evaluate:
+            raise UserError("Synthetic data has no accuracy to evaluate. Give --no-synthetic and a dataset.")
         if self.density < 1:
             raise UserError("This release sends dense gradients only. Leave out --density.")
 

@@ -61,6 +61,10 @@ class Progress(Hook):
         )
         if "loss_scale" in record:
             summary += ", loss scale {loss_scale:g} ({skipped_steps} of {steps} steps skipped so far)"
+        summary += (
+            "\n  time: {data_share:.0%} waiting for data, {compute_share:.0%} computing, "
+            "{communication_share:.0%} communicating"
+        )
         print(summary.format(epochs=self._epochs, steps=trainer.step, **record), flush=True)
 
 

@@ -12,6 +12,7 @@ from dali_imagenet.pipelines.class_map import read_class_map
 from dali_imagenet.pipelines.folders import class_folders
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.layouts import open_index, training_classes
+from dali_imagenet.pipelines.synthetic import synthetic_index
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_few
 
@@ -46,6 +47,13 @@ def find_data(config: Config, resumed: Checkpoint | None) -> Path:
                 f"folder above train/ and val/, and -v renames val/.{hint}"
             )
     return data.absolute()
+
+
+def synthetic_dataset(config: Config, world: World, on_gpu: bool) -> Dataset:
+    steps, classes = config.synthetic_steps or (100 if on_gpu else 10), config.train_class_num or 1000
+    batch = config.batch_size * world.size
+    training = synthetic_index(steps * config.nsteps_update * batch, classes)
+    return Dataset(training, synthetic_index(batch, classes), [], classes)
 
 
 def open_dataset(

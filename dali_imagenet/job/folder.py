@@ -32,7 +32,8 @@ def run_folder(config: Config, resumed: Checkpoint | None = None) -> Path:
     signs = (METRICS, TABLE) if config.evaluate else (METRICS,)  # the older scripts' runs have only log.txt
     if resumed and any((Path(resumed.origin).parent / name).exists() for name in signs):
         return Path(resumed.origin).parent
-    return _HOME / f"{re.sub(r'[^A-Za-z0-9_.-]', '_', config.arch)}_{config.precision.upper()}"
+    name = f"{re.sub(r'[^A-Za-z0-9_.-]', '_', config.arch)}_{config.precision.upper()}"
+    return _HOME / (f"{name}_synthetic" if config.synthetic else name)
 
 
 def find_resumed(config: Config) -> Checkpoint | None:

@@ -1,6 +1,8 @@
 """Running the job: training or evaluation, on one rank or as one of many."""
 
 import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import harmonic_mean
 
@@ -14,8 +16,10 @@ from dali_imagenet.hooks.checkpoints import Checkpoints
 from dali_imagenet.hooks.logs import EpochLogs, json_line
 from dali_imagenet.hooks.predictions import Predictions
 from dali_imagenet.hooks.progress import Progress
+from dali_imagenet.job.advice import Advice
 from dali_imagenet.job.folder import EVALUATION, SETTINGS, prepare_folder
 from dali_imagenet.job.setup import Job, set_up
+from dali_imagenet.job.tracing import traced
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.process_group import joined
 from dali_imagenet.parallel.buckets import Delayed, Overlapped
@@ -29,6 +33,7 @@ from dali_imagenet.utils.schedules import step_schedule
 log = logging.getLogger(__name__)
 
 _PROFILED_STEPS = 10
+_STEPS_TO_COMPILE = 3  # CUDA graphs are warmed up, then recorded, then replayed
 
 
 def run(config: Config) -> dict[str, float]:
@@ -42,12 +47,13 @@ def run(config: Config) -> dict[str, float]:
 
 
 def run_as_rank(layers: Layers, world: World) -> dict[str, float]:
-    with world.sharing_errors():
-        job = set_up(layers, world)
-    if world.is_leader:
-        _describe(job, world)
-    action = _evaluate if job.config.evaluate else _profile if job.config.prof else _train
-    top1, top5, images_per_s = action(job, world)
+    with ExitStack() as lasting:
+        with world.sharing_errors():
+            job = set_up(layers, world, lasting)
+        if world.is_leader:
+            _describe(job, world)
+        action = _profile if job.config.prof else _evaluate if job.config.evaluate else _train
+        top1, top5, images_per_s = action(job, world)
     if world.is_leader:
         print(f"##Top-1 {top1:.6f}\n##Top-5 {top5:.6f}\n##Perf {images_per_s:.2f}", flush=True)
     return {"top1": top1, "top5": top5, "images_per_s": images_per_s}
@@ -76,7 +82,7 @@ def _train(job: Job, world: World) -> tuple[float, float, float]:
             prepare_folder(job.folder, job.resumed, trainer.history)
             if first < last or not (job.folder / SETTINGS).exists():
                 write_config(job.folder / SETTINGS, config)
-            trainer.hooks += [EpochLogs(job.folder), Progress(last, config.print_freq)]
+            trainer.hooks += [EpochLogs(job.folder), Progress(last, config.print_freq), Advice(job)]
             if first >= last:
                 log.info("The run has finished %d epochs already. To go on, give a larger --epochs.", first)
     history = trainer.fit(last)
@@ -85,25 +91,32 @@ def _train(job: Job, world: World) -> tuple[float, float, float]:
 
 
 def _profile(job: Job, world: World) -> tuple[float, float, float]:
-    trainer = _trainer(job)
+    trainer = _scorer(job) if job.config.evaluate else _trainer(job)
+    if job.loaders.train and job.config.compile != "off":  # compiling would swamp the trace
+        trainer.train_epoch(_STEPS_TO_COMPILE)
     trainer.hooks = [Progress(None, job.config.print_freq)] if world.is_leader else []
-    train, val = trainer.train_epoch(_PROFILED_STEPS), trainer.validate(_PROFILED_STEPS)
-    return val["top1"], val["top5"], train["images_per_s"]
+    with traced(job.folder, job.device, world):
+        train = trainer.train_epoch(_PROFILED_STEPS) if job.loaders.train else None
+        val = trainer.validate(_PROFILED_STEPS)
+    return val["top1"], val["top5"], (train or val)["images_per_s"]
 
 
 def _evaluate(job: Job, world: World) -> tuple[float, float, float]:
     config = job.config
     hooks: list[Hook] = [Progress(None, config.print_freq)] if world.is_leader else []
-    if config.predictions and not config.prof:
+    if config.predictions:
         hooks.append(Predictions(Path(config.predictions).expanduser()))
-    trainer = Trainer(job.model, val_loader=job.val_loader, precision=job.precision, hooks=hooks)
-    figures = trainer.validate(_PROFILED_STEPS if config.prof else None)
+    figures = _scorer(job, hooks).validate()
     with world.sharing_errors():
-        if world.is_leader and not config.prof:
+        if world.is_leader:
             results = {name: figures[name] for name in ("top1", "top5", "loss", "samples")}
             write_whole(job.folder / EVALUATION, json_line(results))
             log.info("Scored %d images, with a loss of %.4f.", figures["samples"], figures["loss"])
     return figures["top1"], figures["top5"], figures["images_per_s"]
+
+
+def _scorer(job: Job, hooks: Sequence[Hook] = ()) -> Trainer:
+    return Trainer(job.model, val_loader=job.loaders.val, precision=job.precision, hooks=hooks)
 
 
 def _trainer(job: Job) -> Trainer:
@@ -113,12 +126,13 @@ def _trainer(job: Job) -> Trainer:
         torch.optim.SGD(
             job.model.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay, fused=True
         ),
-        job.train_loader,
-        job.val_loader,
+        job.loaders.train,
+        job.loaders.val,
         precision=job.precision,
         sync=GradientSync(Delayed() if config.threshold is None else Overlapped(config.threshold)),
         schedule=step_schedule(config.lr, config.lr_step_size, config.lr_gamma),
         seed=config.seed,
+        compile=config.compile,
     )
     if job.resumed:
         trainer.load_state_dict(job.resumed.content)
@@ -133,16 +147,24 @@ def _describe(job: Job, world: World) -> None:
     training = f"{len(dataset.train)} training and " if dataset.train else ""
     log.info(
         "Data: %s, %s%d validation images, %d classes.",
-        config.data,
+        "synthetic" if config.synthetic else config.data,
         training,
         len(dataset.val),
         len(dataset.classes),
     )
     log.info("Model: %s in %s, at %d px.", config.arch, config.precision, config.crop_size)
-    log.info("Ranks: %d on %s, each with %d DALI thread(s).", world.size, job.device.type, job.threads)
-    if job.train_loader:
+    if config.compile != "off" and job.loaders.train:
+        log.info("The first step compiles the model, which can take minutes.")
+    threads = f"{job.loaders.threads} {'DALI' if job.loaders.backend == 'dali' else 'torch loader'} thread(s)"
+    log.info(
+        "Ranks: %d on %s, each with %s.",
+        world.size,
+        job.device.type,
+        "one fixed batch" if config.synthetic else threads,
+    )
+    if job.loaders.train:
         log.info(
-            "Global batch: %d, at an initial rate of %g.", job.train_loader.shard.global_batch, config.lr
+            "Global batch: %d, at an initial rate of %g.", job.loaders.train.shard.global_batch, config.lr
         )
     if job.resumed:
         log.info(

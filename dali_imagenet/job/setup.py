@@ -1,6 +1,7 @@
 """From settings to a job that is ready to run. The checks happen here, before any file is touched."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,19 +11,19 @@ from torch import nn
 
 from dali_imagenet.config.layers import Layers
 from dali_imagenet.config.options import Config
-from dali_imagenet.job.dataset import Dataset, find_data, open_dataset
+from dali_imagenet.job.dataset import Dataset, find_data, open_dataset, synthetic_dataset
 from dali_imagenet.job.folder import check_writable, find_resumed, run_folder
+from dali_imagenet.job.loading import Loaders, make_loaders
 from dali_imagenet.job.model import build_model, check_input, choose_preprocessing, read_weights_file
-from dali_imagenet.launch.cores import claim_cores, set_threads
 from dali_imagenet.launch.devices import claim_device
+from dali_imagenet.launch.numa import bind_to_gpu
 from dali_imagenet.launch.process_group import check_rank_counts
+from dali_imagenet.launch.tuning import repeatable, tune_for_speed
 from dali_imagenet.models.registry import fetch_pretrained, find_architecture
 from dali_imagenet.parallel.world import World
-from dali_imagenet.pipelines.loaders import Loader, TrainLoader, train_loader, val_loader
 from dali_imagenet.precision.modes import Precision, choose_precision
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 
@@ -37,38 +38,42 @@ class Job:
     resumed: Checkpoint | None
     dataset: Dataset
     device: torch.device
-    threads: int
     precision: Precision
     model: nn.Module
-    train_loader: TrainLoader | None
-    val_loader: Loader
+    loaders: Loaders
 
 
-def set_up(layers: Layers, world: World) -> Job:
+def set_up(layers: Layers, world: World, lasting: ExitStack) -> Job:
+    """`lasting` takes what must be undone when the job ends."""
     config, resumed, source = _settle_config(layers, world)
     check_rank_counts(config.nworkers, config.nwpernode, world)
     architecture = find_architecture(config.arch)
-    data = find_data(config, resumed)
+    data = None if config.synthetic else find_data(config, resumed)
     folder = run_folder(config, resumed)
     if world.is_leader:
         _check_outputs(config, folder)
 
+    lasting.enter_context(repeatable(config.deterministic))
     device = claim_device(config.device, world)
-    threads = set_threads(claim_cores(world), config.workers, device.type == "cuda" and not config.dali_cpu)
+    tune_for_speed(device)
+    bind_to_gpu(device)
     precision = _choose_precision(config, device)
     images = choose_preprocessing(config, architecture)
     if source is None and config.pretrained:
         source = world.from_leader(lambda: fetch_pretrained(architecture, images.crop_size))
 
-    # A resumed run's class map lives on in its checkpoint; the file is read only if it is named again.
-    labelling = replace(config, class_map=layers.merge().class_map)
-    dataset = open_dataset(labelling, data, source, resumed is not None, world)
+    if data is None:
+        dataset = synthetic_dataset(config, world, device.type == "cuda")
+    else:
+        # A resumed run's class map lives on in its checkpoint; the file is read only if it is named again.
+        labelling = replace(config, class_map=layers.merge().class_map)
+        dataset = open_dataset(labelling, data, source, resumed is not None, world)
+    loaders = make_loaders(config, dataset, images, world, device, precision.input_dtype)
     model = build_model(
         config, architecture, images.crop_size, dataset.num_classes, source, resumed is not None
     )
-    training, validation = _loaders(config, dataset, images, world, device, threads, precision)
-    smallest_batch = min(training.shard.step_batch_sizes()) if training else 1
-    check_input(model, architecture, images.crop_size, smallest_batch, training is not None)
+    smallest_batch = min(loaders.train.shard.step_batch_sizes()) if loaders.train else 1
+    check_input(model, architecture, images.crop_size, smallest_batch, loaders.train is not None)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     paths = {"data": data, "checkpoint": folder, "class_map": config.class_map, "weights": config.weights}
@@ -76,7 +81,7 @@ def set_up(layers: Layers, world: World) -> Job:
         name: Path(path).expanduser().absolute() for name, path in paths.items() if path
     }
     config = replace(config, **asdict(images), **absolute, precision=precision.name)
-    return Job(config, folder, resumed, dataset, device, threads, precision, model, training, validation)
+    return Job(config, folder, resumed, dataset, device, precision, model, loaders)
 
 
 def _settle_config(layers: Layers, world: World) -> tuple[Config, Checkpoint | None, Checkpoint | None]:
@@ -88,6 +93,10 @@ def _settle_config(layers: Layers, world: World) -> tuple[Config, Checkpoint | N
             f"{resumed.origin} is not a full checkpoint of dali-imagenet. It can be evaluated, but not "
             f"resumed. To train on from its weights, use --weights {resumed.origin} "
             f"--start-epoch {resumed.content.get('epoch', 'N')}."
+        )
+    if resumed and given.synthetic and not resumed.settings.get("synthetic"):
+        raise UserError(
+            f"--synthetic would train the run of {resumed.origin} on noise. Use --weights instead."
         )
     if resumed:
         return layers.merge(resumed.settings), resumed, resumed
@@ -102,8 +111,7 @@ def _settle_config(layers: Layers, world: World) -> tuple[Config, Checkpoint | N
 
 
 def _check_outputs(config: Config, folder: Path) -> None:
-    if not config.prof:
-        check_writable(folder, "-c")
+    check_writable(folder, "-c")
     if config.predictions:
         predictions = Path(config.predictions).expanduser()
         if predictions.is_dir():
@@ -119,41 +127,3 @@ def _choose_precision(config: Config, device: torch.device) -> Precision:
     if static_scale and precision.name not in ("fp16", "amp"):
         log.warning("--static-loss-scale has no effect in %s.", precision.name)
     return precision
-
-
-def _loaders(
-    config: Config,
-    dataset: Dataset,
-    images: Preprocessing,
-    world: World,
-    device: torch.device,
-    threads: int,
-    precision: Precision,
-) -> tuple[TrainLoader | None, Loader]:
-    shared: dict[str, Any] = {
-        "batch_size": config.batch_size,
-        "crop": images.crop_size,
-        "interpolation": images.interpolation,
-        "mean": images.mean,
-        "std": images.std,
-        "rank": world.rank,
-        "world_size": world.size,
-        "threads": threads,
-        "device": device,
-        "dtype": precision.input_dtype,
-        "backend": config.loader,
-        "dali_cpu": config.dali_cpu,
-    }
-    validation = val_loader(dataset.val, size=images.val_size, **shared)
-    if dataset.train is None:
-        return None, validation
-    training = train_loader(
-        dataset.train,
-        seed=config.seed,
-        accumulate=config.nsteps_update,
-        crop_area=config.crop_area,
-        crop_aspect=config.crop_aspect,
-        region_decode=config.gpu_region_decode or None,
-        **shared,
-    )
-    return training, validation

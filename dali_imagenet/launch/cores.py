@@ -53,7 +53,11 @@ def set_threads(cores: int, workers: int | None, decodes_on_gpu: bool) -> int:
     is_launchers_default = chosen == "1" and "TORCHELASTIC_RUN_ID" in os.environ
     if not chosen or is_launchers_default:
         torch.set_num_threads(cores)
-    return workers or (min(cores, _MOST_THREADS_FOR_GPU_DECODING) if decodes_on_gpu else cores)
+    return workers or loader_threads(cores, decodes_on_gpu)
+
+
+def loader_threads(cores: int, decodes_on_gpu: bool) -> int:
+    return min(cores, _MOST_THREADS_FOR_GPU_DECODING) if decodes_on_gpu else cores
 
 
 def _quota_in(files: list[Path]) -> float:

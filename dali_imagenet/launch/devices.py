@@ -55,7 +55,6 @@ def _open_device(requested: str, local_rank: int) -> torch.device:
         torch.zeros(1, device=device).item()
     except RuntimeError as error:
         raise _cannot_open(first_line(error)) from error
-    torch.backends.cudnn.benchmark = True
     return device
 
 

@@ -17,6 +17,22 @@ def spawn_ranks(count: int, arguments: Sequence[str]) -> int:
     """Run `dali-imagenet ARGUMENTS` as `count` ranks. If one fails, end them all. Return the status."""
     if count < 1:
         raise UserError(f"--nproc must be at least 1, not {count}.")
+    command = [sys.executable, "-P", "-m", "dali_imagenet", *arguments]
+    ranks: list[subprocess.Popen[bytes]] = []
+    earlier_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        for environment in rank_environments(count):
+            ranks.append(subprocess.Popen(command, env=environment))
+        while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
+            time.sleep(0.1)
+        _wait(ranks)
+        return _job_status([rank.poll() or 0 for rank in ranks])
+    finally:
+        _end(ranks)
+        signal.signal(signal.SIGTERM, earlier_handler)
+
+
+def rank_environments(count: int) -> list[dict[str, str]]:
     shared = {
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
         **os.environ,
@@ -25,19 +41,7 @@ def spawn_ranks(count: int, arguments: Sequence[str]) -> int:
         "WORLD_SIZE": str(count),
         "PYTHONPATH": os.pathsep.join(sys.path),  # the ranks import what this process did, installed or not
     }
-    command = [sys.executable, "-P", "-m", "dali_imagenet", *arguments]
-    ranks: list[subprocess.Popen[bytes]] = []
-    earlier_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    try:
-        for rank in map(str, range(count)):
-            ranks.append(subprocess.Popen(command, env={**shared, "RANK": rank, "LOCAL_RANK": rank}))
-        while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
-            time.sleep(0.1)
-        _wait(ranks)
-        return _job_status([rank.poll() or 0 for rank in ranks])
-    finally:
-        _end(ranks)
-        signal.signal(signal.SIGTERM, earlier_handler)
+    return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
 def _job_status(statuses: list[int]) -> int:

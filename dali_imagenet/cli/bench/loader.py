@@ -1,12 +1,10 @@
 """`dali-imagenet bench loader`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from dali_imagenet.cli.bench.report import Results, rate, ratio, run_and_print, table
-from dali_imagenet.config.data_folder import data_folder
+from dali_imagenet.config.data_folder import find_split
 from dali_imagenet.config.flags import Parser
-from dali_imagenet.utils.errors import UserError
 
 
 def main(argv: Sequence[str]) -> int:
@@ -23,7 +21,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_count("--rounds", default=15, help="rounds for each loader")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     given = parser.parse(argv)
-    split = _find_split(given.data)
+    split = find_split(given.data)
 
     from dali_imagenet.bench.loader import compare_loaders
     from dali_imagenet.bench.peers import Load
@@ -36,13 +34,6 @@ def main(argv: Sequence[str]) -> int:
         _text,
         given.json,
     )
-
-
-def _find_split(given: str | None) -> Path:
-    data = data_folder(given)
-    if not data.is_dir():
-        raise UserError(f"There is no data folder {data}. Give -d DIR, or set IMAGENET_DIR.")
-    return next(split for split in (data / "train", data / "val", data) if split.is_dir())
 
 
 def _text(results: Results) -> str:

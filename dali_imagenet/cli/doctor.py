@@ -1,0 +1,34 @@
+"""`dali-imagenet doctor`."""
+
+from collections.abc import Sequence
+
+from dali_imagenet.cli.messages import FAILURE
+from dali_imagenet.config.data_folder import find_split
+from dali_imagenet.config.flags import Parser
+from dali_imagenet.launch.environment import is_launched
+from dali_imagenet.utils.errors import UserError
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser(
+        "dali-imagenet doctor",
+        "Check this machine's versions, decoders, all-reduce and speed, and suggest flags for `train`.",
+    )
+    parser.add_argument("-d", "--data", metavar="DIR", help="time the loaders on it (default: drawn JPEGs)")
+    parser.add_argument("-a", "--arch", default="old_resnet18", metavar="NAME", help="(default: %(default)s)")
+    parser.add_count("-b", "--batch-size", default=None, help="(default: 128 on a GPU, 16 on a CPU)")
+    parser.add_count("--crop-size", default=None, help="(default: the model's)")
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    given = parser.parse(argv)
+    if is_launched():
+        raise UserError("The doctor starts its own ranks. Run it without a launcher.")
+
+    from dali_imagenet.doctor.examination import Examination
+    from dali_imagenet.models.registry import find_architecture
+    from dali_imagenet.pipelines.layouts import open_index
+
+    own_crop = find_architecture(given.arch).preprocessing(pretrained=False).crop_size
+    split = open_index(find_split(given.data)).root if given.data else None  # indexed here, with progress
+    examination = Examination(split, given.arch, given.crop_size or own_crop, given.batch_size, given.device)
+    examination.run()
+    return FAILURE if examination.failures else 0

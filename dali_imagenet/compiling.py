@@ -1,0 +1,35 @@
+"""`torch.compile` for the training step."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from dali_imagenet.utils.errors import UserError, first_line
+
+_TORCH_MODES = {"default": "default", "cudagraphs": "reduce-overhead", "max-autotune": "max-autotune"}
+
+
+class Compiled(nn.Module):
+    """Shares the model's parameters. The model stays as it is, for validation and for checkpoints."""
+
+    def __init__(self, model: nn.Module, mode: str, batches_in_a_step: int) -> None:
+        super().__init__()
+        if mode not in _TORCH_MODES:
+            raise UserError(f"Unknown compile mode {mode!r}. Use one of off, {', '.join(_TORCH_MODES)}.")
+        self._has_cuda_graphs = mode != "default" and next(model.parameters()).is_cuda
+        if self._has_cuda_graphs and batches_in_a_step > 1:
+            raise UserError(
+                f"--compile {mode} cannot accumulate gradients, since each replay of a CUDA graph overwrites "
+                "them. Use plain --compile with --nsteps-update."
+            )
+        # Training batches keep their shape, and kernels made for one shape are the fastest.
+        self.model = torch.compile(model, mode=_TORCH_MODES[mode], dynamic=False)
+
+    def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
+        if self._has_cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        try:
+            return self.model(*inputs, **named_inputs)
+        except torch._dynamo.exc.ShortenTraceback as error:  # the compiler's own failures
+            raise UserError(f"torch.compile failed: {first_line(error)}. Use --compile off.") from error

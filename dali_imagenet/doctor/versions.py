@@ -1,0 +1,45 @@
+"""What is installed, asked without loading it."""
+
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from dali_imagenet.pipelines.loaders import has_dali
+
+_DRIVER_REPORT = Path("/proc/driver/nvidia/version")
+
+
+def versions() -> dict[str, str]:
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
+    return {
+        "dali-imagenet": _installed("dali-imagenet"),
+        "Python": platform.python_version(),
+        "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'none'})",
+        "torchvision": _installed("torchvision"),
+        "DALI": _installed("nvidia-dali-") if has_dali() else "none",
+        "nvImageCodec": _installed("nvidia-nvimgcodec"),
+        "driver": _driver(),
+        "GPUs": ", ".join(sorted({torch.cuda.get_device_name(gpu) for gpu in gpus})) or "none",
+    }
+
+
+def _installed(prefix: str) -> str:
+    """NVIDIA's packages carry the CUDA version in their names."""
+    names = ((package.name or "", package) for package in metadata.distributions())
+    found = {
+        package.version if name == prefix else f"{package.version} ({name})"
+        for name, package in names
+        if name.replace("_", "-").startswith(prefix)
+    }
+    return ", ".join(sorted(found)) or "none"
+
+
+def _driver() -> str:
+    try:
+        found = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", _DRIVER_REPORT.read_text())
+    except OSError:
+        return "none"
+    return found[1] if found else "unknown"

@@ -1,0 +1,82 @@
+"""The run's loaders: which backend, where it decodes, and with how many threads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dali_imagenet.config.options import Config
+from dali_imagenet.doctor.decoding import DecodingMode, trusts_decoder
+from dali_imagenet.job.dataset import Dataset
+from dali_imagenet.launch.cores import claim_cores, set_threads
+from dali_imagenet.parallel.world import World
+from dali_imagenet.pipelines.loaders import Loader, TrainLoader, choose_backend, train_loader, val_loader
+from dali_imagenet.pipelines.sharding import TrainShard, ValShard
+from dali_imagenet.pipelines.synthetic import FixedBatch
+from dali_imagenet.utils.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class Loaders:
+    train: TrainLoader | None  # None when only evaluating
+    val: Loader
+    backend: str
+    threads: int
+
+
+def make_loaders(
+    config: Config,
+    dataset: Dataset,
+    images: Preprocessing,
+    world: World,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Loaders:
+    if config.synthetic:
+        set_threads(claim_cores(world), config.workers, decodes_on_gpu=False)
+        batch = FixedBatch(
+            config.batch_size, images.crop_size, dataset.num_classes, device, dtype, world.rank
+        )
+        return _synthetic(config, dataset, world, batch)
+
+    backend = choose_backend(config.loader)
+    decodes_on_gpu = device.type == "cuda" and not (config.dali_cpu or dataset.val.is_raw)
+    mode = DecodingMode(backend, region=config.gpu_region_decode and backend == "dali")
+    decodes_on_gpu = trusts_decoder(mode if decodes_on_gpu else None, device, world)
+    threads = set_threads(claim_cores(world), config.workers, decodes_on_gpu)
+    shared: dict[str, Any] = {
+        "batch_size": config.batch_size,
+        "crop": images.crop_size,
+        "interpolation": images.interpolation,
+        "mean": images.mean,
+        "std": images.std,
+        "rank": world.rank,
+        "world_size": world.size,
+        "threads": threads,
+        "device": device,
+        "dtype": dtype,
+        "backend": backend,
+        "dali_cpu": not decodes_on_gpu,
+    }
+    training = None
+    if dataset.train is not None:
+        training = train_loader(
+            dataset.train,
+            seed=config.seed,
+            accumulate=config.nsteps_update,
+            crop_area=config.crop_area,
+            crop_aspect=config.crop_aspect,
+            region_decode=config.gpu_region_decode or None,
+            **shared,
+        )
+    return Loaders(training, val_loader(dataset.val, size=images.val_size, **shared), backend, threads)
+
+
+def _synthetic(config: Config, dataset: Dataset, world: World, batch: FixedBatch) -> Loaders:
+    place = (config.batch_size, world.rank, world.size)
+    training = None
+    if dataset.train is not None:
+        training = TrainLoader(
+            dataset.train, TrainShard(len(dataset.train), *place, config.nsteps_update), batch
+        )
+    return Loaders(training, Loader(dataset.val, ValShard(len(dataset.val), *place), batch), "synthetic", 0)
