@@ -23,13 +23,18 @@ class Compiled(nn.Module):
                 f"--compile {mode} cannot accumulate gradients, since each replay of a CUDA graph overwrites "
                 "them. Use plain --compile with --nsteps-update."
             )
+        self.model = model
+
+        def call(*inputs: Any, **named_inputs: Any) -> Any:  # takes the model's hooks into the one graph
+            return model(*inputs, **named_inputs)
+
         # Training batches keep their shape, and kernels made for one shape are the fastest.
-        self.model = torch.compile(model, mode=_TORCH_MODES[mode], dynamic=False)
+        self._compiled = torch.compile(call, mode=_TORCH_MODES[mode], dynamic=False)
 
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
         if self._has_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         try:
-            return self.model(*inputs, **named_inputs)
+            return self._compiled(*inputs, **named_inputs)
         except torch._dynamo.exc.ShortenTraceback as error:  # the compiler's own failures
             raise UserError(f"torch.compile failed: {first_line(error)}. Use --compile off.") from error

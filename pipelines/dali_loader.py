@@ -13,6 +13,7 @@ from nvidia.dali.plugin.pytorch import DALIClassificationIterator
 from dali_imagenet.pipelines.dali_pipes import PlannedPipe
 from dali_imagenet.pipelines.plan import Samples, plan_batches
 from dali_imagenet.pipelines.sharding import Positions
+from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.threads import map_ahead
 
 
@@ -52,6 +53,8 @@ class DaliExecutor:
                 (batch,) = next(iterator)
             except StopIteration:
                 break
+            except UserError:
+                raise
             except (RuntimeError, ValueError, IndexError):
                 # DALI fails a whole batch without naming the image. This names it, if one is at fault.
                 for image_id in np.concatenate(in_flight):

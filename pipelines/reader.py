@@ -3,7 +3,7 @@
 import io
 import mmap
 import os
-from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,7 @@ class ImageReader:
         path, extents = self.index.path(image_id), self.index.extents
         if extents is None:
             return self._root + path
-        return f"{path} in {self._root}{extents.files[extents.spans[image_id, 0]]}"
+        return f"{path} in {self._file(extents.spans[image_id, 0])}"
 
     def read(self, image_id: int) -> bytes | memoryview:
         """The stored bytes. From a shard they are checked, and not copied."""
@@ -44,15 +44,22 @@ class ImageReader:
         content = memoryview(self._mapped(number, end))[start:end]
         if xxh3_64_intdigest(content) != extents.checksums.item(image_id):
             fault = f"the image {self.index.path(image_id)} fails its checksum"
-            raise DamagedPackError(self.index.root / extents.files[number], fault)
+            raise DamagedPackError(self._file(number), fault)
         return content
 
-    def announce(self, ids: Iterable[int]) -> None:
-        """Have the system fetch these from disk side by side, and not one page fault at a time."""
-        if (extents := self.index.extents) is not None:
-            for number, start, end in extents.spans[list(ids)].tolist():
-                page = start - start % mmap.PAGESIZE
-                self._mapped(number, end).madvise(mmap.MADV_WILLNEED, page, end - page)
+    def announce(self, ids: list[int]) -> None:
+        """Before a batch: have the system fetch it from disk all at once, not one page fault at a time."""
+        if (extents := self.index.extents) is None:
+            return
+        spans = extents.spans[ids].tolist()
+        for number, start, end in spans:
+            page = start - start % mmap.PAGESIZE
+            self._mapped(number, end).madvise(mmap.MADV_WILLNEED, page, end - page)
+        for number in {span[0] for span in spans}:
+            if self._maps[number].size() < len(
+                self._maps[number]
+            ):  # touching the rest would kill the process
+                raise self._cut_short(number)
 
     def version(self, image_id: int) -> tuple[int, ...]:
         """Changes if the image does."""
@@ -83,16 +90,19 @@ class ImageReader:
         return pixels
 
     def _mapped(self, number: int, end: int) -> mmap.mmap:
-        assert self.index.extents is not None
         if number not in self._maps:
-            path = self.index.root / self.index.extents.files[number]
+            path = self._file(number)
             with explaining_os_errors(f"read {path}"), path.open("rb") as file:
                 if not os.fstat(file.fileno()).st_size:
-                    raise DamagedPackError(path, "it is empty")
+                    raise self._cut_short(number)
                 self._maps.setdefault(number, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        mapped = self._maps[number]
-        if min(len(mapped), mapped.size()) < end:  # touching what was cut off would kill the process
-            raise DamagedPackError(
-                self.index.root / self.index.extents.files[number], "it has been cut short"
-            )
-        return mapped
+        if len(self._maps[number]) < end:
+            raise self._cut_short(number)
+        return self._maps[number]
+
+    def _cut_short(self, number: int) -> UserError:
+        return DamagedPackError(self._file(number), "it has been cut short")
+
+    def _file(self, number: int) -> Path:
+        assert self.index.extents is not None
+        return self.index.root / self.index.extents.files[number]

@@ -18,6 +18,7 @@ from PIL import Image
 from torch import nn
 from torchvision.transforms import functional
 
+from dali_imagenet import Trainer
 from dali_imagenet.cli.main import main
 from dali_imagenet.models import register_model
 from dali_imagenet.utils.preprocessing import IMAGENET_MEAN, IMAGENET_STD
@@ -40,6 +41,14 @@ def tiny(num_classes=3):
 def tiny_plain(num_classes=3):
     """No BatchNorm and no dropout, so that how a batch is split cannot matter."""
     return _tiny(num_classes, nn.ReLU(), nn.Conv2d(8, 8, 3))
+
+
+def trainer_of(factory=tiny, sizes=(8, 8, 8), **options):
+    torch.manual_seed(0)
+    model = factory().to(memory_format=torch.channels_last)
+    batches = [(torch.randn(size, 3, 16, 16), torch.randint(3, (size,))) for size in sizes]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.01, fused=True)
+    return Trainer(model, optimizer, batches, batches, **options)
 
 
 def write_split(folder, counts, seed=0):

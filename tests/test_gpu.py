@@ -1,6 +1,7 @@
 """The real thing. Tests that need DALI or a second GPU skip on their own."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,12 +12,14 @@ from support import (
     grey_levels_apart,
     metrics,
     on_ranks,
+    saved,
     tiny_flags,
     tiny_plain,
 )
 
-from dali_imagenet import Trainer
+from dali_imagenet import Hook, Trainer
 from dali_imagenet.apex import FP16_Optimizer, network_to_half
+from dali_imagenet.cli.main import main
 from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.process_group import joined
@@ -26,17 +29,23 @@ pytestmark = pytest.mark.gpu
 PRECISIONS = ["fp32", "fp16", "amp", "bf16"]
 
 
-@pytest.fixture
-def dali():
-    pytest.importorskip("nvidia.dali")
+@pytest.fixture(params=["dali", "torch"])
+def backend(request):
+    if request.param == "dali":
+        pytest.importorskip("nvidia.dali")
+    return request.param
 
 
-def _trainer(precision, device):
+def _trainer(precision, device, **options):
     torch.manual_seed(0)
     model = tiny_plain().to(device, memory_format=torch.channels_last)
     batches = [(torch.randn(8, 3, 16, 16).to(device), torch.randint(3, (8,)).to(device)) for _ in range(20)]
     return Trainer(
-        model, torch.optim.SGD(model.parameters(), 0.05, 0.9, fused=True), batches, precision=precision
+        model,
+        torch.optim.SGD(model.parameters(), 0.05, 0.9, fused=True),
+        batches,
+        precision=precision,
+        **options,
     )
 
 
@@ -50,17 +59,46 @@ def test_each_precision_follows_fp32_on_the_cpu(precision):
 def test_a_step_never_waits_for_the_device(precision):
     trainer = _trainer(precision, "cuda")
     trainer.train_epoch()
-    images, labels = trainer.train_loader[0]
-    torch.cuda.set_sync_debug_mode("error")
+
+    class ForbidWaiting(Hook):
+        def on_step(self, trainer, phase):
+            torch.cuda.set_sync_debug_mode("error" if phase.batches_done < phase.batches else "default")
+
+    trainer.hooks = [ForbidWaiting()]
     try:
-        trainer.precision.zero_grad()
-        with trainer.precision.autocast():
-            loss = trainer.task.step(trainer.model, (images, labels)).loss
-        trainer.precision.backward(loss)
-        trainer.precision.step()
+        figures = trainer.train_epoch()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert math.isfinite(loss.item())
+    assert math.isfinite(figures["loss"]) and 0 <= figures["data_share"] < figures["compute_share"]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "amp", "bf16"])
+@pytest.mark.parametrize("mode", ["default", "cudagraphs"])
+def test_a_compiled_step_follows_the_eager_one(precision, mode):
+    torch.compiler.reset()
+    expected, trainer = _trainer(precision, "cuda").fit(2), _trainer(precision, "cuda", compile=mode)
+    trainer.fit(1)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert trainer.fit(2)[-1]["train_loss"] == pytest.approx(expected[-1]["train_loss"], rel=0.02)
+
+
+def test_deterministic_runs_repeat(data, backend):
+    for folder in ("first", "second"):
+        assert (
+            command(*tiny_flags(data, folder, "-a", "resnet20", "--deterministic", "--loader", backend)) == 0
+        )
+        assert not (torch.backends.cudnn.benchmark or torch.backends.cuda.matmul.allow_tf32)
+    torch.testing.assert_close(saved("first")["state_dict"], saved("second")["state_dict"], rtol=0, atol=0)
+
+
+def test_a_trace_of_synthetic_steps_shows_kernels():
+    assert command("--synthetic", "-a", "resnet20", "--prof", "-c", "run") == 0
+    assert torch.backends.cudnn.benchmark and torch.backends.cuda.matmul.allow_tf32
+    assert '"cat": "kernel"' in Path("run/trace.json").read_text()
+
+
+def test_the_doctor_finds_nothing_wrong(capsys):
+    assert main(["doctor", "-a", "resnet20"]) == 0, capsys.readouterr().out
 
 
 def test_a_first_step_that_overflows_leaves_zero_momentum():
@@ -76,13 +114,13 @@ def test_a_first_step_that_overflows_leaves_zero_momentum():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("dali_cpu", [False, True])
-def test_gpu_pixels_match_cpu_pixels(dali, data, dtype, dali_cpu):
+def test_gpu_pixels_match_cpu_pixels(backend, data, dtype, dali_cpu):
     def batches(**options):
-        yield from train_loader(data / "train", 8, 32, region_decode=False, **options).epoch(1)
+        yield from train_loader(data / "train", 8, 32, region_decode=backend == "torch", **options).epoch(1)
         yield from val_loader(data / "val", 8, 32, 36, **options)
 
-    on_gpu = batches(device="cuda", dtype=dtype, dali_cpu=dali_cpu)
-    for (images, labels, ids), expected in zip(on_gpu, batches(), strict=True):
+    on_gpu = batches(device="cuda", dtype=dtype, dali_cpu=dali_cpu, backend=backend)
+    for (images, labels, ids), expected in zip(on_gpu, batches(backend=backend), strict=True):
         assert images.is_cuda and labels.is_cuda and images.dtype == dtype
         assert images.is_contiguous(memory_format=torch.channels_last)
         assert torch.equal(labels.cpu(), expected[1]) and torch.equal(ids, expected[2])
@@ -90,8 +128,11 @@ def test_gpu_pixels_match_cpu_pixels(dali, data, dtype, dali_cpu):
 
 
 @pytest.mark.parametrize("precision", [*PRECISIONS, "auto"])
-def test_a_run_learns_resumes_and_evaluates(dali, data, precision):
-    assert command(*tiny_flags(data, "run", "--device", "cuda", "--precision", precision)) == 0
+def test_a_run_learns_resumes_and_evaluates(backend, data, precision):
+    assert (
+        command(*tiny_flags(data, "run", "--device", "cuda", "--precision", precision, "--loader", backend))
+        == 0
+    )
     assert command("--resume", "run", "--epochs", 6) == 0
     assert command("--resume", "run", "--evaluate") == 0
     assert evaluation("run")["top1"] == metrics("run")[-1]["val_top1"] > 90

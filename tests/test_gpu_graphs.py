@@ -1,9 +1,13 @@
 """Every GPU graph, checked against DALI's operator schemas. Needs no GPU: graphs are defined, not built."""
 
+import re
+
 import pytest
 import torch
 from nvidia.dali import Pipeline, backend, fn
 
+from dali_imagenet.cli.main import main
+from dali_imagenet.launch.tuning import repeatable
 from dali_imagenet.pipelines import HybridTrainPipe, HybridValPipe, train_loader, val_loader
 
 OUTPUTS = [
@@ -85,3 +89,16 @@ def test_the_check_catches_a_misplaced_operator():
         misplaced = fn.io.file.read(fn.external_source(name="paths").gpu())
     with pytest.raises(AssertionError, match="cannot run on gpu"):
         checked_operators([misplaced])
+
+
+@pytest.mark.parametrize(("encoding", "decoders"), [("jpeg", {"decoders__Image": "mixed"}), ("raw", {})])
+def test_graphs_that_read_packs(data, encoding, decoders):
+    assert main(["data", "pack", str(data), "pack", "--encoding", encoding]) == 0
+    for pipe in (HybridTrainPipe(4, 2, 0, "pack/train", 224), HybridValPipe(4, 2, 0, "pack/val", 224, 256)):
+        assert placement(pipe)[0] == decoders
+
+
+def test_deterministic_graphs_use_one_decoder(data):
+    with repeatable(True):
+        specs = placement(HybridTrainPipe(4, 2, 0, data / "train", 224))[2]
+    assert re.search(r"hw_decoder_load: 0(\.0*)?\s", specs["decoders__Image"])

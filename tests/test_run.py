@@ -172,10 +172,10 @@ def test_weights_start_a_run_at_its_own_epoch(data):
     assert [(record["epoch"], record["lr"]) for record in metrics("third")] == [(31, pytest.approx(0.01))]
 
 
-def test_prof_takes_ten_steps_and_writes_nothing(data, capsys):
+def test_prof_takes_ten_steps_and_writes_only_its_trace(data, capsys):
     assert command(*tiny_flags(data, "run", "--prof", "-b", 2, "-p", 1)) == 0
     assert re.findall(r"train (\d+)/10", capsys.readouterr().out) == [str(step) for step in range(1, 11)]
-    assert not Path("run").exists()
+    assert list(Path("run").iterdir()) == [Path("run/trace.json")]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -3,25 +3,14 @@ from unittest import mock
 
 import pytest
 import torch
-from support import tiny, tiny_plain
+from support import tiny_plain, trainer_of
 from torch.nn.functional import cross_entropy
-from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models import GoogLeNetOutputs, InceptionOutputs
 
-from dali_imagenet import Hook, Trainer
+from dali_imagenet import Hook
 from dali_imagenet.precision.half import warn_once_of_slow_cpu
 from dali_imagenet.precision.modes import choose_precision
 from dali_imagenet.task import ImageClassification
-
-PRECISIONS = ["fp32", "fp16", "amp", "bf16"]
-
-
-def trainer_of(factory=tiny, sizes=(8, 8, 8), **options):
-    torch.manual_seed(0)
-    model = factory().to(memory_format=torch.channels_last)
-    batches = [(torch.randn(size, 3, 16, 16), torch.randint(3, (size,))) for size in sizes]
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.01, fused=True)
-    return Trainer(model, optimizer, batches, batches, **options)
 
 
 def test_it_learns_what_a_plain_loop_learns():
@@ -73,24 +62,6 @@ def test_auto_asks_the_hardware(device, capable, expected, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: capable)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0) if capable else (7, 5))
     assert choose_precision("auto", torch.device(device)).name == expected
-
-
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_steps_read_nothing_back_from_the_device(precision):
-    class CountReads(TorchDispatchMode):
-        reads = 0
-
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            self.reads += operation is torch.ops.aten._local_scalar_dense.default
-            return operation(*args, **kwargs or {})
-
-    def reads_in(steps):
-        trainer = trainer_of(sizes=[4] * steps, precision=precision)
-        with CountReads() as counter:
-            trainer.train_epoch()
-        return counter.reads
-
-    assert reads_in(12) == reads_in(2) > 0
 
 
 def test_hooks_see_each_event_in_order_and_the_start_only_once():

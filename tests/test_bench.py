@@ -1,0 +1,82 @@
+"""That the benchmarks measure the same work and report it rightly. No test here depends on a speed."""
+
+import copy
+import json
+
+import pytest
+import torch
+from support import tiny_plain
+
+from dali_imagenet.bench import plain_loops
+from dali_imagenet.bench.peers import Load, installed_peers
+from dali_imagenet.cli.main import main
+from dali_imagenet.pipelines import train_loader
+from dali_imagenet.pipelines.layouts import open_index
+
+
+def results_of(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["bench", *map(str, arguments), "--rounds", "1", "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("images", "files", "in_a_round"), [(100, 40, 80), (25, 20, 20), (1, 10, 10)])
+def test_a_round_is_whole_epochs(data, images, files, in_a_round, capsys):
+    results = results_of(capsys, "-d", data, "loader", "-b", 10, "--crop-size", 16, "--images", images)
+    assert (results["files"], results["images_per_round"]) == (files, in_a_round)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("encoding", [None, "raw"])
+def test_bench_loader_reports_ratios_to_the_stock_pipeline(data, capsys, encoding):
+    if encoding:
+        assert main(["data", "pack", str(data), "pack", "--encoding", encoding]) == 0
+    flags = ["loader", "-d", "pack" if encoding else str(data), "--crop-size", "32", "--images", "48"]
+    loaders = results_of(capsys, *flags)["loaders"]
+    ours = {f"{name}{source}" for name in ("dali", "torch") for source in ("", ", JPEG pack", ", raw pack")}
+    assert {*ours, "feeding alone", "feeding alone, JPEG pack", "torchvision Pillow", "torchvision v2"} < set(
+        loaders
+    )
+    for figures in loaders.values():
+        expected = figures["images_per_cpu_s"]["median"] / loaders["stock DALI"]["images_per_cpu_s"]["median"]
+        assert figures["ratio"]["median"] == pytest.approx(expected)
+    assert main(["bench", *flags, "--rounds", "1"]) == 0 and "over stock DALI" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", installed_peers())
+def test_peers_make_the_batches_that_we_make(data, name):
+    ours, _, _ = next(train_loader(data / "train", 48, 32).epoch(0))
+    theirs = next(installed_peers()[name](open_index(data / "train"), Load(48, 32, 2)))
+    assert (theirs.shape, theirs.dtype) == (ours.shape, ours.dtype)
+    torch.testing.assert_close(theirs.mean(dim=(0, 2, 3)), ours.mean(dim=(0, 2, 3)), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_the_plain_loops_learn_the_same(half):
+    torch.manual_seed(0)
+    start, images, labels = tiny_plain(), torch.randn(4, 3, 16, 16), torch.tensor([0, 1, 1, 1])
+    older, newer = copy.deepcopy(start), copy.deepcopy(start)
+    steps = [
+        plain_loops.older_script(older, images, labels, half),
+        plain_loops.channels_last(
+            newer, images, labels, torch.float16 if half else torch.float32, fused=True
+        ),
+    ]
+    for step in steps * 10:
+        step()
+    torch.testing.assert_close(older.float().state_dict(), newer.state_dict(), atol=2e-3, rtol=0)
+    assert (newer[-1].bias - start[-1].bias).abs().max() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("precision", "first_peer"), [("fp32", "eager NCHW fp32"), ("amp", "eager NCHW fp16")]
+)
+def test_bench_step_reports_ratios_to_each_peer(capsys, precision, first_peer):
+    flags = ["step", "-a", "tiny", "--crop-size", "16", "--precision", precision]
+    loops = results_of(capsys, *flags)["loops"]
+    assert list(loops) == [*loops["ours"]["ratios"], "ours"] and next(iter(loops)) == first_peer
+    for peer, ratio in loops["ours"]["ratios"].items():
+        ours, theirs = (loops[name]["images_per_s"]["median"] for name in ("ours", peer))
+        assert ratio["median"] == pytest.approx(ours / theirs)
+    assert main(["bench", *flags, "--rounds", "1"]) == 0 and "over bare loop" in capsys.readouterr().out
