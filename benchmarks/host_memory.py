@@ -1,4 +1,4 @@
-"""Resident memory over many epochs: the trainer on our loader, beside a bare loop on the stock pipeline.
+"""Resident memory over many epochs: the trainer on our loaders, beside a bare loop on the stock pipeline.
 
 python benchmarks/host_memory.py DATA/train [EPOCHS]
 """
@@ -6,6 +6,7 @@ python benchmarks/host_memory.py DATA/train [EPOCHS]
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import islice
 
 import psutil
@@ -20,8 +21,10 @@ from dali_imagenet.pipelines.layouts import open_index
 BATCH, CROP = 16, 32
 
 
-def ours(split: str, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], object]:
-    return Trainer(model, optimizer, train_loader(split, BATCH, CROP, threads=1)).train_epoch
+def ours(
+    backend: str, split: str, model: torch.nn.Module, optimizer: torch.optim.Optimizer
+) -> Callable[[], object]:
+    return Trainer(model, optimizer, train_loader(split, BATCH, CROP, threads=1, backend=backend)).train_epoch
 
 
 def stock(split: str, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], object]:
@@ -50,10 +53,13 @@ def resident_megabytes(
 
 
 def main(split: str, epochs: int) -> None:
-    for contender in (stock, ours):
+    contenders = {"stock": stock, "dali": partial(ours, "dali"), "torch": partial(ours, "torch")}
+    if open_index(split).extents is not None:
+        del contenders["stock"]  # it cannot read a pack
+    for name, contender in contenders.items():
         with ProcessPoolExecutor(1) as fresh_process:
             readings = fresh_process.submit(resident_megabytes, contender, split, epochs).result()
-        name, early, last = contender.__name__, readings[epochs // 4], readings[-1]
+        early, last = readings[epochs // 4], readings[-1]
         print(f"{name}: {early:.0f} MB a quarter in, {last:.0f} MB at the end ({last / early:.3f}x)")
 
 

@@ -40,7 +40,8 @@ def make_loaders(
         return _synthetic(config, dataset, world, batch)
 
     backend = choose_backend(config.loader)
-    decodes_on_gpu = device.type == "cuda" and not (config.dali_cpu or dataset.val.is_raw)
+    is_raw = dataset.val.is_raw and (dataset.train is None or dataset.train.is_raw)
+    decodes_on_gpu = device.type == "cuda" and not (config.dali_cpu or is_raw)
     mode = DecodingMode(backend, region=config.gpu_region_decode and backend == "dali")
     decodes_on_gpu = trusts_decoder(mode if decodes_on_gpu else None, device, world)
     threads = set_threads(claim_cores(world), config.workers, decodes_on_gpu)
