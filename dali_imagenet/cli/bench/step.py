@@ -6,6 +6,10 @@ from dali_imagenet.cli.bench.report import Results, rate, ratio, run_and_print, 
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.config.options import OPTIONS
 
+_Defaults = tuple[str, int, int, int, tuple[str, ...]]
+_GPU_DEFAULTS: _Defaults = ("resnet50", 256, 30, 9, ("default", "cudagraphs"))
+_CPU_DEFAULTS: _Defaults = ("resnet18", 8, 1, 31, ())
+
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser(
@@ -25,7 +29,7 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--device", choices=OPTIONS["device"].choices, default="auto")
     parser.add_count("--steps", default=None, help="steps in a round (default: 30, or 1)")
-    parser.add_count("--rounds", default=9, help="rounds for each loop")
+    parser.add_count("--rounds", default=None, help="rounds for each loop (default: 9, or 31)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     given = parser.parse(argv)
 
@@ -35,17 +39,15 @@ def main(argv: Sequence[str]) -> int:
     from dali_imagenet.parallel.world import World
 
     device = claim_device(given.device, World())
-    arch, batch_size, steps, modes = (
-        ("resnet50", 256, 30, ["default", "cudagraphs"]) if device.type == "cuda" else ("resnet18", 8, 1, [])
-    )
+    arch, batch_size, steps, rounds, modes = _GPU_DEFAULTS if device.type == "cuda" else _CPU_DEFAULTS
     if given.compile is not None:
-        modes = [mode for mode in given.compile or ["default"] if mode != "off"]
+        modes = tuple(mode for mode in given.compile or ["default"] if mode != "off")
     arch = given.arch or arch
     crop = given.crop_size or find_architecture(arch).preprocessing(pretrained=False).crop_size
     workload = Workload(
         arch, device, given.precision, given.batch_size or batch_size, crop, given.steps or steps
     )
-    return run_and_print(lambda: compare_steps(workload, modes, given.rounds), _text, given.json)
+    return run_and_print(lambda: compare_steps(workload, modes, given.rounds or rounds), _text, given.json)
 
 
 def _text(results: Results) -> str:
