@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -158,9 +159,9 @@ def test_stopped_packing_goes_on_to_the_same_bytes(tmp_path, stop, capsys, monke
     Image.effect_noise((600, 600), 50).save(tmp_path / "photo.jpg")
     for number in range(640):
         (tmp_path / f"set/train/a/{number}.jpg").symlink_to(tmp_path / "photo.jpg")
-    with subprocess.Popen(
-        [sys.executable, "-m", "dali_imagenet", "data", "pack", "set", "pack", "--size=32"]
-    ) as packing:
+    arguments = [sys.executable, "-m", "dali_imagenet", "data", "pack", "set", "pack", "--size=32"]
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(arguments, preexec_fn=heed_ctrl_c) as packing:
         while not Path("pack/train/00001.shard").exists():
             assert packing.poll() is None
             time.sleep(0.005)

@@ -37,7 +37,8 @@ def test_ranks_learn_the_weights_of_one_rank_on_the_global_batch(data, ranks, fl
     torch.testing.assert_close(saved("many")["state_dict"], saved("one")["state_dict"], rtol=0, atol=1e-6)
     for many, one in zip(metrics("many"), metrics("one"), strict=True):
         assert many.pop("world_size") == ranks
-        del many["images_per_s"]
+        assert many.pop("communication_share") > one["communication_share"] == 0
+        del many["images_per_s"], many["data_share"], many["compute_share"]
         assert many == pytest.approx({name: one[name] for name in many}, rel=1e-5)
 
 
