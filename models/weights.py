@@ -1,7 +1,10 @@
 """Putting saved weights into a model, whatever wrappers they were saved from."""
 
 import logging
+import re
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from dali_imagenet.models.architectures import Weights
@@ -13,18 +16,45 @@ log = logging.getLogger(__name__)
 
 _WRAPPERS_ANYWHERE = ("module", "_orig_mod")  # DataParallel and its kin; torch.compile
 _WRAPPERS_IN_FRONT = ("1.", "network.")  # network_to_half; FP16Model
+_HEAD_WEIGHT = re.compile(r"(^|\.)(fc|head|classifier)(\.\d+)?\.weight$")
 
 
 class OtherClassCountError(UserError):
     """The weights fit but for the width of the head."""
 
 
+class Head(NamedTuple):
+    """What to keep of a saved head whose classes are known."""
+
+    keys: list[str]  # the tensors that have a row for each class
+    rows: list[int]  # the saved row of each of the run's classes; empty for a new head
+
+
+def head_width(weights: Weights) -> int | None:
+    """The rows of a classifier's last layer. A safetensors file has its keys in no such order."""
+    shapes = {str(key): shape for key, value in weights.items() if (shape := _shape(value))}
+    named = [shape for key, shape in shapes.items() if len(shape) > 1 and _HEAD_WEIGHT.search(key)]
+    return (named or list(shapes.values()))[-1][0] if shapes else None
+
+
 def load_weights(
-    model: nn.Module, source: Checkpoint, arch: str, num_classes: int, *, may_replace_head: bool
+    model: nn.Module,
+    source: Checkpoint,
+    arch: str,
+    num_classes: int,
+    *,
+    may_replace_head: bool,
+    head: Head | None = None,
 ) -> None:
     """Load every tensor, or change nothing and say what does not fit."""
     wanted = model.state_dict()
     weights = _with_model_keys(source.weights, wanted)
+    if (
+        head
+        and head.keys
+        and all(key in weights and weights[key].shape[1:] == wanted[key].shape[1:] for key in head.keys)
+    ):
+        weights = _with_head(weights, wanted, head, source.origin)
     # BatchNorm had no step counter before torch 0.4.1.
     missing = [key for key in wanted if key not in weights and not key.endswith("num_batches_tracked")]
     extra = [key for key in weights if key not in wanted]
@@ -37,12 +67,7 @@ def load_weights(
             f"which does not fit this run's {num_classes}."
         )
     if saved_classes:
-        log.info(
-            "Replaced the %d-class head of %s with a new one for %d.",
-            saved_classes,
-            source.origin,
-            num_classes,
-        )
+        _say_replaced(saved_classes, source.origin, num_classes)
         weights = {key: tensor for key, tensor in weights.items() if key not in misshapen}
     elif missing or extra or misshapen:
         shapes = [f"{key} ({_shape(weights[key])}, not {_shape(wanted[key])})" for key in misshapen]
@@ -54,6 +79,27 @@ def load_weights(
         )
         raise UserError(f"{source.origin} does not fit the model {arch} ({faults}). {advice}")
     model.load_state_dict({**wanted, **weights})
+
+
+def _with_head(weights: Weights, wanted: Weights, head: Head, origin: str) -> Weights:
+    saved_classes, num_classes = len(weights[head.keys[-1]]), len(wanted[head.keys[-1]])
+    if head.rows:
+        log.info(
+            "Kept the rows of this run's %d classes from the %d-class head of %s.",
+            len(head.rows),
+            saved_classes,
+            origin,
+        )
+    else:
+        _say_replaced(saved_classes, origin, num_classes)
+    kept = {
+        key: torch.cat([weights[key][head.rows].float(), wanted[key][len(head.rows) :]]) for key in head.keys
+    }
+    return {**weights, **kept}
+
+
+def _say_replaced(saved_classes: int, origin: str, num_classes: int) -> None:
+    log.info("Replaced the %d-class head of %s with a new one for %d.", saved_classes, origin, num_classes)
 
 
 def _shape(value: object) -> tuple[int, ...] | None:

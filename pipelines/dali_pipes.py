@@ -11,9 +11,9 @@ from nvidia.dali import Pipeline
 from dali_imagenet.pipelines.dali_feed import Feed
 from dali_imagenet.pipelines.dali_graph import GraphOptions, define_graph
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.layouts import open_index, open_val_index
 from dali_imagenet.pipelines.plan import Plan, Samples, TrainPlan, ValPlan
 from dali_imagenet.pipelines.sharding import TrainShard, ValShard
+from dali_imagenet.pipelines.splits import open_index, open_val_index
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import PathLike
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD
@@ -35,7 +35,7 @@ class PlannedPipe(Pipeline):
         depth = 3 if options.on_gpu else 2
         super().__init__(shard.batch_size, num_threads, device_id, seed=0, prefetch_queue_depth=depth)
         self.plan, self.shard, self.options = plan, shard, options
-        self.feed = Feed(plan.index, _endless_batches(plan, shard))
+        self.feed = Feed(plan.index, _endless_batches(plan, shard), num_threads)
 
     def define_graph(self) -> tuple[Any, Any]:
         return define_graph(self.feed, self.options)

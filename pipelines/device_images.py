@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from torchvision.io import ImageReadMode, decode_jpeg
 
-from dali_imagenet.pipelines.jpeg import read_header
+from dali_imagenet.pipelines.image_formats import whole_jpeg_size
 from dali_imagenet.pipelines.output import Output
 from dali_imagenet.pipelines.plan import Samples
 from dali_imagenet.pipelines.reader import ImageReader
@@ -46,9 +46,7 @@ class DeviceImages:
 
     def _read_one(self, image_id: int) -> Tensor:
         content = self._reader.read(image_id)
-        header = read_header(content)
-        is_whole = content[-2:] == b"\xff\xd9"
-        if header and is_whole and list(header.size) == self._reader.index.sizes[image_id].tolist():
+        if whole_jpeg_size(content, content) == tuple(self._reader.index.sizes[image_id].tolist()):
             return torch.frombuffer(bytearray(content), dtype=torch.uint8)
         return self._through_pillow(image_id)
 

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_imagenet.pipelines.image_formats import Pixels
 from dali_imagenet.pipelines.jpeg import decode_top
 from dali_imagenet.pipelines.output import Output
 from dali_imagenet.pipelines.plan import Samples
-from dali_imagenet.pipelines.reader import ImageReader, Pixels
+from dali_imagenet.pipelines.reader import ImageReader
 from dali_imagenet.pipelines.resample import resample
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
 

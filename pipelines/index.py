@@ -1,15 +1,24 @@
 """The dataset index: where each image's bytes are, its size and its label, in compact arrays."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dali_imagenet.utils.errors import UserError, first_few
+
+
+class BadFile(NamedTuple):
+    path: str  # relative to the index's root
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.reason})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,11 +27,12 @@ class Extents:
 
     files: tuple[str, ...]  # relative to the index's root
     spans: NDArray[np.int64]  # N x (file, start, end)
-    checksums: NDArray[np.uint64]
-    is_raw: bool  # RGB pixels, row by row, and not an image file's bytes
+    checksums: NDArray[np.uint64] | None = None  # a pack has them, and a tar file has none
+    is_raw: bool = False  # RGB pixels, row by row, and not an image file's bytes
 
     def subset(self, ids: NDArray[np.int64]) -> Self:
-        return replace(self, spans=self.spans[ids], checksums=self.checksums[ids])
+        checksums = None if self.checksums is None else self.checksums[ids]
+        return replace(self, spans=self.spans[ids], checksums=checksums)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,23 +44,43 @@ class DatasetIndex:
     # Paths relative to `root`, end to end: a million Python strings would cost each rank three times more.
     path_bytes: bytes
     path_spans: NDArray[np.int64]  # N x (start, end) in `path_bytes`
-    sizes: NDArray[np.int32]  # N x (width, height)
+    sizes: NDArray[np.int32]  # N x (width, height); zero until the image has been probed
     labels: NDArray[np.int32]
+    needs_pillow: NDArray[np.bool_]  # for files of their own; a shard's images are told by their content
     extents: Extents | None = None
+    is_numbered: bool = False  # the labels came as bare numbers, so the classes are "0", "1" and so on
+    numbers: Mapping[int, str] = field(default_factory=dict)  # or a label file's numbers stood for these
+    bad_files: tuple[BadFile, ...] = ()  # left out
+    notes: tuple[str, ...] = ()  # what the user must be told of how the split was read
+    fingerprint: str = ""  # changes when the files do
 
     @classmethod
     def of(
-        cls, root: Path, classes: Sequence[str], paths: Sequence[str], sizes: NDArray, labels: Sequence[int]
+        cls,
+        root: Path,
+        classes: Sequence[str],
+        paths: Sequence[str],
+        sizes: NDArray | None,
+        labels: Sequence[int],
     ) -> Self:
         encoded = [os.fsencode(path) for path in paths]
         edges = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-        spans = np.stack([edges[:-1], edges[1:]], axis=1)
         return cls(
-            root, tuple(classes), b"".join(encoded), spans, sizes.astype(np.int32), np.array(labels, np.int32)
+            root,
+            tuple(classes),
+            b"".join(encoded),
+            np.stack([edges[:-1], edges[1:]], axis=1),
+            np.zeros((len(paths), 2), np.int32) if sizes is None else sizes.astype(np.int32),
+            np.array(labels, np.int32),
+            np.zeros(len(paths), bool),
         )
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def is_pack(self) -> bool:
+        return self.extents is not None and self.extents.checksums is not None
 
     @property
     def is_raw(self) -> bool:
@@ -65,25 +95,41 @@ class DatasetIndex:
         return os.fsdecode(self.path_bytes[start:end])
 
     def used_classes(self) -> list[str]:
-        return [self.classes[label] for label in np.unique(self.labels)]
+        return [self.classes[label] for label in np.flatnonzero(np.bincount(self.labels))]
 
     def with_classes(self, classes: Sequence[str], origin: str = "the given classes") -> Self:
-        """Relabel by name, so that a class that is absent here shifts no label."""
-        label_of = {name: label for label, name in enumerate(classes)}
-        unknown = [name for name in self.used_classes() if name not in label_of]
-        if unknown:
+        """Relabel by name, so that an absent class shifts no label. Bare numbers count among `classes`."""
+        if tuple(classes) == self.classes:
+            return self
+        named = self.with_names(numbering(classes)) if self.is_numbered else self
+        # macOS stores an accented letter as two characters, and most else as one.
+        label_of = {unicodedata.normalize("NFC", name): label for label, name in enumerate(classes)}
+        label_of |= {name: label for label, name in enumerate(classes)}
+        labels = {
+            name: label_of.get(name, label_of.get(unicodedata.normalize("NFC", name), -1))
+            for name in named.classes
+        }
+        if unknown := [name for name in named.used_classes() if labels[name] < 0]:
+            hint = " Numbered labels count from 0." if self.is_numbered else ""
             raise UserError(
                 f"{self.root} has classes that are not among {origin}: {first_few(unknown)}. "
-                f"The known classes are {first_few(classes)}."
+                f"The {len(classes)} known classes are {first_few(classes)}.{hint}"
             )
-        translation = np.array([label_of.get(name, -1) for name in self.classes], np.int32)
-        return replace(self, classes=tuple(classes), labels=translation[self.labels])
+        translation = np.array([labels[name] for name in named.classes], np.int32)
+        return replace(named, classes=tuple(classes), labels=translation[self.labels])
+
+    def with_names(self, numbers: Mapping[int, str]) -> Self:
+        """Say what numbered labels stand for."""
+        names = (numbers.get(number, f"number {number}") for number in range(len(self.classes)))
+        return replace(self, classes=tuple(names), is_numbered=False)
 
     def first_classes(self, count: int) -> Self:
         kept = self.labels < count
         if not kept.any():
             raise UserError(f"{self.root} has no image of the first {count} classes.")
-        return replace(self.subset(np.flatnonzero(kept)), classes=self.classes[:count])
+        return replace(
+            self if kept.all() else self.subset(np.flatnonzero(kept)), classes=self.classes[:count]
+        )
 
     def subset(self, ids: NDArray[np.int64]) -> Self:
         return replace(
@@ -91,9 +137,16 @@ class DatasetIndex:
             path_spans=self.path_spans[ids],
             sizes=self.sizes[ids],
             labels=self.labels[ids],
+            needs_pillow=self.needs_pillow[ids],
             extents=self.extents and self.extents.subset(ids),
         )
 
     def spread_sample(self, count: int) -> Self:
         """`count` images at even distances; past the index's length, some are repeated."""
         return self.subset(np.arange(count) * len(self) // count)
+
+
+def numbering(classes: Sequence[str]) -> dict[int, str]:
+    """What a bare number means among these classes: the one of that name, or else the one in that place."""
+    by_name = {int(name): name for name in classes if name.isdecimal()}
+    return by_name if len(by_name) == len(classes) else dict(enumerate(classes))

@@ -9,13 +9,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.layouts import open_index, open_val_index
+from dali_imagenet.pipelines.bad_files import BadFileLimit, Casualties
+from dali_imagenet.pipelines.index import BadFile, DatasetIndex
 from dali_imagenet.pipelines.output import Output
 from dali_imagenet.pipelines.plan import Plan, TrainPlan, ValPlan
 from dali_imagenet.pipelines.sharding import Positions, TrainShard, ValShard
+from dali_imagenet.pipelines.splits import Indexing, open_index, open_val_index
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import PathLike
+from dali_imagenet.utils.files import PathLike, cache_folder
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD
 
 Batch = tuple[Tensor, Tensor, Tensor]
@@ -29,10 +30,21 @@ class Executor(Protocol):
 class Loader:
     """One rank's batches. It has no state: `epoch` and `start` say where to begin."""
 
-    def __init__(self, index: DatasetIndex, shard: TrainShard | ValShard, executor: Executor) -> None:
+    def __init__(
+        self,
+        index: DatasetIndex,
+        shard: TrainShard | ValShard,
+        executor: Executor,
+        casualties: Casualties | None = None,
+    ) -> None:
         self.index = index
         self.shard = shard
-        self._executor = executor
+        self._executor, self._casualties = executor, casualties
+
+    @property
+    def bad_files(self) -> list[BadFile]:
+        """(path, reason) of those left out at indexing, then of those that have failed in this loader."""
+        return [*self.index.bad_files, *(self._casualties.files() if self._casualties else ())]
 
     @property
     def classes(self) -> list[str]:
@@ -89,16 +101,19 @@ def train_loader(
     std: Sequence[float] = IMAGENET_STD,
     dali_cpu: bool = False,
     region_decode: bool | None = None,
+    max_bad_files: BadFileLimit = None,
+    index_cache: PathLike | None = None,
 ) -> TrainLoader:
     """Shuffled, randomly cropped batches. An optimizer step takes `accumulate` of them on each rank."""
     backend = choose_backend(backend)
-    index = open_index(data_dir, classes)
+    index = open_index(data_dir, classes, Indexing(cache_folder(index_cache), max_bad_files))
     shard = TrainShard(len(index), batch_size, rank, world_size, accumulate)
     shard.warn_if_short()
     plan = TrainPlan(index, seed, crop_area, crop_aspect)
     output = Output(crop, interpolation, mean, std, _is_half(dtype))
-    executor = _executor(backend, plan, shard, output, device, threads, dali_cpu, region_decode)
-    return TrainLoader(index, shard, executor)
+    casualties = Casualties(plan, max_bad_files)
+    executor = _executor(backend, plan, casualties, shard, output, device, threads, dali_cpu, region_decode)
+    return TrainLoader(index, shard, executor, casualties)
 
 
 def val_loader(
@@ -118,14 +133,18 @@ def val_loader(
     mean: Sequence[float] = IMAGENET_MEAN,
     std: Sequence[float] = IMAGENET_STD,
     dali_cpu: bool = False,
+    max_bad_files: BadFileLimit = None,
+    index_cache: PathLike | None = None,
 ) -> Loader:
     """Centre crops; over all ranks, each image once. Labels follow `classes`, else a train/ folder beside."""
     backend = choose_backend(backend)
-    index = open_val_index(data_dir, classes)
+    index = open_val_index(data_dir, classes, Indexing(cache_folder(index_cache), max_bad_files))
     shard = ValShard(len(index), batch_size, rank, world_size)
     output = Output(crop, interpolation, mean, std, _is_half(dtype))
-    executor = _executor(backend, ValPlan(index, crop, size), shard, output, device, threads, dali_cpu, False)
-    return Loader(index, shard, executor)
+    plan = ValPlan(index, crop, size)
+    casualties = Casualties(plan, max_bad_files)
+    executor = _executor(backend, plan, casualties, shard, output, device, threads, dali_cpu, False)
+    return Loader(index, shard, executor, casualties)
 
 
 def has_dali() -> bool:
@@ -145,6 +164,7 @@ def choose_backend(backend: str) -> str:
 def _executor(
     backend: str,
     plan: Plan,
+    casualties: Casualties,
     shard: TrainShard | ValShard,
     output: Output,
     device: str | torch.device,
@@ -158,7 +178,9 @@ def _executor(
     if backend == "torch":
         from dali_imagenet.pipelines.torch_loader import TorchExecutor
 
-        return TorchExecutor(plan, output, device, threads, decode_on_cpu, region_decode is not False)
+        return TorchExecutor(
+            plan, casualties, output, device, threads, decode_on_cpu, region_decode is not False
+        )
 
     from dali_imagenet.pipelines.dali_loader import DaliExecutor
     from dali_imagenet.pipelines.dali_pipes import PlannedPipe, graph_options
@@ -171,7 +193,7 @@ def _executor(
         labels_on_device=True,
         **asdict(output),
     )
-    return DaliExecutor(partial(PlannedPipe, threads, device.index, plan, shard, options))
+    return DaliExecutor(partial(PlannedPipe, threads, device.index, plan, shard, options), casualties)
 
 
 def _is_half(dtype: torch.dtype) -> bool:

@@ -26,6 +26,7 @@ class _Draw(IntEnum):
     ASPECT = 2
     CORNER = 3
     FLIP = 4
+    STAND_IN = 5
 
 
 class Samples(NamedTuple):
@@ -40,6 +41,10 @@ class Plan(Protocol):
     index: DatasetIndex
 
     def samples(self, epoch: int, positions: Positions) -> Samples: ...
+
+    def without(self, epoch: int, samples: Samples, lost: NDArray[np.int64]) -> Samples:
+        """The batch, but with none of the `lost` images."""
+        ...
 
 
 def plan_batches(plan: Plan, epoch: int, batches: Iterator[Positions]) -> Iterator[Samples]:
@@ -72,7 +77,21 @@ class TrainPlan:
         if epoch != self._shuffled_epoch:
             self._order = permutation(len(self.index), self.seed, epoch, _Draw.ORDER)
             self._shuffled_epoch = epoch
-        ids = self._order[positions]
+        return self._cropped(epoch, positions, self._order[positions])
+
+    def without(self, epoch: int, samples: Samples, lost: NDArray[np.int64]) -> Samples:
+        """Other images stand in, with their own labels, so that every rank's batch keeps its size."""
+        if not len(lost) or not (is_lost := np.isin(samples.ids, lost)).any():
+            return samples
+        sound = np.delete(np.arange(len(self.index)), lost)
+        keys = samples.ids[is_lost]
+        picks = sound[(self._draw(epoch, _Draw.STAND_IN, keys, 1)[:, 0] * len(sound)).astype(np.int64)]
+        mended = Samples._make(column.copy() for column in samples)
+        for column, stand_ins in zip(mended, self._cropped(epoch, keys, picks), strict=True):
+            column[is_lost] = stand_ins
+        return mended
+
+    def _cropped(self, epoch: int, positions: Positions, ids: NDArray[np.int64]) -> Samples:
         image = self.index.sizes[ids].astype(np.float64)
         crop = self._crop_sizes(epoch, positions, image)
         fitted = ~np.isnan(crop[:, :1])
@@ -120,3 +139,7 @@ class ValPlan:
         offset = np.rint((resized - self.crop) / 2)
         scale = image / resized
         return Samples(positions, np.hstack([offset * scale, self.crop * scale]), np.zeros(len(image), bool))
+
+    def without(self, epoch: int, samples: Samples, lost: NDArray[np.int64]) -> Samples:
+        is_kept = ~np.isin(samples.ids, lost)
+        return Samples._make(column[is_kept] for column in samples)

@@ -3,10 +3,12 @@
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from dali_imagenet.pipelines.bad_files import Casualties
 from dali_imagenet.pipelines.device_images import TORCH_FILTERS, DeviceImages
 from dali_imagenet.pipelines.output import Output
 from dali_imagenet.pipelines.plan import Plan, Samples, TrainPlan, plan_batches
@@ -23,6 +25,7 @@ class TorchExecutor:
     def __init__(
         self,
         plan: Plan,
+        casualties: Casualties,
         output: Output,
         device: torch.device,
         threads: int,
@@ -30,6 +33,7 @@ class TorchExecutor:
         region_decode: bool,
     ) -> None:
         self._plan, self._output, self._device = plan, output, device
+        self._casualties = casualties
         self._dtype = torch.float16 if output.half else torch.float32
         self._batch_makers = ThreadPoolExecutor(_BATCHES_AHEAD, "batch")
         reader = ImageReader(plan.index)
@@ -45,7 +49,8 @@ class TorchExecutor:
 
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         planned = plan_batches(self._plan, epoch, batches)
-        for images, labels, ids in map_ahead(self._batch_makers, self._make, planned, _BATCHES_AHEAD):
+        make = partial(self._casualties.making, self._make, epoch)
+        for images, labels, ids in filter(None, map_ahead(self._batch_makers, make, planned, _BATCHES_AHEAD)):
             if images.is_cuda:  # or their memory would be used again while the step still reads it
                 images.record_stream(torch.cuda.current_stream(self._device))
                 labels.record_stream(torch.cuda.current_stream(self._device))

@@ -1,12 +1,15 @@
 import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
-from support import write_split
+from support import command, on_ranks, snapshot, tiny_flags, write_split
 
-from dali_imagenet.pipelines import image_sizes
+from dali_imagenet.parallel.world import World
+from dali_imagenet.pipelines import probing
 from dali_imagenet.pipelines.class_map import read_class_map
-from dali_imagenet.pipelines.layouts import open_index
+from dali_imagenet.pipelines.layouts import tree
+from dali_imagenet.pipelines.splits import Indexing, open_index
 from dali_imagenet.utils import UserError
 
 
@@ -39,7 +42,7 @@ def test_headers_are_read_once_and_again_after_any_change(tmp_path, monkeypatch)
     before = open_index(split)
     split = split.rename(tmp_path / "moved")
     with monkeypatch.context() as patch:
-        patch.delattr(image_sizes, "_read_headers")
+        patch.delattr(probing, "probe")
         assert open_index(split).sizes.tolist() == before.sizes.tolist()
     Image.new("RGB", (7, 9)).save(split / "red/1.jpg")
     assert open_index(split).sizes[1].tolist() == [7, 9]
@@ -50,7 +53,7 @@ def test_headers_are_read_once_and_again_after_any_change(tmp_path, monkeypatch)
 def test_a_damaged_or_unwritable_cache_costs_only_time(data, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     expected = open_index(data / "val").sizes.tolist()
-    (cached,) = (tmp_path / "cache").rglob("*.npy")
+    (cached,) = (tmp_path / "cache").rglob("*.zip")
     cached.write_bytes(cached.read_bytes()[:140])
     assert open_index(data / "val").sizes.tolist() == expected
     shutil.rmtree(tmp_path / "cache")
@@ -59,20 +62,66 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(data, tmp_path, monkeypat
     assert "XDG_CACHE_HOME" in caplog.text
 
 
-def test_unreadable_images_are_all_named(tmp_path):
-    write_split(tmp_path, {"red": 2})
-    (tmp_path / "red/empty.jpg").write_bytes(b"")
-    (tmp_path / "red/page.jpg").write_text("<html>404</html>")
-    Image.new("P", (9, 9)).save(tmp_path / "red/moving.gif")
-    with pytest.raises(UserError, match=r"red/empty.jpg .*red/moving.gif .*GIF.*red/page.jpg"):
-        open_index(tmp_path)
+def test_a_large_split_notices_added_and_removed_files_without_asking_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(tree, "_MOST_FILES_ASKED", 1)
+    split = write_split(tmp_path / "split", {"red": 4})
+    assert len(open_index(split)) == 4
+    shutil.copy(split / "red/0.jpg", split / "red/9.jpg")
+    assert len(open_index(split)) == 5
+    (split / "red/2.jpg").rename(split / "red/8.jpg")
+    assert paths(open_index(split)) == [f"red/{number}.jpg" for number in (0, 1, 3, 8, 9)]
+
+
+def test_no_damage_to_the_cache_changes_the_index(tmp_path):
+    split, indexing = write_split(tmp_path / "split", {"red": 2, "blue": 1}), Indexing(tmp_path / "cache")
+
+    def facts():
+        index = open_index(split, None, indexing)
+        return index.classes, paths(index), index.sizes.tolist(), index.labels.tolist()
+
+    expected = facts()
+    (cached,) = (tmp_path / "cache").iterdir()
+    sound = cached.read_bytes()
+    for place in range(0, len(sound), 3):
+        cached.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
+        assert facts() == expected
+
+
+def test_the_dataset_is_never_written_to(data):
+    before = snapshot(data)
+    assert command(*tiny_flags(data, "run", "--test", "--index-cache", "kept")) == 0
+    assert snapshot(data) == before and len(list(Path("kept").glob("index-*"))) == 2
+
+
+def _probes_made(split, cache):
+    made, probe = [], probing.probe
+    probing.probe = lambda reader, image_id: made.append(image_id) or probe(reader, image_id)
+    return open_index(split, None, Indexing(cache, team=World.current())).sizes.tolist(), made
+
+
+@pytest.mark.slow
+def test_the_ranks_share_the_first_scan(data, tmp_path):
+    results = on_ranks(3, _probes_made, data / "train", tmp_path / "cache")
+    assert [sorted(made) for _, made in results] == [list(range(16 * r, 16 * r + 16)) for r in range(3)]
+    assert [sizes for sizes, _ in results] == [open_index(data / "train").sizes.tolist()] * 3
+    assert [made for _, made in on_ranks(2, _probes_made, data / "train", tmp_path / "cache")] == [[], []]
+
+
+def test_files_that_are_passed_over_are_mentioned_every_time(tmp_path, caplog):
+    split = write_split(tmp_path / "split", {"red": 1})
+    for name in ("loose.jpg", "red/phone.heic", "red/Thumbs.db"):
+        shutil.copy(split / "red/0.jpg", split / name)
+    open_index(split), open_index(split)
+    assert (
+        caplog.text.count("loose.jpg") == caplog.text.count("phone.heic") == 2 and "Thumbs" not in caplog.text
+    )
 
 
 def test_a_flat_or_empty_split_is_explained(tmp_path):
     with pytest.raises(UserError, match="no images"):
         open_index(tmp_path)
     Image.new("RGB", (9, 9)).save(tmp_path / "x.jpg")
-    with pytest.raises(UserError, match="no class folders"):
+    with pytest.raises(UserError, match=r"no class folders.*data prepare"):
         open_index(tmp_path)
 
 

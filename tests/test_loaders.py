@@ -122,20 +122,6 @@ def test_validation_labels_follow_the_training_classes(tmp_path):
     assert joined(val_loader(tmp_path / "val", 4, 16, 18, classes=["red", "blue"]))[1].tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("damage", ["emptied", "garbled", "deleted", "shrunk"])
-def test_a_file_that_fails_in_mid_run_is_named(tmp_path, damage):
-    write_split(tmp_path / "train", {"red": 8})
-    loader = train_loader(tmp_path / "train", 2, 16)
-    victim = tmp_path / "train/red/5.jpg"
-    victim.unlink()
-    if damage == "shrunk":
-        Image.new("RGB", (2, 2)).save(victim)
-    elif damage != "deleted":
-        victim.write_bytes(b"" if damage == "emptied" else b"\xff\xd8 nonsense")
-    with pytest.raises(UserError, match=r"red/5\.jpg"):
-        list(loader.epoch(0))
-
-
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

@@ -10,11 +10,11 @@ from support import SCRIPT, grey_levels_apart, joined, metrics, python, write_sp
 
 from dali_imagenet.pipelines import host_images, jpeg, train_loader, val_loader
 from dali_imagenet.pipelines.device_images import DeviceImages
-from dali_imagenet.pipelines.layouts import open_index
 from dali_imagenet.pipelines.output import Output
 from dali_imagenet.pipelines.plan import TrainPlan, ValPlan
 from dali_imagenet.pipelines.reader import ImageReader
 from dali_imagenet.pipelines.resample import resample
+from dali_imagenet.pipelines.splits import open_index
 from dali_imagenet.utils import UserError
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
 

@@ -1,16 +1,50 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
 import codecs
+import errno
 import os
+import shutil
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
+
+from tqdm import tqdm
 
 from dali_imagenet.utils.errors import UserError
 
 PathLike = str | os.PathLike[str]
+Result = TypeVar("Result")
+
 _PARTIAL_SUFFIX = ".partial"
+_SPACE_MARGIN = 1.05
+_RETRY_SECONDS = (0.05, 0.2, 1.0, 4.0, 15.0)
+_PASSING_ERRORS = {
+    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.EMFILE, errno.ENFILE),
+    *(errno.ENOTCONN, errno.ECONNRESET, errno.ECONNABORTED, errno.ECONNREFUSED, errno.ESHUTDOWN),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+}
+
+
+def retrying(attempt: Callable[[], Result]) -> Result:
+    """Try again, for 20 seconds in all, after the errors that a network file system gets over."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return attempt()
+        except OSError as error:
+            if error.errno not in _PASSING_ERRORS:
+                raise
+            time.sleep(seconds)
+    return attempt()
+
+
+def check_free_space(folder: Path, needed: int, what: str, advice: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed * _SPACE_MARGIN > free:
+        wanted, left = (tqdm.format_sizeof(count, "B") for count in (needed * _SPACE_MARGIN, free))
+        raise UserError(f"{what} needs about {wanted}, but the disk of {folder} has {left} free. {advice}")
 
 
 @contextmanager
@@ -45,7 +79,9 @@ def write_whole(path: Path, content: bytes | memoryview | str) -> None:
         scratch.write_bytes(content)
 
 
-def cache_folder() -> Path:
+def cache_folder(given: PathLike | None = None) -> Path:
+    if given is not None:
+        return Path(given).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "dali-imagenet"
 
 
@@ -55,15 +91,16 @@ def remove_partial_files(folder: Path) -> None:
         leftover.unlink(missing_ok=True)
 
 
-def read_text(path: Path, what: str) -> str:
-    """Read UTF-8, or UTF-16 with a byte-order mark. Lines end in LF whatever the file has."""
+def read_text(path: Path, what: str, fallback: str | None = None) -> str:
+    """Read UTF-8, UTF-16 with a byte-order mark, or else `fallback`. Lines always end in LF."""
     with explaining_os_errors(f"read the {what} {path}"):
-        raw = path.read_bytes()
+        raw = retrying(path.read_bytes)
     is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text: str | None
     try:
         text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError:
-        text = None
+        text = raw.decode(fallback, "surrogateescape") if fallback and not is_utf16 else None
     if text is None or "\0" in text:
         raise UserError(f"The {what} {path} is not UTF-8 text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -9,6 +9,7 @@ from nvidia.dali import fn
 
 from dali_imagenet.bench.peers import Load
 from dali_imagenet.bench.timing import Contender
+from dali_imagenet.pipelines.bad_files import Casualties
 from dali_imagenet.pipelines.dali_loader import DaliExecutor
 from dali_imagenet.pipelines.dali_pipes import PlannedPipe, graph_options
 from dali_imagenet.pipelines.index import DatasetIndex
@@ -27,5 +28,8 @@ def feeding_alone(index: DatasetIndex, load: Load) -> Contender:
     warnings.filterwarnings("ignore", "The external source node .* are not used")
     shard, epochs = TrainShard(len(index), load.batch_size), count()
     options = graph_options(None, load.crop, dali_cpu=True, region_decode=None)
-    executor = DaliExecutor(partial(_FeedingPipe, load.threads, None, TrainPlan(index), shard, options))
+    plan = TrainPlan(index)
+    executor = DaliExecutor(
+        partial(_FeedingPipe, load.threads, None, plan, shard, options), Casualties(plan, 0)
+    )
     return lambda: sum(len(ids) for _, _, ids in executor.run(next(epochs), shard.batches()))

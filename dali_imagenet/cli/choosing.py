@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from importlib import import_module
+from keyword import iskeyword
 
 from dali_imagenet.utils.errors import UserError, did_you_mean
 
@@ -16,4 +17,4 @@ def run_command(program: str, package: str, purposes: Mapping[str, str], argv: S
     if command not in purposes:
         hint = did_you_mean(command, purposes) or f" The commands are {', '.join(purposes)}."
         raise UserError(f"Unknown command {command!r}.{hint}")
-    return import_module(f"{package}.{command}").main(arguments)
+    return import_module(f"{package}.{command}{'_' * iskeyword(command)}").main(arguments)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from dali_imagenet.cli.messages import FAILURE
-from dali_imagenet.config.data_folder import find_split
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.launch.environment import is_launched
 from dali_imagenet.utils.errors import UserError
@@ -23,12 +22,15 @@ def main(argv: Sequence[str]) -> int:
     if is_launched():
         raise UserError("The doctor starts its own ranks. Run it without a launcher.")
 
+    from dali_imagenet.cli.data.opening import find_splits
     from dali_imagenet.doctor.examination import Examination
     from dali_imagenet.models.registry import find_architecture
-    from dali_imagenet.pipelines.layouts import open_index
+    from dali_imagenet.pipelines.splits import open_index
 
     own_crop = find_architecture(given.arch).preprocessing(pretrained=False).crop_size
-    split = open_index(find_split(given.data)).root if given.data else None  # indexed here, with progress
+    split = next(iter(find_splits(given.data).values())) if given.data else None
+    if split:
+        open_index(split)  # here, where its progress and its mistakes can be seen
     examination = Examination(split, given.arch, given.crop_size or own_crop, given.batch_size, given.device)
     examination.run()
     return FAILURE if examination.failures else 0

@@ -12,7 +12,7 @@ _COMMANDS = {
     "train": "train or evaluate a classifier",
     "demo": "draw a small dataset and train on it, with no download",
     "doctor": "check this machine before a long run, and suggest flags",
-    "data": "pack a dataset",
+    "data": "check, prepare, import or pack a dataset",
     "bench": "measure speed beside a peer",
 }
 

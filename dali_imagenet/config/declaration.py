@@ -31,6 +31,7 @@ class Option:
     metavar: str | tuple[str, ...] | None = None
     choices: tuple[str, ...] = ()
     bare: str | None = None  # the choice that the flag alone, or `true`, stands for; `false` is the default
+    takes_numbers: bool = False  # though it is text
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
@@ -72,6 +73,8 @@ class Option:
             return self.bare if _TRUTH[str(value).lower()] else self.default
         if kind is not str:
             return self._number(kind, value)
+        if self.takes_numbers and isinstance(value, int | float):
+            return str(value)
         if not isinstance(value, str | os.PathLike):
             raise self._error("text", value)
         text = os.fspath(value)

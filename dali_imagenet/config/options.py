@@ -5,6 +5,7 @@ from typing import Any
 
 from dali_imagenet.config.declaration import Option, Scope, option
 from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.limits import read_limit
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLATIONS
 
 DATA, MODEL, IMAGES, TRAINING = "data", "model", "preprocessing", "training"
@@ -26,13 +27,28 @@ class Config:
         scope=MACHINE,
         metavar="DIR",
     )
-    val: str = option("val", DATA, "the validation folder's name", "-v", metavar="NAME")
+    val: str = option(
+        "val", DATA, "the validation set's name; val also finds valid and validation", "-v", metavar="NAME"
+    )
     class_map: str | None = option(None, DATA, "class names, one a line, in label order", metavar="FILE")
     train_class_num: int | None = option(
         None,
         DATA,
         "the head's width; below the data's class count, only the first N classes are used",
         at_least=1,
+    )
+    max_bad_files: str | None = option(
+        None,
+        DATA,
+        "stop if a split has more: a count, or a share such as 2%% (default: 1%%, and at least 10)",
+        metavar="N",
+        takes_numbers=True,
+    )
+    index_cache: str | None = option(
+        None, DATA, "where indexes are kept (default: ~/.cache/dali-imagenet)", scope=MACHINE, metavar="DIR"
+    )
+    stage_to: str | None = option(
+        None, DATA, "copy the data here first, once for each node", scope=MACHINE, metavar="DIR"
     )
 
     arch: str = option(
@@ -193,6 +209,8 @@ class Config:
             least, most = getattr(self, name)
             if least > most:
                 raise UserError(f"{OPTIONS[name].flag} takes the smaller number first, not {least} {most}.")
+        if self.max_bad_files is not None:
+            read_limit(self.max_bad_files, 0, "--max-bad-files")
         if self.pretrained and self.weights:
             raise UserError("--pretrained and --weights both say where to start. Give one of them.")
         if self.predictions and not self.evaluate:

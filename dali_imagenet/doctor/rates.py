@@ -14,8 +14,8 @@ from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.process_group import joined
 from dali_imagenet.launch.tuning import tune_for_speed
-from dali_imagenet.pipelines.layouts import open_index
 from dali_imagenet.pipelines.loaders import train_loader
+from dali_imagenet.pipelines.splits import open_index
 
 ALL_REDUCE_MEGABYTES = 100  # ResNet-50's gradients in fp32
 _SECONDS = 2.0

@@ -32,7 +32,7 @@ def _for_data(job: Job) -> str:
         remedies.append("--loader torch")
     if job.device.type == "cuda" and config.dali_cpu:
         remedies.append("leaving out --dali-cpu")
-    if job.dataset.train and job.dataset.train.extents is None:
+    if job.dataset.train and not job.dataset.train.is_pack:
         remedies.append(f"a pack (dali-imagenet data pack SRC DST --size {config.val_size})")
     return ", or ".join(
         [*remedies, "more threads (-j)" if remedies else "more threads (-j), or a local disk"]

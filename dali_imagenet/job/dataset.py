@@ -1,20 +1,23 @@
-"""Finding the data, and deciding what each label means."""
+"""Finding and opening the run's data."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from dali_imagenet.config.data_folder import data_folder
 from dali_imagenet.config.options import Config
-from dali_imagenet.models.architectures import imagenet_wordnet_ids
+from dali_imagenet.job.classes import choose_classes, mapped_classes
 from dali_imagenet.parallel.world import World
-from dali_imagenet.pipelines.class_map import read_class_map
-from dali_imagenet.pipelines.folders import class_folders
+from dali_imagenet.pipelines.agreement import check_agreement
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.layouts import open_index, training_classes
+from dali_imagenet.pipelines.layouts.finding import find_place, why_absent
+from dali_imagenet.pipelines.splits import Indexing, name_numbers, open_index, training_labels
+from dali_imagenet.pipelines.staging import stage
 from dali_imagenet.pipelines.synthetic import synthetic_index
 from dali_imagenet.utils.checkpoint import Checkpoint
-from dali_imagenet.utils.errors import UserError, did_you_mean, first_few
+from dali_imagenet.utils.errors import UserError, first_few
+from dali_imagenet.utils.files import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +41,10 @@ def find_data(config: Config, resumed: Checkpoint | None) -> Path:
             f"There is no data folder {data}. Give -d DIR or set IMAGENET_DIR to a folder that holds train/ "
             "and val/. To try things out without a dataset, run `dali-imagenet demo`."
         )
-    for split in [config.val] if config.evaluate else ["train", config.val]:
-        if not (data / split).is_dir():
-            folders = class_folders(data)
-            hint = did_you_mean(split, folders) if split == config.val else ""
+    for name in [config.val] if config.evaluate else ["train", config.val]:
+        if find_place(data / name) is None:
             raise UserError(
-                f"{data} has no folder {split}/; it has {first_few(folders) or 'no folders'}. -d names the "
-                f"folder above train/ and val/, and -v renames val/.{hint}"
+                f"{why_absent(data, name)} -d names the folder above train/ and val/, and -v renames val/."
             )
     return data.absolute()
 
@@ -59,60 +59,30 @@ def synthetic_dataset(config: Config, world: World, on_gpu: bool) -> Dataset:
 def open_dataset(
     config: Config, data: Path, source: Checkpoint | None, resumes: bool, world: World
 ) -> Dataset:
-    """Rank 0 indexes and labels the data for all, so that ranks cannot disagree on it."""
-    dataset = world.from_leader(lambda: _index(config, data, source, resumes))
-    return replace(
-        dataset,
-        train=dataset.train and replace(dataset.train, root=data / "train"),
-        val=replace(dataset.val, root=data / config.val),
+    """Rank 0 lists the files and decides on the classes for all, so that ranks cannot disagree on them."""
+    indexing = Indexing(cache_folder(config.index_cache), config.max_bad_files, world)
+    val = open_index(data / config.val, None, indexing)
+    train = None if config.evaluate else open_index(data / "train", None, indexing)
+    needs_labels = val.is_numbered or not (source and source.classes)
+    trained = train or world.from_leader(
+        lambda: training_labels(data, indexing.cache) if needs_labels else None
     )
-
-
-def _index(config: Config, data: Path, source: Checkpoint | None, resumes: bool) -> Dataset:
-    val = open_index(data / config.val)
-    train = None if config.evaluate else open_index(data / "train")
-    classes, origin = _choose_classes(config, data, val, source, resumes)
+    mapped = world.from_leader(lambda: mapped_classes(config, trained, val))
+    val = name_numbers(val, trained, mapped)
+    classes, origin = world.from_leader(lambda: choose_classes(config, mapped, trained, val, source, resumes))
     width = config.train_class_num or len(classes)
     if source and source.classes and config.evaluate and classes[: len(source.classes)] == source.classes:
         width = config.train_class_num or source.content["num_classes"]
 
-    def labelled(index: DatasetIndex) -> DatasetIndex:
-        return index.with_classes(classes, origin).first_classes(width)
-
-    dataset = Dataset(train and labelled(train), labelled(val), classes[width:], width)
-    if dataset.left_out_classes:
+    val, train = val.with_classes(classes, origin), train and train.with_classes(classes, origin)
+    if train:
+        world.from_leader(partial(check_agreement, train, val))
+    val, train = val.first_classes(width), train and train.first_classes(width)
+    if classes[width:]:
         log.info("Using the first %d of %d classes.", width, len(classes))
-    if dataset.train and (empty := sorted(set(dataset.classes) - set(dataset.train.used_classes()))):
+    if train and (empty := sorted(set(train.classes) - set(train.used_classes()))):
         log.warning("These classes have a label but no training image: %s.", first_few(empty))
-    return dataset
-
-
-def _choose_classes(
-    config: Config, data: Path, val: DatasetIndex, source: Checkpoint | None, resumes: bool
-) -> tuple[list[str], str]:
-    """The class names in label order, and where they come from."""
-    train_folders = training_classes(data)
-    stored = None
-    if source and source.classes and (resumes or config.evaluate):
-        stored = [*source.classes, *source.content["left_out_classes"]]
-        if config.class_map is None:
-            return stored, f"the classes of {source.origin}"
-    if config.class_map:
-        mapped = read_class_map(
-            Path(config.class_map).expanduser(), frozenset([*train_folders, *val.classes])
-        )
-        if stored and mapped != stored and not config.evaluate:
-            raise UserError(
-                f"The class map {config.class_map} differs from the classes of the resumed run. "
-                "To train on other classes, start from --weights instead of --resume."
-            )
-        return mapped, f"the classes of {config.class_map}"
-    if config.evaluate and config.pretrained:
-        wordnet_ids = imagenet_wordnet_ids()
-        if set(val.used_classes()) <= set(wordnet_ids):
-            return wordnet_ids, "ImageNet's classes"
-    if config.evaluate:
-        log.info("The weights name no classes, so labels follow the folder names in alphabetical order.")
-    if train_folders:
-        return train_folders, f"the classes of {data / 'train'}"
-    return list(val.classes), "its own folders"
+    if config.stage_to:
+        scratch = Path(config.stage_to).expanduser()
+        val, train = stage(val, scratch, world), train and stage(train, scratch, world)
+    return Dataset(train, val, classes[width:], width)

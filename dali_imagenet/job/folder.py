@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dali_imagenet.config.options import Config
+from dali_imagenet.hooks.bad_files import REPORT
 from dali_imagenet.hooks.logs import METRICS, TABLE, log_contents
 from dali_imagenet.utils.checkpoint import BEST, LATEST, Checkpoint, read_checkpoint
 from dali_imagenet.utils.errors import UserError
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 SETTINGS = "config.yaml"
 EVALUATION = "evaluation.json"
-_RUN_FILES = (LATEST, BEST, TABLE, METRICS, SETTINGS, EVALUATION)
+_RUN_FILES = (LATEST, BEST, TABLE, METRICS, SETTINGS, EVALUATION, REPORT)
 _HOME = Path("checkpoints/imagenet")
 
 

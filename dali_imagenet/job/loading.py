@@ -57,6 +57,7 @@ def make_loaders(
         "device": device,
         "dtype": dtype,
         "backend": backend,
+        "max_bad_files": config.max_bad_files,
         "dali_cpu": not decodes_on_gpu,
     }
     training = None

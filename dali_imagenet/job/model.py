@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from dali_imagenet.config.options import Config
+from dali_imagenet.job.classes import head_rows
+from dali_imagenet.job.dataset import Dataset
 from dali_imagenet.models.architectures import Architecture
-from dali_imagenet.models.weights import OtherClassCountError, load_weights
+from dali_imagenet.models.weights import Head, OtherClassCountError, head_width, load_weights
 from dali_imagenet.utils.checkpoint import Checkpoint, read_checkpoint
 from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.preprocessing import Preprocessing
@@ -52,19 +54,24 @@ def build_model(
     config: Config,
     architecture: Architecture,
     crop: int,
-    num_classes: int,
+    dataset: Dataset,
     source: Checkpoint | None,
     resumes: bool,
 ) -> nn.Module:
+    num_classes, is_fine_tuning = dataset.num_classes, not (resumes or config.evaluate)
     torch.manual_seed(config.seed)
     with _blaming_the_size(architecture, crop):
         model = architecture.build(num_classes, crop)
     if source is None:
         return model
-    try:
-        load_weights(
-            model, source, config.arch, num_classes, may_replace_head=not (resumes or config.evaluate)
+    head, rows = None, head_rows(config, source, dataset.classes) if is_fine_tuning else None
+    if rows is not None and rows != list(range(head_width(source.weights) or 0)):
+        wider = architecture.build(num_classes + 1, crop).state_dict()
+        head = Head(
+            [key for key, value in model.state_dict().items() if value.shape != wider[key].shape], rows
         )
+    try:
+        load_weights(model, source, config.arch, num_classes, may_replace_head=is_fine_tuning, head=head)
     except OtherClassCountError as error:
         advice = "Name its classes with --class-map FILE, or set the head's width with --train-class-num."
         if not config.evaluate:

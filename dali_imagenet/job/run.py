@@ -11,6 +11,7 @@ import torch
 from dali_imagenet.config.layers import Layers
 from dali_imagenet.config.options import OPTIONS, Config
 from dali_imagenet.config.yaml_file import write_config
+from dali_imagenet.hooks.bad_files import BadFiles
 from dali_imagenet.hooks.base import Hook
 from dali_imagenet.hooks.checkpoints import Checkpoints
 from dali_imagenet.hooks.logs import EpochLogs, json_line
@@ -85,6 +86,7 @@ def _train(job: Job, world: World) -> tuple[float, float, float]:
             trainer.hooks += [EpochLogs(job.folder), Progress(last, config.print_freq), Advice(job)]
             if first >= last:
                 log.info("The run has finished %d epochs already. To go on, give a larger --epochs.", first)
+    trainer.hooks.append(BadFiles(job.folder, config.max_bad_files))
     history = trainer.fit(last)
     timed = [record for record in history if record["epoch"] > first] or history
     return history[-1]["val_top1"], history[-1]["val_top5"], harmonic_mean(r["images_per_s"] for r in timed)
@@ -106,7 +108,10 @@ def _evaluate(job: Job, world: World) -> tuple[float, float, float]:
     hooks: list[Hook] = [Progress(None, config.print_freq)] if world.is_leader else []
     if config.predictions:
         hooks.append(Predictions(Path(config.predictions).expanduser()))
-    figures = _scorer(job, hooks).validate()
+    bad_files = BadFiles(job.folder, config.max_bad_files)
+    trainer = _scorer(job, [*hooks, bad_files])
+    figures = trainer.validate()
+    bad_files.check(trainer)
     with world.sharing_errors():
         if world.is_leader:
             results = {name: figures[name] for name in ("top1", "top5", "loss", "samples")}

@@ -69,9 +69,7 @@ def set_up(layers: Layers, world: World, lasting: ExitStack) -> Job:
         labelling = replace(config, class_map=layers.merge().class_map)
         dataset = open_dataset(labelling, data, source, resumed is not None, world)
     loaders = make_loaders(config, dataset, images, world, device, precision.input_dtype)
-    model = build_model(
-        config, architecture, images.crop_size, dataset.num_classes, source, resumed is not None
-    )
+    model = build_model(config, architecture, images.crop_size, dataset, source, resumed is not None)
     smallest_batch = min(loaders.train.shard.step_batch_sizes()) if loaders.train else 1
     check_input(model, architecture, images.crop_size, smallest_batch, loaders.train is not None)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from xxhash import xxh3_128_hexdigest
 
 from dali_imagenet.pipelines.index import DatasetIndex, Extents
 from dali_imagenet.pipelines.packs.manifest import DamagedPackError, read_manifest, shard_name
@@ -34,10 +35,13 @@ def open_pack(split: Path) -> DatasetIndex:
         np.column_stack([path_ends - records["path_length"], path_ends]),
         records["size"].copy(),
         records["label"].copy(),
+        np.zeros(len(records), bool),
         Extents(
             names,
             np.column_stack([files, records["span"]]),
             records["checksum"].copy(),
             is_raw=manifest.settings.encoding == "raw",
         ),
+        is_numbered=manifest.classes == [str(number) for number in range(len(manifest.classes))],
+        fingerprint=xxh3_128_hexdigest("".join(manifest.shards).encode()),
     )

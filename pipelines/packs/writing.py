@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -32,14 +31,13 @@ from dali_imagenet.pipelines.packs.shard import (
 )
 from dali_imagenet.pipelines.reader import ImageReader
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import explaining_os_errors, remove_partial_files
+from dali_imagenet.utils.files import check_free_space, explaining_os_errors, remove_partial_files
 from dali_imagenet.utils.threads import map_ahead
 
 log = logging.getLogger(__name__)
 
 _MOST_SHARDS = 64  # each stays open while it is mapped, and macOS allows a process 256 files
 _FEWEST_IMAGES_IN_A_SHARD = 64
-_SPACE_MARGIN = 1.05
 
 
 class _Shard(NamedTuple):
@@ -64,7 +62,7 @@ def write_packs(splits: Mapping[Path, DatasetIndex], settings: PackSettings, thr
                 "%d of %d shards are there already, and sound.", len(planned) - len(missing), len(planned)
             )
         needs = map_ahead(pool, lambda s: estimate_bytes(s.reader, s.ids, settings), missing, threads)
-        _check_space(next(iter(splits)), sum(needs))
+        check_free_space(next(iter(splits)), sum(needs), "The pack", "Free some space, or lower --size.")
 
         for folder in {shard.path.parent for shard in missing}:
             write_manifest(folder, Manifest(settings, list(splits[folder].classes), None))
@@ -127,16 +125,6 @@ def _check_target(folder: Path, shards: list[_Shard], settings: PackSettings) ->
         with suppress(DamagedPackError):
             if read_shard_index(path).origin not in origins:
                 raise UserError(f"{folder} holds a pack of other images, or with other settings. {advice}")
-
-
-def _check_space(folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed * _SPACE_MARGIN > free:
-        wanted, left = (tqdm.format_sizeof(count, "B") for count in (needed * _SPACE_MARGIN, free))
-        raise UserError(
-            f"The pack needs about {wanted}, but the disk of {folder} has {left} free. "
-            "Free some space, or lower --size."
-        )
 
 
 @contextmanager

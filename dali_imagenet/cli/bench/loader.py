@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from dali_imagenet.cli.bench.report import Results, rate, ratio, run_and_print, table
-from dali_imagenet.config.data_folder import find_split
+from dali_imagenet.cli.report import Results, rate, ratio, run_and_print, table
 from dali_imagenet.config.flags import Parser
 
 
@@ -21,16 +20,15 @@ def main(argv: Sequence[str]) -> int:
     parser.add_count("--rounds", default=15, help="rounds for each loader")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     given = parser.parse(argv)
-    split = find_split(given.data)
 
     from dali_imagenet.bench.loader import compare_loaders
     from dali_imagenet.bench.peers import Load
-    from dali_imagenet.pipelines.layouts import open_index
+    from dali_imagenet.cli.data.opening import open_first_split
 
     load = Load(given.batch_size, given.crop_size, given.threads)
     pack_size = given.pack_size or round(given.crop_size * 256 / 224)
     return run_and_print(
-        lambda: compare_loaders(open_index(split), load, pack_size, given.images, given.rounds),
+        lambda: compare_loaders(open_first_split(given.data), load, pack_size, given.images, given.rounds),
         _text,
         given.json,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dali_imagenet.cli.bench.report import Results, rate, ratio, run_and_print, table
+from dali_imagenet.cli.report import Results, rate, ratio, run_and_print, table
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.config.options import OPTIONS
 

@@ -4,11 +4,18 @@ import argparse
 import logging
 import shlex
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from tqdm import tqdm
 
+from dali_imagenet.cli.data.opening import add_dataset_flags, find_splits, open_splits
 from dali_imagenet.config.flags import Parser
+from dali_imagenet.launch.cores import own_cores
+from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.packs.conversion import DEFAULT_QUALITY
+from dali_imagenet.pipelines.packs.manifest import PackSettings
+from dali_imagenet.pipelines.packs.writing import write_packs
 from dali_imagenet.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -16,18 +23,15 @@ log = logging.getLogger(__name__)
 
 def main(argv: Sequence[str]) -> int:
     given = _parse(argv)
-    from dali_imagenet.launch.cores import own_cores
-    from dali_imagenet.pipelines.layouts import open_index
-    from dali_imagenet.pipelines.packs.conversion import DEFAULT_QUALITY
-    from dali_imagenet.pipelines.packs.manifest import PackSettings
-    from dali_imagenet.pipelines.packs.writing import write_packs
 
-    source, target = (Path(path).expanduser().absolute() for path in (given.source, given.target))
+    target = Path(given.target).expanduser().absolute()
     is_encoded = given.size and given.encoding == "jpeg"
     settings = PackSettings(
         given.encoding, given.size, given.quality or DEFAULT_QUALITY if is_encoded else None
     )
-    splits = {folder: open_index(split) for folder, split in _pair_splits(source, target, given.val).items()}
+    opened = open_splits(find_splits(given.source, given.val), given.index_cache, given.max_bad_files)
+    splits = {target / name: index for name, index in opened.items()}
+    _check_apart(splits)
     if given.size:
         log.info("A resized pack is lossy, and cannot give the originals back. Keep them.")
     try:
@@ -49,7 +53,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         "Write a dataset as memory-mapped shards. Repeating the command goes on after an interruption, "
         "and repairs damage.",
     )
-    parser.add_argument("source", metavar="SRC", help="holds train/ or val/, or is one split")
+    parser.add_argument("source", metavar="SRC", help="a dataset in any layout, or one split")
     parser.add_argument("target", metavar="DST", help="a new or empty folder")
     parser.add_count("--size", default=None, help="cap the shorter side, which is lossy (default: keep it)")
     parser.add_argument(
@@ -59,7 +63,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         help="jpeg keeps the bytes of images that are not resized; raw stores pixels (default: jpeg)",
     )
     parser.add_count("--quality", default=None, help="of resized JPEGs, up to 100 (default: 90)")
-    parser.add_argument("-v", "--val", metavar="NAME", help="the validation folder's name in SRC")
+    add_dataset_flags(parser)
     parser.add_count("-j", "--threads", default=None, help="(default: one for each core)")
     given = parser.parse(argv)
     if given.quality and given.quality > 100:
@@ -69,15 +73,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return given
 
 
-def _pair_splits(source: Path, target: Path, val: str | None) -> dict[Path, Path]:
-    """For each folder to write, the split to pack there."""
-    if not source.is_dir():
-        raise UserError(f"There is no data folder {source}.")
-    if val and not (source / val).is_dir():
-        raise UserError(f"{source} has no folder {val}/.")
-    named = {target / "train": source / "train", target / "val": source / (val or "val")}
-    pairs = {folder: split for folder, split in named.items() if split.is_dir()} or {target: source}
-    for split in pairs.values():
-        if any(folder.resolve().is_relative_to(split.resolve()) for folder in pairs):
-            raise UserError(f"The pack would lie inside {split}, which it is made from. Name another folder.")
-    return pairs
+def _check_apart(splits: dict[Path, DatasetIndex]) -> None:
+    for folder, index in product(splits, splits.values()):
+        if folder.resolve().is_relative_to(index.root.resolve()):
+            raise UserError(
+                f"The pack would lie inside {index.root}, which it is made from. Name another folder."
+            )

@@ -1,4 +1,4 @@
-"""Printing a benchmark's results."""
+"""Printing results, as text or as JSON."""
 
 import json
 import logging

@@ -1,0 +1,79 @@
+"""bad_files.txt: every image that the run goes without, and why."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from dali_imagenet.hooks.base import Hook
+from dali_imagenet.phase import Phase
+from dali_imagenet.pipelines.bad_files import BadFileLimit, check_bad_files
+from dali_imagenet.pipelines.index import BadFile
+from dali_imagenet.pipelines.loaders import Loader
+from dali_imagenet.trainer import Trainer
+from dali_imagenet.utils.errors import UserError, first_few
+from dali_imagenet.utils.files import explaining_os_errors, write_whole
+
+log = logging.getLogger(__name__)
+
+REPORT = "bad_files.txt"
+
+
+class BadFiles(Hook):
+    """For every rank, and last among the hooks: an epoch is saved before their number stops the run."""
+
+    def __init__(self, folder: Path, limit: BadFileLimit) -> None:
+        self._report, self._limit = folder / REPORT, limit
+        self._failed: dict[str, list[BadFile]] = {"train": [], "val": []}  # in mid-run, on any rank
+        self._listed = 0
+
+    def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
+        self._write(trainer)
+
+    def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
+        loader = _loaders(trainer)[phase.name]
+        own = loader.bad_files[len(loader.index.bad_files) :]
+        by_path = {file.path: file for files in trainer.world.gather(own) for file in files}
+        failed = self._failed[phase.name] = sorted(by_path.values())
+        if failed:
+            fate = "others took their places" if phase.name == "train" else "they are not scored"
+            log.warning(
+                "%d %s image(s) have failed, and %s: %s.", len(failed), phase.name, fate, first_few(failed)
+            )
+        self._write(trainer)
+        if not phase.figures["samples"]:
+            self.check(trainer)
+
+    def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
+        self.check(trainer)
+
+    def check(self, trainer: Trainer) -> None:
+        with trainer.world.sharing_errors():
+            for name, loader in _loaders(trainer).items():
+                check_bad_files(loader.index, self._limit, self._failed[name])
+
+    def _write(self, trainer: Trainer) -> None:
+        """Lines are only ever added, so those of the run before a resume, or an evaluation, stay."""
+        lines = [
+            f"{name}\t{_on_one_line(path)}\t{reason}\n"
+            for name, loader in _loaders(trainer).items()
+            for path, reason in (*loader.index.bad_files, *self._failed[name])
+        ]
+        if not trainer.world.is_leader or len(lines) == self._listed:
+            return
+        self._listed = len(lines)
+        try:
+            with explaining_os_errors(f"read {self._report}"):
+                earlier = self._report.read_text("utf-8", "surrogateescape") if self._report.exists() else ""
+            write_whole(self._report, "".join(dict.fromkeys([*earlier.splitlines(keepends=True), *lines])))
+            log.info("%d bad file(s) are listed in %s.", len(lines), self._report)
+        except UserError as error:  # no reason to lose the epoch
+            log.warning("%s", error)
+
+
+def _loaders(trainer: Trainer) -> dict[str, Loader]:
+    loaders = {"train": trainer.train_loader, "val": trainer.val_loader}
+    return {name: loader for name, loader in loaders.items() if loader is not None}
+
+
+def _on_one_line(path: str) -> str:
+    return path.replace("\n", "\\n").replace("\t", "\\t")

@@ -1,0 +1,1 @@
+"""Published datasets, from the archives that they come in."""

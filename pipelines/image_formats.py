@@ -1,0 +1,115 @@
+"""Image files: which the fast decoders can be trusted with, and reading all others through Pillow."""
+
+import io
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
+
+from dali_imagenet.utils.errors import first_line
+
+Content = bytes | memoryview
+Pixels = NDArray[np.uint8]
+"""Height x width x RGB."""
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".avif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
+)
+MOST_PIXELS = 250_000_000
+TAIL_BYTES = 8
+
+_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME, _RESTART_INTERVAL, _SCAN = (0xC0, 0xC1), 0xC2, 0xDD, 0xDA
+_PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"IEND\xaeB`\x82"
+_PNG_8_BIT_GREY_OR_RGB = (b"\x08\x00", b"\x08\x02")
+
+# Pillow's own guard is lower than ours, and would refuse what the largest cameras take.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+warnings.filterwarnings("ignore", "Palette images with Transparency", UserWarning)  # it is dropped anyway
+
+
+class UnreadableError(Exception):
+    """Says in a few words what is wrong with an image's bytes."""
+
+
+class JpegHeader(NamedTuple):
+    size: tuple[int, int]
+    height_offset: int | None  # where the height is written, if the rows can be cut off by lowering it
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def read_jpeg_header(content: Content) -> JpegHeader | None:
+    """None unless it is an ordinary 8-bit grey or colour JPEG."""
+    if content[:2] != b"\xff\xd8":
+        return None
+    offset, size, height_offset, restarts = 2, None, None, False
+    try:
+        while content[offset] == 0xFF:
+            marker, length = struct.unpack_from(">BH", content, offset + 1)
+            if marker == _SCAN:
+                return size and JpegHeader(size, None if restarts else height_offset)
+            if marker in _SEQUENTIAL_FRAMES or marker == _PROGRESSIVE_FRAME:
+                bits, height, width, channels = struct.unpack_from(">BHHB", content, offset + 4)
+                size = (width, height) if bits == 8 and channels in (1, 3) and width and height else None
+                height_offset = offset + 5 if marker in _SEQUENTIAL_FRAMES else None
+            restarts |= marker == _RESTART_INTERVAL
+            offset += 2 + length
+    except (IndexError, struct.error):
+        pass
+    return None
+
+
+def whole_jpeg_size(head: Content, tail: Content) -> tuple[int, int] | None:
+    """None unless it is an ordinary JPEG that ends as one should."""
+    header = read_jpeg_header(head) if tail[-2:] == b"\xff\xd9" else None
+    return header and header.size
+
+
+def needs_pillow(content: Content) -> bool:
+    """Whether DALI might fail on it, or read it otherwise than Pillow does."""
+    if content[:16] == _PNG_START:
+        return content[24:26] not in _PNG_8_BIT_GREY_OR_RGB or content[-8:] != _PNG_END
+    return whole_jpeg_size(content, content) is None
+
+
+def check_pixel_count(size: tuple[int, int]) -> None:
+    if size[0] * size[1] > MOST_PIXELS:
+        raise UnreadableError(f"{size[0]} x {size[1]} is more than {MOST_PIXELS // 10**6} megapixels")
+
+
+@contextmanager
+def opened(content: Content) -> Iterator[Image.Image]:
+    """Only the header has been read. Whatever fails inside becomes an UnreadableError."""
+    if not len(content):
+        raise UnreadableError("empty")
+    try:
+        with Image.open(io.BytesIO(content)) as image:
+            check_pixel_count(image.size)
+            yield image
+    except UnidentifiedImageError:
+        is_page = bytes(content[:64]).lstrip().startswith(b"<")
+        raise UnreadableError("an HTML or XML page, not an image" if is_page else "not an image") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise UnreadableError(f"more than {MOST_PIXELS // 10**6} megapixels") from None
+    except (UnreadableError, MemoryError):
+        raise
+    except Exception as error:  # damaged bytes surface as almost any exception type
+        raise UnreadableError(first_line(error)) from None
+
+
+def decode(content: Content) -> Pixels:
+    """The first frame, without transparency or EXIF rotation."""
+    with opened(content) as image:
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white, instead of scaling it
+            grey = (np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)
+            return np.repeat(grey[..., None], 3, axis=2)
+        return np.asarray(image.convert("RGB"))

@@ -1,0 +1,59 @@
+"""From the labels that a label file or a tar shard gives, as text, to classes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.utils.errors import UserError, first_few
+
+_WHOLE_NUMBER = re.compile(r"(-?\d{1,18})([.,]0+)?")
+
+
+def as_numbers(labels: Sequence[str]) -> dict[str, int] | None:
+    """Each label's value, if all are whole numbers. A spreadsheet may have made 3 into 3.0."""
+    matches = {label: _WHOLE_NUMBER.fullmatch(label) for label in set(labels)}
+    return (
+        {label: int(match[1]) for label, match in matches.items() if match} if all(matches.values()) else None
+    )
+
+
+def labelled_index(
+    root: Path,
+    paths: Sequence[str],
+    labels: Sequence[str],
+    source: object,
+    names: Mapping[str, str] | None = None,
+) -> DatasetIndex:
+    """In the order given. `names` says which class each label stands for, if that is known."""
+    distinct, numbers = sorted(set(labels)), as_numbers(labels)
+    if numbers and min(numbers.values()) < 0:
+        raise UserError(f"{source} has the label {min(numbers.values())}. Numbered labels count from 0.")
+    if numbers:
+        distinct.sort(key=numbers.__getitem__)
+    name_of = names or {label: str(numbers[label]) if numbers else label for label in distinct}
+    classes = list(dict.fromkeys(name_of[label] for label in distinct))
+    # Large numbers that lie far apart are names, such as product codes, and not places in a head.
+    is_numbered = bool(numbers and not names and max(numbers.values()) <= max(1000, 4 * len(distinct)))
+    if numbers and is_numbered:
+        classes = [str(number) for number in range(max(numbers.values()) + 1)]
+    place = {name: number for number, name in enumerate(classes)}
+    return replace(
+        DatasetIndex.of(root, classes, paths, None, [place[name_of[label]] for label in labels]),
+        is_numbered=is_numbered,
+        numbers={numbers[label]: name_of[label] for label in distinct} if numbers and names else {},
+        notes=_near_twins(classes, source),
+    )
+
+
+def _near_twins(classes: Sequence[str], source: object) -> tuple[str, ...]:
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[name.casefold()].append(name)
+    twins = [" and ".join(names) for names in spellings.values() if len(names) > 1]
+    who = source.name if isinstance(source, Path) else source
+    return (f"{who} has labels that differ only in case, and are kept apart: {first_few(twins)}.",) * bool(
+        twins
+    )

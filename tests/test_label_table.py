@@ -1,0 +1,123 @@
+import csv
+import io
+import random
+from pathlib import Path
+
+import pytest
+
+from dali_imagenet.pipelines.layouts.file_finder import FileFinder
+from dali_imagenet.pipelines.layouts.label_table import read_label_table
+from dali_imagenet.utils import UserError
+
+STEMS = ["a", "my photo ", "x,y", "x;y", "猫", "café", "it's", "v1.2_", "", "#", 'q"r', "a.jpg.b"]
+LABELS = [["0", "1", "12"], ["cat", "sea lion", "tench, Tinca", "собака", "a;b"], ["n01440764", "n02102040"]]
+
+
+def read(content, files=("a.jpg", "b.jpg", "1.jpg", "2.jpg"), name="val.csv"):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    finder = FileFinder(files, "val/")
+    return [(*finder.find(row.file), row.label) for row in read_label_table(Path(name), finder.names_image)]
+
+
+def random_table(chance):
+    """The truth, and one of the ways in which someone might have saved it."""
+    labels, folder = chance.choice(LABELS), chance.choice(["", "sub dir/"])
+    truth = [
+        (
+            f"{folder}{chance.choice(STEMS)}{number}{chance.choice(['.jpg', '.JPEG', '.png'])}",
+            chance.choice(labels),
+        )
+        for number in range(100, 100 + chance.randint(1, 12))
+    ]
+    prefix = chance.choice(["", "./", "val/", "/old/home/set/val/", "C:/data/val/"])
+    slash, delimiter = chance.choice("/\\"), chance.choice([",", ";", "\t", "|", " "])
+    rows = [[(prefix + file).replace("/", slash), label] for file, label in truth]
+    text = io.StringIO()
+    if delimiter == " ":
+        rows = [[chance.choice([" ", "  ", "\t"]).join(row)] for row in rows]
+        lines = [row[0] for row in rows]
+    else:
+        if chance.random() < 0.3:
+            rows = [[file.rpartition(".")[0], label] for file, label in rows]
+        has_header, order = chance.random() < 0.7, chance.choice([1, -1])
+        header = [chance.choice(["file", "Image Name", "ImageId", "bild"]), chance.choice(["label", "Class"])]
+        rows = [row[::order] for row in [header] * has_header + rows]
+        if has_header and chance.random() < 0.4:  # as pandas writes it
+            rows = [[str(n) if n else "", *row, "note"] for n, row in enumerate(rows)]
+        quoting = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        padding = [""] * chance.randint(0, 2)
+        csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(row + padding for row in rows)
+        lines = text.getvalue().splitlines()
+        lines[:0] = chance.choice([[], [f"sep={delimiter}"], ["Labels of 2024" + delimiter * 2, ""]])
+    for _ in range(chance.randint(0, 3)):
+        lines.insert(chance.randint(0, len(lines)), chance.choice(["", "  ", delimiter * 2]))
+    ending = chance.choice(["\n", "\r\n", "\r"])
+    return truth, (ending.join(lines) + chance.choice(["", ending])).encode(
+        chance.choice(["utf-8", "utf-8-sig", "utf-16"])
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_table_is_read_rightly_however_it_was_saved(seed):
+    chance = random.Random(seed)
+    for _ in range(300):
+        truth, content = random_table(chance)
+        assert read(content, [file for file, _ in truth]) == truth, content
+
+
+def test_damaged_tables_give_rows_or_a_plain_message():
+    chance, outcomes = random.Random(0), set()
+    for _ in range(3000):
+        truth, content = random_table(chance)
+        place = chance.randrange(len(content))
+        damaged = (
+            content[:place]
+            + chance.choice([b"", b'"', b",", b"\n", b"\0", b"\xff"])
+            + content[place + chance.randint(0, 9) :]
+        )
+        try:
+            outcomes.add(bool(read(damaged, [file for file, _ in truth])))
+        except UserError as error:
+            assert "val.csv" in str(error)
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("label,id\n1,2\n2,1\n", [("2.jpg", "1"), ("1.jpg", "2")]),
+        ("9,cat\n1,dog\n", [("cat",), ("1.jpg", "dog")]),  # the first image is missing, and is no header
+        ("image,breed\na,pug\n", [("a.jpg", "pug")]),
+        ("path,class_id,class_name\na.jpg,0,cat\nb.jpg,1,dog", [("a.jpg", "cat"), ("b.jpg", "dog")]),
+        ("file,label\na.jpg,cat\nfile,label\n# checked\nb.jpg,dog", [("a.jpg", "cat"), ("b.jpg", "dog")]),
+        ("# file label\na.jpg 0\n", [("a.jpg", "0")]),
+        ('file,label,note\na.jpg,cat,"two\nlines"\n', [("a.jpg", "cat")]),
+        ("train/a.jpg,cat\n", [("cat",)]),  # the other split's file is not this one
+    ],
+)
+def test_particular_tables(text, expected):
+    assert read(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.jpg,cat\nb.jpg,\n", "line 2: b.jpg has no label"),
+        ("a.jpg,\nb.jpg,cat\n", "line 1: a.jpg has no label"),
+        ("a.jpg,cat\nb.jpg,#N/A\n", "line 2: b.jpg has no label"),
+        ("a.jpg,cat\n,dog\n", "line 2: .* no file"),
+        ("file,label\na.jpg,tench, Tinca\n", "line 2: it has more than 2 cells"),
+        ("a.jpg 3 4\n", "several labels"),
+        ("id,PredictionString\na,n00000001 1 2 3 4 n00000002 1 2 3 4\n", "several labels"),
+        ("a.jpg,1,0\nb.jpg,0,1\n", "not clear which holds the label"),
+        ("file,cat,dog\na.jpg,1,0\n", "'cat', 'dog', and it is not clear"),
+        ("file,class,target\na.jpg,x,1\nb.jpg,x,2\n", "sort the images differently"),
+        ('a.jpg,"cat\nb.jpg,dog\n', "never closed"),
+        ('file,label,note\na.jpg,cat,"so\nb.jpg,dog,\n', "never closed"),
+        ("", "No line"),
+    ],
+)
+def test_doubtful_tables_are_refused(text, message):
+    with pytest.raises(UserError, match=message):
+        read(text)

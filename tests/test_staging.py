@@ -1,0 +1,87 @@
+import errno
+import shutil
+from pathlib import Path
+
+import pytest
+from support import command, on_ranks, snapshot, tiny_flags
+
+from dali_imagenet.cli.main import main
+from dali_imagenet.parallel.world import World
+from dali_imagenet.pipelines import staging
+from dali_imagenet.pipelines.reader import ImageReader
+from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.team import Solo
+from dali_imagenet.utils import files
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    made, copy = [], shutil.copyfile
+    monkeypatch.setattr(
+        staging, "shutil", type("shutil", (), {"copyfile": lambda *paths: made.append(copy(*paths))})
+    )
+    return made
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_copy_is_made_once_and_is_all_that_is_read(data, packed, copies):
+    assert (
+        main(["data", "pack", str(data / "val"), "val"]) == 0
+        if packed
+        else shutil.copytree(data / "val", "val")
+    )
+    index = open_index("val")
+    expected = [bytes(ImageReader(index).read(i)) for i in range(26)]
+    staged = staging.stage(index, Path("local"), Solo())
+    first = len(copies)
+    next(iter(snapshot("local"))).write_bytes(b"")
+    assert staging.stage(index, Path("local"), Solo()).root == staged.root and len(copies) == first + 1
+    shutil.rmtree("val")
+    assert [bytes(ImageReader(staged).read(i)) for i in range(26)] == expected
+
+
+def test_a_changed_dataset_is_copied_anew(data):
+    shutil.copytree(data / "val", "val")
+    staging.stage(open_index("val"), Path("local"), Solo())
+    shutil.copy("val/red/1.jpg", "val/blue/0.jpg")
+    staged = staging.stage(open_index("val"), Path("local"), Solo())
+    assert ImageReader(staged).read(0) == Path("val/red/1.jpg").read_bytes()
+
+
+def test_a_staged_run_is_the_same_run_despite_passing_errors(data, monkeypatch):
+    failed, copy = set(), shutil.copyfile
+
+    def failing_once(source, target):
+        if source not in failed:
+            failed.add(source)
+            raise OSError(errno.EIO, "Input/output error")
+        copy(source, target)
+
+    monkeypatch.setattr(files, "_RETRY_SECONDS", (0,))
+    monkeypatch.setattr(shutil, "copyfile", failing_once)
+    assert (
+        command(*tiny_flags(data, "staged", "--stage-to", "local"))
+        == command(*tiny_flags(data, "plain"))
+        == 0
+    )
+    assert len(failed) == len(snapshot("local")) == 74
+    assert Path("staged/log.txt").read_text() == Path("plain/log.txt").read_text()
+
+
+def test_a_full_disk_is_found_before_copying(data, monkeypatch, capsys):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    assert command(*tiny_flags(data, "run", "--stage-to", "local")) == 2
+    assert "--stage-to needs about" in capsys.readouterr().err and not snapshot(".")
+
+
+def _copies_made_on_two_nodes(split, scratch):
+    world, made, copy = World.current(), [], staging._copy
+    staging._copy = lambda *paths: made.append(copy(*paths))
+    staged = staging.stage(open_index(split), scratch / f"node{world.rank // 2}", world)
+    return len(made), len(snapshot(staged.root))
+
+
+@pytest.mark.slow
+def test_each_node_gets_one_copy_and_its_ranks_share_the_work(data, tmp_path):
+    assert on_ranks(3, _copies_made_on_two_nodes, data / "train", tmp_path) == [(24, 48), (24, 48), (48, 48)]
