@@ -44,7 +44,7 @@ class ImageReader:
     def read(self, image_id: int) -> Content:
         """The stored bytes. From a pack they are checked, and not copied."""
         if self.index.extents is None or self._checksums is None:
-            return self._from_file(image_id, lambda file, start, end: os.pread(file, end - start, start))
+            return self._from_file(image_id, _read_span)
         number, start, end = self.index.extents.spans[image_id].tolist()
         content = memoryview(self._mapped(number, end))[start:end]
         if xxh3_64_intdigest(content) != self._checksums.item(image_id):
@@ -55,8 +55,10 @@ class ImageReader:
 
     def read_ends(self, image_id: int, head_bytes: int) -> tuple[bytes, bytes]:
         def ends(file: int, start: int, end: int) -> tuple[bytes, bytes]:
-            head = os.pread(file, min(head_bytes, end - start), start)
-            return head, head if len(head) == end - start else os.pread(file, TAIL_BYTES, end - TAIL_BYTES)
+            head = _read_span(file, start, min(start + head_bytes, end))
+            return head, head if len(head) == end - start else _read_span(
+                file, max(start, end - TAIL_BYTES), end
+            )
 
         return self._from_file(image_id, ends)
 
@@ -135,3 +137,13 @@ class ImageReader:
     def _file(self, number: int) -> Path:
         assert self.index.extents is not None
         return self.index.root / self.index.extents.files[number]
+
+
+def _read_span(file: int, start: int, end: int) -> bytes:
+    content = os.pread(file, end - start, start)
+    # A network file system may answer in parts.
+    while len(content) < end - start and (
+        more := os.pread(file, end - start - len(content), start + len(content))
+    ):
+        content += more
+    return content

@@ -9,6 +9,7 @@ from support import REPOSITORY, write_split
 # These import DALI as they load. Without it, `pytest -m gpu` must still be able to collect the rest.
 if not (find_spec("nvidia") and find_spec("nvidia.dali")):
     collect_ignore = ["test_gpu_graphs.py", "test_older_pipes.py"]
+    collect_ignore += [] if find_spec("scipy") else ["test_archives.py"]
 
 
 @pytest.fixture(scope="session", autouse=True)

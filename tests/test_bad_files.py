@@ -321,3 +321,10 @@ def test_a_passing_error_inside_dali_costs_no_image(data, monkeypatch):
         and grey_levels_apart(images, expected[0]) < 0.01
         and not loader.bad_files
     )
+
+
+def test_reads_that_come_in_parts_are_put_together(monkeypatch):
+    pread = os.pread
+    monkeypatch.setattr(os, "pread", lambda file, count, start: pread(file, min(count, 100), start))
+    loader = val_loader(write_split(Path("split"), {"red": 4}), backend="torch")
+    assert len(joined(loader)[2]) == 4 and not loader.bad_files

@@ -88,6 +88,8 @@ def test_damaged_tables_give_rows_or_a_plain_message():
     [
         ("label,id\n1,2\n2,1\n", [("2.jpg", "1"), ("1.jpg", "2")]),
         ("9,cat\n1,dog\n", [("cat",), ("1.jpg", "dog")]),  # the first image is missing, and is no header
+        ("id,label\ngone,cat\na,dog\n", [("cat",), ("a.jpg", "dog")]),
+        ("a.jpg,sea\xa0lion\n", [("a.jpg", "sea lion")]),
         ("image,breed\na,pug\n", [("a.jpg", "pug")]),
         ("path,class_id,class_name\na.jpg,0,cat\nb.jpg,1,dog", [("a.jpg", "cat"), ("b.jpg", "dog")]),
         ("file,label\na.jpg,cat\nfile,label\n# checked\nb.jpg,dog", [("a.jpg", "cat"), ("b.jpg", "dog")]),
@@ -115,6 +117,10 @@ def test_particular_tables(text, expected):
         ("file,class,target\na.jpg,x,1\nb.jpg,x,2\n", "sort the images differently"),
         ('a.jpg,"cat\nb.jpg,dog\n', "never closed"),
         ('file,label,note\na.jpg,cat,"so\nb.jpg,dog,\n', "never closed"),
+        (
+            "a.jpg,1\n" * 4 + "b.jpg,#DIV/0!",
+            "line 5: the label is '#DIV/0!', but the others are whole numbers",
+        ),
         ("", "No line"),
     ],
 )

@@ -240,3 +240,21 @@ def test_a_shard_that_is_cut_anywhere_or_compressed_is_refused(data):
 def test_archives_get_the_command_that_unpacks_them(file, advice, capsys):
     Path(file).touch()
     assert command(*tiny_flags(".", "run")) == 2 and advice in capsys.readouterr().err
+
+
+def test_numbers_may_be_spelt_as_spreadsheets_and_numpy_spell_them(flat):
+    (flat / "val.csv").write_text("id;label\na;1,0\nb;1.200000000000000000e+01\nTotal;13\n")
+    index = open_index(flat / "val")
+    assert index.labels.tolist() == [1, 12] and len(index.classes) == 13
+
+
+def test_labels_that_are_nearly_the_same_are_pointed_out(flat, caplog):
+    (flat / "val.csv").write_text("a.jpg,sea lion\nb.jpg,Sea_Lion\n")
+    assert len(open_index(flat / "val").classes) == 2 and "Sea_Lion and sea lion" in caplog.text
+
+
+def test_a_run_inside_the_datasets_folder_does_not_make_it_a_new_dataset(reference):
+    root = written(layouts.csv_numbers_in_one_folder, reference)
+    before = open_index(root / "train").fingerprint
+    assert command(*tiny_flags(root, root / "run", "--test")) == 0
+    assert open_index(root / "train").fingerprint == before

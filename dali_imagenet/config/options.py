@@ -21,7 +21,7 @@ class Config:
     data: str | None = option(
         None,
         DATA,
-        "holds train/ and val/, or is a pack (default: $IMAGENET_DIR, else data/imagenet)",
+        "class folders, label files, tar shards or a pack (default: $IMAGENET_DIR, else data/imagenet)",
         "-d",
         "--data-dir",
         scope=MACHINE,

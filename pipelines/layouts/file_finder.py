@@ -52,5 +52,5 @@ def _without_suffix(path: str) -> str:
 
 
 def _loose(text: str) -> str:
-    """As Windows and macOS compare names."""
-    return unicodedata.normalize("NFC", text).casefold()
+    """Without what Windows, macOS and spreadsheets change: letter case, accents' form, kinds of space."""
+    return unicodedata.normalize("NFKC", text).casefold()

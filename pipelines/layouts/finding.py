@@ -50,7 +50,12 @@ class Place:
         if self.folder is None:
             if self.shards:
                 return TarShards(self.shards)
-            return LabelFile(self.label_files, Tree(self.dataset), is_own_folder=False, folders_suffice=False)
+            return LabelFile(
+                self.label_files,
+                Tree(self.dataset, images_only=True),
+                is_own_folder=False,
+                folders_suffice=False,
+            )
         tree = Tree(self.folder)
         if not tree.top_folders() and (
             shards := [name for name in tree.files() if name.endswith(_ARCHIVE_SUFFIXES)]

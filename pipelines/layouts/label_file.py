@@ -48,16 +48,16 @@ class LabelFile:
                 raise
             return self._by_folders(f"The class folders are used, and not the label file. {error}")
 
-        rows = [*found.values(), *missing]
-        labels = [row.label for row in rows]
-        folders = _class_folders([*found, *(row.file.replace("\\", "/") for row in missing if not found)])
+        # With no image there, as when only evaluating, the rows still say what the classes are.
+        labels = [row.label for row in found.values() or missing]
+        folders = _class_folders(list(found) or [row.file.replace("\\", "/") for row in missing])
         pairs = set(zip(labels, folders, strict=False))
         folder_of = (
             dict(pairs) if len(pairs) == len(dict(pairs)) == len({folder for _, folder in pairs}) else {}
         )
         self._refuse_contradiction(file, found, folders)
         names = folder_of if as_numbers(labels) and len(folder_of) == len(set(labels)) else None
-        index = labelled_index(self.root, [*found, *(row.file for row in missing)], labels, file, names)
+        index = labelled_index(self.root, list(found) or [""] * len(labels), labels, file, names)
         unlisted = sorted(finder.images - found.keys()) if self._is_own_folder else []
         if self._folders_suffice and (folder_of or not found):
             is_complete = not (unlisted or missing)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dali_imagenet.pipelines.image_formats import IMAGE_SUFFIXES
+from dali_imagenet.pipelines.layouts.labels import WHOLE_NUMBER
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import read_text
 
@@ -93,7 +95,18 @@ def read_label_table(path: Path, names_image: NamesImage) -> list[Row]:
                 f"{path} has the columns {headings[label_column]!r} and {headings[rival]!r}, which sort the "
                 "images differently. Name the one to use `label`."
             )
+    _refuse_stray_words(path, rows)
     return rows
+
+
+def _refuse_stray_words(path: Path, rows: list[Row]) -> None:
+    """One slip among numbers would turn them all into names."""
+    words = Counter(label for label in (row.label for row in rows) if not WHOLE_NUMBER.fullmatch(label))
+    if 0 < words.total() <= len(rows) / 5 and max(words.values()) == 1:
+        row = next(row for row in rows if row.label in words)
+        raise UserError(
+            f"{path}, line {row.line}: the label is {row.label!r}, but the others are whole numbers."
+        )
 
 
 def _lines(path: Path, text: str, delimiter: str) -> Iterator[_Line]:
@@ -144,11 +157,18 @@ def _find_start(lines: list[_Line], column: int, names_image: NamesImage) -> tup
         return column < len(cells) and names_image(cells[column]) > 0
 
     start = next(place for place, (_, cells) in enumerate(lines) if is_data(cells))
-    while start and sum(map(bool, above := lines[start - 1][1])) > 1 and column < len(above):
-        is_bare_id = len(above) == len(lines[start][1]) and re.fullmatch(r"\S*\d\S*", above[column])
-        if is_heading(above) or not is_bare_id:
-            return start, above
-        start -= 1  # a row whose image is missing, to be reported as such
+    above = [
+        place
+        for place in range(start)
+        if sum(map(bool, lines[place][1])) > 1 and column < len(lines[place][1])
+    ]
+    if headers := [place for place in above if is_heading(lines[place][1])]:
+        return headers[-1] + 1, lines[headers[-1]][1]
+    while start - 1 in above:
+        cells = lines[start - 1][1]
+        if len(cells) != len(lines[start][1]) or not re.search(r"\d", cells[column]):
+            return start, cells
+        start -= 1  # an id whose image is missing, to be reported as such
     return start, []
 
 
@@ -189,7 +209,7 @@ def _row(path: Path, line: int, file: str, label: str) -> Row:
         label = boxes[1]
     elif _SEVERAL_LABELS.fullmatch(label):
         raise UserError(f"{path}, line {line}: {file} has several labels ({label}). An image takes one.")
-    return Row(line, file, label)
+    return Row(line, file, unicodedata.normalize("NFC", label).replace("\xa0", " "))
 
 
 def _is_annotations(path: Path) -> bool:

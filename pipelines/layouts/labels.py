@@ -1,23 +1,31 @@
 """From the labels that a label file or a tar shard gives, as text, to classes."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.utils.errors import UserError, first_few
 
-_WHOLE_NUMBER = re.compile(r"(-?\d{1,18})([.,]0+)?")
+# As typed, or as a spreadsheet or NumPy writes it: 3, 3.0, 3,0 or 3.0e+00.
+WHOLE_NUMBER = re.compile(r"-?\d{1,18}([.,]0{1,2}|\.0+)?|-?\d(\.\d+)?[eE]\+\d\d")
 
 
 def as_numbers(labels: Sequence[str]) -> dict[str, int] | None:
-    """Each label's value, if all are whole numbers. A spreadsheet may have made 3 into 3.0."""
-    matches = {label: _WHOLE_NUMBER.fullmatch(label) for label in set(labels)}
-    return (
-        {label: int(match[1]) for label, match in matches.items() if match} if all(matches.values()) else None
-    )
+    """Each label's value, if all are whole numbers."""
+    values = {
+        label: WHOLE_NUMBER.fullmatch(label) and Decimal(label.replace(",", ".")) for label in set(labels)
+    }
+    numbers = {
+        label: int(value)
+        for label, value in values.items()
+        if isinstance(value, Decimal) and value == int(value)
+    }
+    return numbers if len(numbers) == len(values) else None
 
 
 def labelled_index(
@@ -51,9 +59,9 @@ def labelled_index(
 def _near_twins(classes: Sequence[str], source: object) -> tuple[str, ...]:
     spellings = defaultdict(list)
     for name in classes:
-        spellings[name.casefold()].append(name)
+        spellings[re.sub(r"[\s._-]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
     twins = [" and ".join(names) for names in spellings.values() if len(names) > 1]
     who = source.name if isinstance(source, Path) else source
-    return (f"{who} has labels that differ only in case, and are kept apart: {first_few(twins)}.",) * bool(
+    return (f"{who} has labels that are nearly the same, and are kept apart: {first_few(twins)}.",) * bool(
         twins
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 from xxhash import xxh3_128
 
+from dali_imagenet.pipelines.image_formats import is_image_name
 from dali_imagenet.utils.files import explaining_os_errors, retrying
 
 _MOST_FILES_ASKED = 20_000  # asking for a million sizes takes seconds, or over a network, minutes
@@ -21,7 +22,7 @@ def is_litter(name: str) -> bool:
 def entries(folder: Path) -> list[os.DirEntry[str]]:
     def attempt() -> list[os.DirEntry[str]]:
         with os.scandir(folder) as found:
-            return [entry for entry in found if entry.name[0] != "." and entry.name != "__MACOSX"]
+            return [entry for entry in found if not is_litter(entry.name)]
 
     with explaining_os_errors(f"list the folder {folder}"):
         return retrying(attempt)
@@ -30,8 +31,8 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 class Tree:
     """Symlinks are followed, but for those that lead back up. Threads would only contend for the GIL."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, images_only: bool = False) -> None:
+        self.root, self._images_only = root, images_only
         self._names: dict[str, str] = {}  # by folder, sorted and joined: a string for each would cost more
         self._count = 0
         with tqdm(desc="listing", unit=" files", delay=2, leave=False, disable=None) as bar:
@@ -65,7 +66,10 @@ class Tree:
             except OSError:  # a loop of symlinks
                 is_folder = False
             (subfolders if is_folder else names).append(entry.name)
-        self._names[folder] = _SEPARATOR.join(sorted(names))
+        if self._images_only:  # so that a run's files in the same folder do not change the fingerprint
+            names = list(filter(is_image_name, names))
+        if names or not self._images_only:
+            self._names[folder] = _SEPARATOR.join(sorted(names))
         self._count += len(names)
         bar.update(len(names))
         for name in sorted(subfolders):
