@@ -77,11 +77,12 @@ def in_a_new_process(work: Callable[[Path], None], split: Path) -> tuple[float, 
 
 
 def main(scratch: Path, counts: list[int]) -> None:
-    for entries in counts:
-        split = scratch.absolute() / str(entries) / "train"
+    splits = {entries: scratch.absolute() / str(entries) / "train" for entries in counts}
+    for entries, split in splits.items():
         make_dataset(split, entries)
         in_a_new_process(fill_cache, split)
-        seconds, megabytes = np.median([in_a_new_process(ours, split) for _ in range(3)], axis=0)
+    rounds = [[in_a_new_process(ours, split) for split in splits.values()] for _ in range(5)]
+    for (entries, split), (seconds, megabytes) in zip(splits.items(), np.median(rounds, axis=0), strict=True):
         peers_seconds, peers_megabytes = in_a_new_process(image_folder, split)
         print(
             f"{entries} entries: {seconds:.2f} s and {megabytes:.0f} MB; "

@@ -35,7 +35,9 @@ class TorchExecutor:
         self._plan, self._output, self._device = plan, output, device
         self._casualties = casualties
         self._dtype = torch.float16 if output.half else torch.float32
-        self._batch_makers = ThreadPoolExecutor(_BATCHES_AHEAD, "batch")
+        # A new thread starts on GPU 0, and would open a second context there.
+        enter_device = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
+        self._batch_makers = ThreadPoolExecutor(_BATCHES_AHEAD, "batch", enter_device)
         reader = ImageReader(plan.index)
         self._on_device: DeviceImages | None = None
         if device.type == "cuda":

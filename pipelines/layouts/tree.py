@@ -16,7 +16,7 @@ _SEPARATOR = "\0"
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name[:1] == "." or name == "__MACOSX"
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
