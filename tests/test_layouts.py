@@ -258,3 +258,19 @@ def test_a_run_inside_the_datasets_folder_does_not_make_it_a_new_dataset(referen
     before = open_index(root / "train").fingerprint
     assert command(*tiny_flags(root, root / "run", "--test")) == 0
     assert open_index(root / "train").fingerprint == before
+
+
+def test_numbers_keep_the_class_maps_order_after_a_resume(flat):
+    (flat / "val.txt").write_text("a.jpg 0\nb.jpg 1\n")
+    Path("map.txt").write_text("red\nblue\n")
+    assert command(*tiny_flags(flat, "run", "--class-map", "map.txt", "--test")) == 0
+    Path("map.txt").unlink()
+    assert command("--resume", "run") == command("--resume", "run", "-e", "--predictions", "p.csv") == 0
+    assert [line[:7] for line in Path("p.csv").read_text().splitlines()[1:]] == ["a.jpg,0", "b.jpg,1"]
+
+
+def test_a_slip_in_a_label_file_never_turns_other_folders_into_classes(data):
+    shutil.copytree(data, "set")
+    Path("set/train.csv").write_text("red/0.jpg,cat\nred/1.jpg,dog\nblue/0.jpg,\n")
+    with pytest.raises(UserError, match="line 3"):
+        open_index("set/train")

@@ -21,20 +21,21 @@ def mapped_classes(config: Config, *splits: DatasetIndex | None) -> list[str] | 
     return read_class_map(Path(config.class_map).expanduser(), known) if config.class_map else None
 
 
+def stored_classes(source: Checkpoint | None) -> list[str] | None:
+    return [*source.classes, *source.content["left_out_classes"]] if source and source.classes else None
+
+
 def choose_classes(
     config: Config,
     mapped: list[str] | None,
+    stored: list[str] | None,
     train: DatasetIndex | None,
     val: DatasetIndex,
     source: Checkpoint | None,
-    resumes: bool,
 ) -> tuple[list[str], str]:
     """The class names in label order, and where they come from."""
-    stored = None
-    if source and source.classes and (resumes or config.evaluate):
-        stored = [*source.classes, *source.content["left_out_classes"]]
-        if mapped is None:
-            return stored, f"the classes of {source.origin}"
+    if source and stored and mapped is None:
+        return stored, f"the classes of {source.origin}"
     if mapped is not None:
         if stored and mapped != stored and not config.evaluate:
             raise UserError(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dali_imagenet.config.data_folder import data_folder
 from dali_imagenet.config.options import Config
-from dali_imagenet.job.classes import choose_classes, mapped_classes
+from dali_imagenet.job.classes import choose_classes, mapped_classes, stored_classes
 from dali_imagenet.parallel.world import World
 from dali_imagenet.pipelines.agreement import check_agreement
 from dali_imagenet.pipelines.index import DatasetIndex
@@ -68,8 +68,10 @@ def open_dataset(
         lambda: training_labels(data, indexing.cache) if needs_labels else None
     )
     mapped = world.from_leader(lambda: mapped_classes(config, trained, val))
-    val = name_numbers(val, trained, mapped)
-    classes, origin = world.from_leader(lambda: choose_classes(config, mapped, trained, val, source, resumes))
+    stored = stored_classes(source) if resumes or config.evaluate else None
+    was_mapped = source is not None and source.settings.get("class_map")
+    val = name_numbers(val, trained, mapped or (stored if was_mapped else None))
+    classes, origin = world.from_leader(lambda: choose_classes(config, mapped, stored, trained, val, source))
     width = config.train_class_num or len(classes)
     if source and source.classes and config.evaluate and classes[: len(source.classes)] == source.classes:
         width = config.train_class_num or source.content["num_classes"]

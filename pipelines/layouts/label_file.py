@@ -42,46 +42,37 @@ class LabelFile:
         finder = FileFinder(self._searched_files(), f"{self.root.name}/" if self._is_own_folder else "")
         try:
             file, rows = self._read(finder)
-            found, missing, repeats = _match(file, rows, finder)
-        except UserError as error:
+        except NotALabelFileError as error:
             if not self._folders_suffice:
                 raise
             return self._by_folders(f"The class folders are used, and not the label file. {error}")
+        found, missing, repeats = _match(file, rows, finder)
+        unlisted = sorted(finder.images - found.keys()) if self._is_own_folder else []
 
         # With no image there, as when only evaluating, the rows still say what the classes are.
         labels = [row.label for row in found.values() or missing]
         folders = _class_folders(list(found) or [row.file.replace("\\", "/") for row in missing])
-        pairs = set(zip(labels, folders, strict=False))
-        folder_of = (
-            dict(pairs) if len(pairs) == len(dict(pairs)) == len({folder for _, folder in pairs}) else {}
-        )
         self._refuse_contradiction(file, found, folders)
-        names = folder_of if as_numbers(labels) and len(folder_of) == len(set(labels)) else None
+        folder_of = _one_to_one(labels, folders)
+        names = folder_of if as_numbers(labels) else None
         index = labelled_index(self.root, list(found) or [""] * len(labels), labels, file, names)
-        unlisted = sorted(finder.images - found.keys()) if self._is_own_folder else []
         if self._folders_suffice and (folder_of or not found):
-            is_complete = not (unlisted or missing)
-            note = (
-                None
-                if is_complete
-                else f"The class folders are used. {file.name} lists other images than they hold."
-            )
-            return replace(self._by_folders(note), numbers=index.numbers)
+            note = f"The class folders are used. {file.name} lists other images than they hold."
+            return replace(self._by_folders(note if unlisted or missing else None), numbers=index.numbers)
 
-        notes = list(index.notes)
-        if unlisted:
-            notes.append(
-                f"{len(unlisted)} image(s) are not in {file.name}, and are not used: {first_few(unlisted)}."
-            )
-        if repeats:
-            notes.append(
-                f"{file.name} lists {len(repeats)} image(s) again, which count once: {first_few(repeats)}."
-            )
-        order = sorted(
-            range(len(found)), key=list(zip(index.labels.tolist(), found, strict=False)).__getitem__
-        )
+        remarks = {
+            f"are not in {file.name}, and are not used": unlisted,
+            "are listed again, and count once": repeats,
+        }
+        notes = [
+            f"{len(paths)} image(s) {what}: {first_few(paths)}." for what, paths in remarks.items() if paths
+        ]
         bad = tuple(BadFile(row.file, f"missing; line {row.line} of {file.name}") for row in missing)
-        return replace(index.subset(np.array(order, np.int64)), bad_files=bad, notes=tuple(notes))
+        keys = list(
+            zip(index.labels.tolist(), found, strict=False)
+        )  # the order that class folders would have
+        order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
+        return replace(index.subset(order), bad_files=bad, notes=(*index.notes, *notes))
 
     def _searched_files(self) -> list[str]:
         """A test set's names often repeat those of the other splits."""
@@ -139,6 +130,12 @@ def _match(file: Path, rows: list[Row], finder: FileFinder) -> tuple[dict[str, R
                 )
             repeats.append(paths[0])
     return found, missing, repeats
+
+
+def _one_to_one(labels: list[str], folders: list[str]) -> dict[str, str]:
+    """Each label's folder; empty unless each has one of its own."""
+    pairs = set(zip(labels, folders, strict=False))
+    return dict(pairs) if len(pairs) == len(set(labels)) == len(set(folders)) else {}
 
 
 def _class_folders(paths: list[str]) -> list[str]:

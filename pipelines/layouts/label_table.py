@@ -52,7 +52,7 @@ class Row(NamedTuple):
 
 
 class NotALabelFileError(UserError):
-    """No line of it names an image."""
+    """It is some other kind of file, and not a label file with a slip in it."""
 
 
 def read_label_table(path: Path, names_image: NamesImage) -> list[Row]:
@@ -194,7 +194,7 @@ def _label_columns(path: Path, headings: list[str], file_column: int, first_row:
         return others[:1]
     if len(first_row) == 1:
         return [1]
-    raise UserError(
+    raise NotALabelFileError(
         f"{path} has the columns {', '.join(map(repr, headings or first_row))}, and it is not clear "
         "which holds the label. Give it a header that names that column `label`."
     )
@@ -208,7 +208,9 @@ def _row(path: Path, line: int, file: str, label: str) -> Row:
     if boxes := _LABEL_WITH_BOXES.fullmatch(label):
         label = boxes[1]
     elif _SEVERAL_LABELS.fullmatch(label):
-        raise UserError(f"{path}, line {line}: {file} has several labels ({label}). An image takes one.")
+        raise NotALabelFileError(
+            f"{path}, line {line}: {file} has several labels ({label}). An image takes one."
+        )
     return Row(line, file, unicodedata.normalize("NFC", label).replace("\xa0", " "))
 
 
