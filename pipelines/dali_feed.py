@@ -90,9 +90,8 @@ class Feed:
             if self.index.is_pack
             else self._pool.map(self._reader.read, numbers)
         )
-        places = [
-            place for place, content in enumerate(contents) if all_through_pillow or needs_pillow(content)
-        ]
+        suspects = np.flatnonzero(self.index.needs_pillow[ids] | all_through_pillow)
+        places = [place for place in suspects if all_through_pillow or needs_pillow(contents[place])]
         bitmaps = self._pool.map(lambda place: self._as_bitmap(numbers[place], contents[place]), places)
         for place, bitmap in zip(places, bitmaps, strict=True):
             contents[place] = bitmap

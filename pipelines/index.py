@@ -46,7 +46,7 @@ class DatasetIndex:
     path_spans: NDArray[np.int64]  # N x (start, end) in `path_bytes`
     sizes: NDArray[np.int32]  # N x (width, height); zero until the image has been probed
     labels: NDArray[np.int32]
-    needs_pillow: NDArray[np.bool_]  # for files of their own; a shard's images are told by their content
+    needs_pillow: NDArray[np.bool_]  # or in a pack, might: there its content decides
     extents: Extents | None = None
     is_numbered: bool = False  # the labels came as bare numbers, so the classes are "0", "1" and so on
     numbers: Mapping[int, str] = field(default_factory=dict)  # or a label file's numbers stood for these

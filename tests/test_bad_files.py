@@ -104,6 +104,16 @@ def test_whatever_pillow_reads_is_read_as_rgb(backend, layout, monkeypatch):
     assert len(set(joined(training.epoch(0))[2].tolist())) == len(odd) and not training.bad_files
 
 
+def test_a_pack_holds_only_plain_files_at_its_cap():
+    Path("split/a").mkdir(parents=True)
+    for name, (content, _) in odd_files().items():
+        Path("split/a", name).write_bytes(content)
+    assert main(["data", "pack", "split", "pack", "--size", "32"]) == 0
+    index = open_index("pack")
+    contents = map(reader.ImageReader(index).read, range(len(index)))
+    assert not index.needs_pillow.any() and not any(map(image_formats.needs_pillow, contents))
+
+
 def test_jpeg_headers_are_read_as_pillow_reads_them():
     chance = random.Random(0)
     for _ in range(300):

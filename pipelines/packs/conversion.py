@@ -6,6 +6,7 @@ import os
 import numpy as np
 from PIL import Image
 
+from dali_imagenet.pipelines.image_formats import needs_pillow
 from dali_imagenet.pipelines.packs.manifest import PackSettings
 from dali_imagenet.pipelines.packs.shard import PackedImage
 from dali_imagenet.pipelines.reader import ImageReader
@@ -18,12 +19,12 @@ def convert(reader: ImageReader, image_id: int, settings: PackSettings) -> Packe
     index = reader.index
     own_size = tuple(index.sizes[image_id].tolist())
     size = capped_size(own_size, settings.size)
-    if settings.encoding == "jpeg" and size == own_size and not index.is_raw:
-        content = bytes(reader.read(image_id))
-    else:
-        image = Image.fromarray(reader.pixels(image_id)).resize(size, Image.Resampling.BILINEAR)
+    content = reader.read(image_id)
+    is_kept = settings.encoding == "jpeg" and size == own_size and not index.is_raw
+    if not is_kept or (min(size) == settings.size and needs_pillow(content)):
+        image = Image.fromarray(reader.pixels(image_id, content)).resize(size, Image.Resampling.BILINEAR)
         content = image.tobytes() if settings.encoding == "raw" else _encoded(image, settings.quality)
-    return PackedImage(content, size, int(index.labels[image_id]), os.fsencode(index.path(image_id)))
+    return PackedImage(bytes(content), size, int(index.labels[image_id]), os.fsencode(index.path(image_id)))
 
 
 def capped_size(size: tuple[int, ...], cap: int | None) -> tuple[int, int]:

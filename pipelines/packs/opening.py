@@ -35,7 +35,7 @@ def open_pack(split: Path) -> DatasetIndex:
         np.column_stack([path_ends - records["path_length"], path_ends]),
         records["size"].copy(),
         records["label"].copy(),
-        np.zeros(len(records), bool),
+        records["size"].min(axis=1) != (manifest.settings.size or 0),  # at the cap, none does
         Extents(
             names,
             np.column_stack([files, records["span"]]),
