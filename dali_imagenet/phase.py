@@ -1,7 +1,8 @@
 """One pass over a loader, for training or validation, and its running figures."""
 
+import math
 import time
-from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from dali_imagenet.stages import Stages, pool_shares
 from dali_imagenet.task import StepResult
 
 TIMINGS = ("images_per_s", "data_share", "compute_share", "communication_share")
+_WITH_LOSS = "samples with a loss"
 
 
 class Phase:
@@ -19,7 +21,7 @@ class Phase:
 
     result: StepResult
 
-    def __init__(self, name: str, batches: int, device: torch.device) -> None:
+    def __init__(self, name: str, batches: int, device: torch.device, skips_overflows: bool = False) -> None:
         self.name = name
         self.batches = batches
         self.batches_done = 0
@@ -27,6 +29,11 @@ class Phase:
         self.batch: Any = None
         self.figures: dict[str, float] = {}
         self.stages = Stages(device)
+        self.is_resumed = False  # some of its batches were taken before a checkpoint
+        self.is_abandoned = (
+            False  # a hook sets this to end validation early; at the end it holds for all ranks
+        )
+        self._device, self._skips_overflows = device, skips_overflows
         self._sums: dict[str, Tensor] = {}
         self._started = time.perf_counter()
 
@@ -39,29 +46,67 @@ class Phase:
         self.batch, self.result = batch, result
         self.batches_done += 1
         self.samples += result.samples
-        for name, value in {"loss": result.loss.detach() * result.samples, **result.sums}.items():
+        loss = result.loss.detach() * result.samples
+        sums = {"loss": loss, **result.sums}
+        if self._skips_overflows:  # or one such batch would make the epoch's loss NaN
+            is_finite = loss.isfinite()
+            sums |= {"loss": loss.where(is_finite, 0), _WITH_LOSS: is_finite * result.samples}
+        self._add_sums(sums)
+
+    def means(self) -> dict[str, float]:
+        """This rank's means so far. It makes the host wait for the device."""
+        return _means(self.totals())
+
+    def totals(self) -> dict[str, float]:
+        """This rank's sums so far. It makes the host wait for the device."""
+        sums = {name: total.item() for name, total in self._sums.items()}
+        return {**sums, _WITH_LOSS: sums.get(_WITH_LOSS, self.samples), "samples": self.samples}
+
+    def resume(self, batches_done: int, seconds: float, totals: Iterable[Mapping[str, float]]) -> None:
+        self.is_resumed, self.batches_done = True, batches_done
+        self._started -= seconds
+        sums = _pooled(totals)
+        self.samples = int(sums.pop("samples", 0))
+        if not self._skips_overflows:
+            sums.pop(_WITH_LOSS, None)
+        self._add_sums(
+            {
+                name: torch.tensor(total, dtype=torch.float64, device=self._device)
+                for name, total in sums.items()
+            }
+        )
+
+    def finish(self, world: World) -> None:
+        """Pool the sums of all ranks, including any that had no batch."""
+        totals, seconds, shares, abandoned = zip(
+            *world.gather((self.totals(), self.seconds, self.stages.finish(), self.is_abandoned)), strict=True
+        )
+        pooled = _pooled(totals)
+        self.is_abandoned = any(abandoned)
+        self.figures = {
+            **_means(pooled),
+            "samples": pooled["samples"],
+            "images_per_s": pooled["samples"] / max(seconds),
+            **pool_shares(shares),
+        }
+        self.batch = None
+
+    def _add_sums(self, sums: Mapping[str, Tensor]) -> None:
+        for name, value in sums.items():
             if name not in self._sums:
                 self._sums[name] = torch.zeros((), dtype=torch.float64, device=value.device)
             self._sums[name] += value.detach()
 
-    def means(self) -> dict[str, float]:
-        """This rank's means so far. It makes the host wait for the device."""
-        return {name: total.item() / self.samples for name, total in self._sums.items()}
 
-    def finish(self, world: World) -> None:
-        """Pool the sums of all ranks, including any that had no batch."""
-        sums = {name: total.item() for name, total in self._sums.items()}
-        counts, seconds, shares, rank_sums = zip(
-            *world.gather((self.samples, self.seconds, self.stages.finish(), sums)), strict=True
-        )
-        pooled: Counter[str] = Counter()
-        for one_ranks_sums in rank_sums:
-            pooled.update(one_ranks_sums)
-        samples = sum(counts)
-        self.figures = {
-            **{name: total / samples for name, total in pooled.items()},
-            "samples": samples,
-            "images_per_s": samples / max(seconds),
-            **pool_shares(shares),
-        }
-        self.batch = None
+def _pooled(totals: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    pooled: dict[str, float] = {}
+    for one_ranks in totals:
+        for name, total in one_ranks.items():
+            pooled[name] = pooled.get(name, 0) + total
+    return pooled
+
+
+def _means(totals: Mapping[str, float]) -> dict[str, float]:
+    counts = {name: totals[_WITH_LOSS if name == "loss" else "samples"] for name in totals}
+    names = [name for name in totals if name not in (_WITH_LOSS, "samples")]
+    return {name: totals[name] / counts[name] if counts[name] else math.nan for name in names}

@@ -1,6 +1,5 @@
 """The one training loop."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
 from typing import Any
@@ -10,13 +9,16 @@ from torch import nn
 
 from dali_imagenet.compiling import Compiled
 from dali_imagenet.hooks.base import Hook
+from dali_imagenet.hooks.state import hook_states, restore_hooks
 from dali_imagenet.parallel.sync import GradientSync
 from dali_imagenet.parallel.world import World
 from dali_imagenet.phase import TIMINGS, Phase
+from dali_imagenet.position import batches_from, place_in_epoch, step_length
 from dali_imagenet.precision.modes import Precision, choose_precision
 from dali_imagenet.precision.stepping import match_state_layout
 from dali_imagenet.stages import COMMUNICATION
 from dali_imagenet.task import ImageClassification, Task
+from dali_imagenet.utils.copying import host_copy
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.randomness import hash_coordinates
 from dali_imagenet.utils.schedules import Schedule
@@ -54,6 +56,10 @@ class Trainer:
         self.epoch = 0  # epochs finished
         self.step = 0  # optimizer steps, skipped ones included
         self.history: list[dict[str, Any]] = []
+        self._training: Phase | None = None
+        self._position = 0  # in the epoch: samples over all ranks, or for a loader that is not ours, batches
+        self._awaiting_validation: dict[str, float] | None = None  # the training figures
+        self._resumed: dict[str, Any] | None = None  # a loaded state's epoch, until it is taken up
         self.sync.attach(model)  # first, so that master weights are made from rank 0's exact values
         self.precision.attach(model, optimizer)
         # Validation stays eager: it then gives what --evaluate gives, and its short batch compiles nothing.
@@ -70,8 +76,9 @@ class Trainer:
         if self.step == 0:
             self._notify("on_start")
         while self.epoch < epochs:
-            train = self.train_epoch()
+            train = self._awaiting_validation = self.train_epoch()
             val = self.validate() if self.val_loader is not None else {}
+            self._awaiting_validation = None
             self.history.append(self._record(train, val))
             self._notify("on_epoch_end", self.history[-1])
         self._notify("on_end")
@@ -81,10 +88,14 @@ class Trainer:
         """Train the next epoch, or only its first `max_steps`. Return its figures over all ranks."""
         if self.optimizer is None or self.train_loader is None:
             raise UserError("Training needs an optimizer and a train_loader.")
+        resumed, self._resumed, self._awaiting_validation = self._resumed, None, None
+        if resumed and "figures" in resumed["progress"]:
+            self.epoch += 1
+            return resumed["progress"]["figures"]
         weights = self._loss_weights()
         steps = len(self.train_loader) // len(weights)
         self.model.train()
-        phase, batches = self._begin("train", self.train_loader, max_steps and max_steps * len(weights))
+        phase, batches = self._begin_training(max_steps, resumed)
         for batch, (part, weight) in zip(batches, cycle(enumerate(weights))):
             completes_step = part == len(weights) - 1
             if part == 0:
@@ -101,8 +112,9 @@ class Trainer:
             if completes_step:
                 self.precision.step()
                 self.step += 1
+                self._position += step_length(self.train_loader, len(weights))
                 self._notify("on_step", phase)
-        self.epoch += 1
+        self.epoch, self._training = self.epoch + 1, None
         return self._end(phase)
 
     @torch.no_grad()
@@ -112,19 +124,27 @@ class Trainer:
             raise UserError("Validation needs a val_loader.")
         self.sync.share_buffers()
         self.model.eval()
-        phase, batches = self._begin("val", self.val_loader, max_steps)
-        for batch in batches:
+        phase = Phase("val", min(len(self.val_loader), max_steps or len(self.val_loader)), self.device)
+        self._notify("on_phase_start", phase)
+        for batch in phase.stages.waiting_for(islice(batches_from(self.val_loader, self.epoch), max_steps)):
             with self.precision.autocast():
                 phase.add(batch, self.task.step(self.model, batch))
             self._notify("on_step", phase)
+            if phase.is_abandoned:
+                break
         return self._end(phase)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy, on the host, of all that resuming at an epoch's end needs. Any precision can load it."""
-        return _host_copy(
+        """A copy, on the host, of all that resuming after this step needs. Any precision can load it.
+
+        Of what differs between ranks, it has this rank's. See `rank_state`.
+        """
+        return host_copy(
             {
-                "epoch": self.epoch,
+                "epoch": self.epoch - (self._awaiting_validation is not None),
                 "step": self.step,
+                "progress": self._progress(),
+                "ranks": self._resumed["ranks"] if self._resumed else {self.world.rank: self.rank_state()},
                 "state_dict": self.precision.weights(),
                 "optimizer": self.optimizer.state_dict() if self.optimizer else None,
                 "precision": self.precision.state_dict(),
@@ -132,15 +152,34 @@ class Trainer:
             }
         )
 
+    def rank_state(self) -> dict[str, Any]:
+        """The running sums and the hooks' state. A state's `ranks` maps ranks to these."""
+        totals = self._training.totals() if self._training else {}
+        return {"totals": totals, "hooks": host_copy(hook_states(self.hooks))}
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The optimizer takes back its momentum, but keeps the settings that it was built with."""
         self.precision.load_weights(state["state_dict"])
         self.precision.load_state_dict(state["precision"])
+        progress, ranks = state.get("progress"), state.get("ranks", {})
         if self.optimizer and state["optimizer"]:
             groups = self.optimizer.state_dict()["param_groups"]
+            if self.schedule and progress:  # the epoch may have no step left to set it
+                groups = [{**group, "lr": progress["lr"]} for group in groups]
             self.optimizer.load_state_dict({"state": state["optimizer"]["state"], "param_groups": groups})
             match_state_layout(self.optimizer)
         self.epoch, self.step, self.history = state["epoch"], state["step"], list(state["history"])
+        self._training = self._awaiting_validation = None
+        self._resumed = {"progress": progress, "ranks": ranks} if progress else None
+        restore_hooks(self.hooks, ranks, self.world.rank)
+
+    def _progress(self) -> dict[str, Any] | None:
+        """How far the unfinished epoch has come."""
+        if self._training:
+            return {"position": self._position, "seconds": self._training.seconds, "lr": self.lr}
+        if self._awaiting_validation is not None:
+            return {"figures": self._awaiting_validation, "lr": self.lr}
+        return self._resumed and self._resumed["progress"]
 
     def _loss_weights(self) -> list[float]:
         """An optimizer step takes one batch for each."""
@@ -158,11 +197,25 @@ class Trainer:
             seed
         )
 
-    def _begin(self, name: str, loader: Any, limit: int | None) -> tuple[Phase, Iterator[Any]]:
-        phase = Phase(name, min(len(loader), limit or len(loader)), self.device)
+    def _begin_training(
+        self, max_steps: int | None, resumed: dict[str, Any] | None
+    ) -> tuple[Phase, Iterator[Any]]:
+        loader, batches_in_a_step = self.train_loader, len(self._loss_weights())
+        self._position, done = place_in_epoch(loader, resumed["progress"]["position"] if resumed else 0)
+        limit = max_steps and max_steps * batches_in_a_step
+        batches = min(len(loader), done + (limit or len(loader)))
+        phase = self._training = Phase("train", batches, self.device, self.precision.scaler is not None)
+        if resumed:  # with another number of ranks, the saved sums are dealt out among them
+            own = [
+                state for rank, state in resumed["ranks"].items() if rank % self.world.size == self.world.rank
+            ]
+            phase.resume(done, resumed["progress"]["seconds"], [state["totals"] for state in own])
         self._notify("on_phase_start", phase)
-        batches = loader.epoch(self.epoch) if hasattr(loader, "epoch") else loader
-        return phase, phase.stages.waiting_for(islice(batches, limit))
+        if resumed:  # hooks reset their counters there
+            restore_hooks(self.hooks, resumed["ranks"], self.world.rank)
+        return phase, phase.stages.waiting_for(
+            islice(batches_from(loader, self.epoch, self._position), limit)
+        )
 
     def _end(self, phase: Phase) -> dict[str, float]:
         phase.finish(self.world)
@@ -183,11 +236,3 @@ class Trainer:
     def _notify(self, event: str, *details: Any) -> None:
         for hook in self.hooks:
             getattr(hook, event)(self, *details)
-
-
-def _host_copy(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    if isinstance(value, dict):
-        return {key: _host_copy(item) for key, item in value.items()}
-    return [_host_copy(item) for item in value] if isinstance(value, list) else copy.copy(value)

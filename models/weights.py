@@ -48,7 +48,7 @@ def load_weights(
 ) -> None:
     """Load every tensor, or change nothing and say what does not fit."""
     wanted = model.state_dict()
-    weights = _with_model_keys(source.weights, wanted)
+    weights = with_model_keys(source.weights, wanted)
     if (
         head
         and head.keys
@@ -106,7 +106,7 @@ def _shape(value: object) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, Tensor) else None
 
 
-def _with_model_keys(weights: Weights, wanted: Weights) -> Weights:
+def with_model_keys(weights: Weights, wanted: Weights) -> Weights:
     """Of the ways to read the saved keys, the one that matches the most keys of the model."""
     keys = [str(key) for key in weights]
     readings = [

@@ -71,6 +71,13 @@ class TrainLoader(Loader):
     shard: TrainShard
 
     @property
+    def global_batch(self) -> int:
+        return self.shard.global_batch
+
+    def steps_left(self, start: int) -> int:
+        return (len(self.index) - start) // self.global_batch
+
+    @property
     def loss_weights(self) -> list[float]:
         """For each batch of a step, the factor that makes the ranks' average the global batch's mean."""
         shard = self.shard
@@ -94,6 +101,7 @@ def train_loader(
     dtype: torch.dtype = torch.float32,
     classes: Sequence[str] | None = None,
     accumulate: int = 1,
+    global_batch_size: int | None = None,
     crop_area: Sequence[float] = CROP_AREA,
     crop_aspect: Sequence[float] = CROP_ASPECT,
     interpolation: str = "bilinear",
@@ -107,7 +115,7 @@ def train_loader(
     """Shuffled, randomly cropped batches. An optimizer step takes `accumulate` of them on each rank."""
     backend = choose_backend(backend)
     index = open_index(data_dir, classes, Indexing(cache_folder(index_cache), max_bad_files))
-    shard = TrainShard(len(index), batch_size, rank, world_size, accumulate)
+    shard = TrainShard(len(index), batch_size, rank, world_size, accumulate, global_batch_size)
     shard.warn_if_short()
     plan = TrainPlan(index, seed, crop_area, crop_aspect)
     output = Output(crop, interpolation, mean, std, _is_half(dtype))

@@ -42,11 +42,14 @@ class TrainShard(Shard):
     """Global batch k is a run of consecutive positions. A rank takes its slice, in `accumulate` batches."""
 
     accumulate: int = 1
+    held_global_batch: int | None = None  # then `batch_size` is only the most that a rank takes at once
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.accumulate < 1:
             raise UserError(f"accumulate must be at least 1, not {self.accumulate}.")
+        if self.held_global_batch is not None and self.held_global_batch < 1:
+            raise UserError(f"The global batch size must be at least 1, not {self.held_global_batch}.")
         if self.total < self.world_size:
             raise UserError(
                 f"There are fewer training images ({self.total}) than ranks ({self.world_size}). "
@@ -55,6 +58,8 @@ class TrainShard(Shard):
 
     @property
     def requested_global_batch(self) -> int:
+        if self.held_global_batch:
+            return max(self.held_global_batch, self.world_size)
         return self.batch_size * self.accumulate * self.world_size
 
     @property
@@ -68,6 +73,13 @@ class TrainShard(Shard):
                 self.total,
                 self.requested_global_batch,
             )
+
+    def _in_batches(self, positions: Positions) -> list[Positions]:
+        """A held batch is split evenly, and as often on every rank: BatchNorm dislikes a small remainder."""
+        if not self.held_global_batch:
+            return super()._in_batches(positions)
+        count = max(self.accumulate, -(-self.global_batch // (self.batch_size * self.world_size)))
+        return np.array_split(positions, min(count, len(positions)))
 
     def step_batch_sizes(self) -> list[int]:
         """The sizes of this rank's batches within one optimizer step."""

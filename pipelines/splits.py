@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dali_imagenet.pipelines.bad_files import BadFileLimit, check_bad_files
+from dali_imagenet.pipelines.identity import how_copy_differs, sample_digests
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex, numbering
 from dali_imagenet.pipelines.index_cache import load_index, save_index
 from dali_imagenet.pipelines.layouts.class_folders import class_folders
@@ -17,7 +18,7 @@ from dali_imagenet.pipelines.packs.opening import open_pack
 from dali_imagenet.pipelines.probing import probe_unknown
 from dali_imagenet.pipelines.team import Solo, Team
 from dali_imagenet.utils.errors import UserError, first_few
-from dali_imagenet.utils.files import PathLike, cache_folder
+from dali_imagenet.utils.files import PathLike, cache_folder, explaining_os_errors
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +101,7 @@ def _open(split: Path, indexing: Indexing) -> DatasetIndex:
     index, leaders_split = team.from_leader(lambda: (_find_and_list(split, indexing), split))
     # Nodes may keep the dataset in different places.
     index = replace(index, root=split.parent / index.root.relative_to(leaders_split.parent))
+    _check_copies(index, split, indexing)
     for note in index.notes:
         log.warning("%s: %s", index.root, note)
 
@@ -118,6 +120,22 @@ def _open(split: Path, indexing: Indexing) -> DatasetIndex:
             "Left out %d bad file(s) of %s: %s.", len(index.bad_files), split, first_few(index.bad_files, 5)
         )
     return index
+
+
+def _check_copies(index: DatasetIndex, split: Path, indexing: Indexing) -> None:
+    """Where ranks read a copy of rank 0's files, one of them lists that copy too."""
+    team = indexing.team
+    if team.size == 1:
+        return
+    with explaining_os_errors(f"read {index.root}"):
+        status = index.root.stat()
+    folders = team.gather((status.st_ino, status.st_ctime_ns))  # alike on all clients of one file system
+    if len(set(folders)) == 1:
+        return
+    sample = team.from_leader(lambda: sample_digests(index))
+    is_first_reader = team.rank > 0 and folders.index(folders[team.rank]) == team.rank
+    if is_first_reader and (fault := how_copy_differs(index, _find_and_list(split, indexing), sample)):
+        raise UserError(f"{split} differs from the data of rank 0: {fault}. Give every rank the same files.")
 
 
 def _find_and_list(split: Path, indexing: Indexing) -> DatasetIndex:

@@ -9,7 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -121,6 +123,48 @@ def saved(folder, name="checkpoint.pth.tar"):
     return torch.load(Path(folder) / name, weights_only=True)
 
 
+def assert_same_training(first, second):
+    assert Path(first, "log.txt").read_text() == Path(second, "log.txt").read_text()
+    for name in ("checkpoint.pth.tar", "model_best.pth.tar"):
+        files = saved(first, name), saved(second, name)
+        torch.testing.assert_close(*(file["state_dict"] for file in files), rtol=0, atol=0)
+        torch.testing.assert_close(*(file["optimizer"]["state"] for file in files), rtol=0, atol=0)
+        assert files[0]["precision"] == files[1]["precision"]
+
+
+@contextmanager
+def after_each_step(action):
+    """Calls `action(trainer, phase)` ahead of a command's own hooks."""
+    notify = Trainer._notify
+
+    def with_action(trainer, event, *details):
+        if event == "on_step":
+            action(trainer, *details)
+        notify(trainer, event, *details)
+
+    with mock.patch.object(Trainer, "_notify", with_action):
+        yield
+
+
+def signalled(number, step, *arguments, rank=0, phase_name="train"):
+    """A command whose `rank` gets the signal at a step."""
+
+    def send(trainer, phase):
+        is_first = phase_name == "train" or phase.batches_done == 1
+        if (trainer.world.rank, trainer.step, phase.name) == (rank, step, phase_name) and is_first:
+            os.kill(os.getpid(), number)
+
+    with after_each_step(send):
+        return command(*arguments)
+
+
+def wait_until(condition, *processes, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
+        time.sleep(0.05)
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
@@ -136,8 +180,11 @@ _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["dali_imagenet.job.run", "nvidia.dali.plugin.pytorch", "pytest"])
 
 
-def run_ranks(count, function, *arguments, join_group=True, per_node=None):
-    """Each rank's (exit status, result, standard error). Fails if any rank hangs; none is ended for it."""
+def run_ranks(count, function, *arguments, join_group=True, per_node=None, meanwhile=None):
+    """Each rank's (exit status, result, standard error). Fails if any rank hangs; none is ended for it.
+
+    `meanwhile` is called with the running processes.
+    """
     shared = {
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",
@@ -154,6 +201,8 @@ def run_ranks(count, function, *arguments, join_group=True, per_node=None):
             )
             ranks[-1].start()
         deadline = time.monotonic() + 180
+        if meanwhile:
+            meanwhile(ranks)
         for process in ranks:
             process.join(max(0, deadline - time.monotonic()))
         hung = [rank for rank, process in enumerate(ranks) if process.is_alive()]
@@ -172,9 +221,9 @@ def on_ranks(count, function, *arguments, **options):
     return results
 
 
-def command_on_ranks(count, *arguments, **options):
+def command_on_ranks(count, *arguments, function=command, **options):
     """`dali-imagenet train ...` on each rank. Returns the exit statuses and all of standard error."""
-    statuses, results, errors = run_ranks(count, command, *arguments, join_group=False, **options)
+    statuses, results, errors = run_ranks(count, function, *arguments, join_group=False, **options)
     return [status or result for status, result in zip(statuses, results, strict=True)], "".join(errors)
 
 

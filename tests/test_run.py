@@ -8,7 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import command, evaluation, metrics, saved, snapshot, tiny_flags, write_split
+from support import (
+    assert_same_training,
+    command,
+    evaluation,
+    metrics,
+    saved,
+    snapshot,
+    tiny_flags,
+    write_split,
+)
 
 from dali_imagenet import Config, run
 
@@ -17,13 +26,6 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 def table(folder):
     return Path(folder, "log.txt").read_text()
-
-
-def assert_same_training(first, second):
-    assert table(first) == table(second)
-    for part in (lambda file: file["state_dict"], lambda file: file["optimizer"]["state"]):
-        torch.testing.assert_close(part(saved(first)), part(saved(second)), rtol=0, atol=0)
-    assert saved(first)["precision"] == saved(second)["precision"]
 
 
 def test_a_run_learns_and_leaves_its_files(data, capsys):
@@ -40,7 +42,7 @@ def test_a_run_learns_and_leaves_its_files(data, capsys):
     assert rows == ["".join(f"{record[name]:.6f}\t" for name in columns) for record in records]
 
     latest, best = saved("run"), saved("run", "model_best.pth.tar")
-    assert (latest["format_version"], latest["epoch"], latest["arch"]) == (1, 3, "tiny")
+    assert (latest["format_version"], latest["epoch"], latest["arch"]) == (2, 3, "tiny")
     assert latest["classes"] == ["blue", "green", "red"]
     assert latest["state_dict"]["0.weight"].dtype == torch.float32
     best_record = max(records, key=lambda record: record["val_top1"])
@@ -89,6 +91,15 @@ def test_the_first_checkpoint_format_resumes(data):
     first, second, third = metrics("run")
     assert third["train_loss"] < second["train_loss"] < first["train_loss"]
     assert saved("run")["settings"]["precision"] == "fp16" and saved("run")["step"] == 18
+
+
+def test_the_second_checkpoint_format_resumes_in_mid_epoch(data):
+    assert (
+        command("-d", data, "-c", "run", "--resume", FIXTURES / "checkpoint-v2.pth.tar", "--epochs", 3) == 0
+    )
+    first, second, third = metrics("run")
+    assert third["train_loss"] < second["train_loss"] < first["train_loss"]
+    assert (second["train_samples"], first["world_size"], saved("run")["step"]) == (48, 2, 18)
 
 
 def test_config_yaml_repeats_the_run(data):

@@ -101,4 +101,4 @@ def test_a_checkpoint_with_an_apex_loss_scaler_opens_without_apex(zipped, monkey
         scaler.cur_scale = 128
         content = {"state_dict": {"w": torch.ones(1)}, "optimizer": {"loss_scaler": scaler}}
         torch.save(content, "c.pth", _use_new_zipfile_serialization=zipped)
-    assert read_checkpoint(Path("c.pth")).content["optimizer"]["loss_scaler"].cur_scale == 128
+    assert read_checkpoint(Path("c.pth")).content["optimizer"]["loss_scaler"]["cur_scale"] == 128

@@ -1,19 +1,25 @@
 """Checkpoint files: atomic writing, and reading that runs no code from the file."""
 
-import io
-import pickle
-import re
+import shutil
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import PathLike, explaining_os_errors, write_whole
+from dali_imagenet.utils.files import PathLike, replacing
+from dali_imagenet.utils.unpickling import DamagedFileError, load_safely
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LATEST = "checkpoint.pth.tar"
+PREVIOUS = "checkpoint.previous.pth.tar"
 BEST = "model_best.pth.tar"
+# With these, a file of format 1 is one of format 2.
+_ADDED_IN_FORMAT_2: dict[str, Any] = {
+    **{"progress": None, "ranks": {}, "global_batch": None, "data": {}},
+    **{"run": None, "job": None, "saved_at": 0.0, "earlier": None},
+}
 _OUR_KEYS = {
     *("format_version", "arch", "settings", "classes", "left_out_classes", "num_classes"),
     *("epoch", "step", "state_dict", "optimizer", "precision", "history"),
@@ -24,15 +30,28 @@ def save_checkpoint(
     state: Mapping[str, Any], is_best: bool = False, checkpoint: PathLike = ".", filename: str = LATEST
 ) -> Path:
     """Save `state` in the folder `checkpoint`, and as model_best.pth.tar too if `is_best`."""
-    import torch
-
-    buffer = io.BytesIO()
-    torch.save(state, buffer)
     folder = Path(checkpoint)
     # Best first: killed in between, a run repeats the epoch instead of citing a best it never saved.
     for name in [BEST, filename] if is_best else [filename]:
-        write_whole(folder / name, buffer.getbuffer())
+        with replacing(folder / name) as scratch:
+            dump(state, scratch)
     return folder / filename
+
+
+def dump(state: Mapping[str, Any], path: Path) -> None:
+    """`torch.save`, but a full disk is the OSError that it should be."""
+    import torch
+
+    with path.open("wb") as file:
+        try:
+            torch.save(state, file)
+        except RuntimeError as error:
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def copy_whole(source: Path, target: Path) -> None:
+    with replacing(target) as scratch:
+        shutil.copyfile(source, scratch)
 
 
 @dataclass(frozen=True)
@@ -60,11 +79,14 @@ class Checkpoint:
         return {"arch": arch} if isinstance(arch, str) else {}
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """Open one of our checkpoints, another script's, a bare state dict or a safetensors file."""
+def read_checkpoint(path: Path, lazily: bool = False) -> Checkpoint:
+    """Open one of our checkpoints, another script's, a bare state dict or a safetensors file.
+
+    `lazily` is for a quick look: the tensors are then neither read nor checked.
+    """
     import torch
 
-    content = _load(path)
+    content = load_safely(path, lazily=True) if lazily else load_checkpoint(path)
     if not isinstance(content, dict):
         raise UserError(f"{path} holds a {type(content).__name__}, not a checkpoint or a state dict.")
     version = content.get("format_version", FORMAT_VERSION)
@@ -73,6 +95,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{path} has checkpoint format {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade dali-imagenet."
         )
+    if content.keys() >= _OUR_KEYS:
+        content = {**_ADDED_IN_FORMAT_2, **content}
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(content.get(key), dict):
             return Checkpoint(str(path), dict(content[key]), content)
@@ -81,33 +105,29 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(str(path), dict(content))
 
 
-class _ApexLossScaler:
-    """Receives the fields of a pickled apex loss scaler, so that such files open without apex."""
+def load_checkpoint(path: PathLike) -> Any:
+    """What `torch.load` would give, on the host and without apex: a pickled loss scaler becomes a dict."""
+    content = load_safely(Path(path))
+    if isinstance(content, dict) and "format_version" in content:
+        _check_sums(Path(path))
+    return content
 
 
-_APEX_SCALERS = (
-    "apex.fp16_utils.loss_scaler.LossScaler",
-    "apex.fp16_utils.loss_scaler.DynamicLossScaler",
-    "apex.amp.scaler.LossScaler",
-)
-
-
-def _load(path: Path) -> object:
-    import safetensors.torch
-    import torch
-
-    with explaining_os_errors(f"read {path}"):
-        path.open("rb").close()
+def is_sound(path: Path) -> bool:
     try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([(_ApexLossScaler, name) for name in _APEX_SCALERS]):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        _check_sums(path)
+    except DamagedFileError:
+        return False
+    return True
+
+
+def _check_sums(path: Path) -> None:
+    """torch writes a checksum for every tensor, and never reads it."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                for member in archive.infolist():
+                    if member.CRC:  # writing them can be switched off
+                        archive.read(member)
     except Exception as error:  # damaged bytes surface as almost any exception type
-        refused = re.search(r"GLOBAL ([\w.]+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and refused:
-            raise UserError(
-                f"{path} contains a pickled {refused[1]}, and loading that could run code. "
-                "Save the model's state_dict() alone and use that file."
-            ) from error
-        raise UserError(f"{path} is damaged, or is not a checkpoint. Use another copy.") from error
+        raise DamagedFileError(path) from error

@@ -1,11 +1,11 @@
 """`dali-imagenet COMMAND`."""
 
-import os
 import sys
 from collections.abc import Sequence
 
 from dali_imagenet.cli.choosing import run_command
 from dali_imagenet.cli.messages import INTERRUPTED, USER_ERROR, report_once_per_node, show_log_messages
+from dali_imagenet.launch.environment import is_launched
 from dali_imagenet.utils.errors import UserError
 
 _COMMANDS = {
@@ -27,6 +27,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         report_once_per_node(error)
         return USER_ERROR
     except KeyboardInterrupt:
-        if "RANK" not in os.environ:
+        if not is_launched():
             print("\nInterrupted.", file=sys.stderr)
         return INTERRUPTED

@@ -2,13 +2,12 @@
 
 import io
 import logging
-import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dali_imagenet.launch.environment import is_launched
+from dali_imagenet.launch.environment import speaks_for_all, speaks_for_its_node
 
 FAILURE, USER_ERROR, INTERRUPTED = 1, 2, 130
 _WAIT_FOR_FIRST_RANK_SECONDS = 10
@@ -28,7 +27,7 @@ def show_log_messages() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path that the locale cannot print must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("dali_imagenet")
-    handler = _Console() if os.environ.get("RANK", "0") == "0" else logging.NullHandler()
+    handler = _Console() if speaks_for_all() else logging.NullHandler()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -48,6 +47,6 @@ def report(message: object) -> None:
 
 def report_once_per_node(error: Exception) -> None:
     """For a fault found before the ranks can talk, such as a bad flag, which each of them finds."""
-    if is_launched() and os.environ.get("LOCAL_RANK", "0") != "0":
+    if not speaks_for_its_node():
         time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)  # the launcher ends this rank as soon as that one has spoken
     report(error)

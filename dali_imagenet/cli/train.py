@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from dali_imagenet.config.flags import parse_train_flags
 from dali_imagenet.config.layers import Layers
 from dali_imagenet.config.yaml_file import read_config
 from dali_imagenet.launch.environment import Placement, is_launched, read_placement
+from dali_imagenet.launch.signals import Stopped
 from dali_imagenet.launch.spawn import spawn_ranks
 from dali_imagenet.utils.errors import UserError
 
@@ -32,18 +34,21 @@ def main(argv: Sequence[str]) -> int:
         raise UserError(
             f"--nproc is {nproc}, but a launcher has started {placement.world_size}. Leave it out."
         )
-    return _run_rank(layers, placement, may_use_gpu=config.device != "cpu")
+    return _run_rank(layers, placement, config.device != "cpu", config.seconds("timeout"))
 
 
-def _run_rank(layers: Layers, placement: Placement, may_use_gpu: bool) -> int:
+def _run_rank(layers: Layers, placement: Placement, may_use_gpu: bool, timeout: float | None) -> int:
+    started = time.time()
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     from dali_imagenet.job.run import run_as_rank
     from dali_imagenet.launch.process_group import joined
     from dali_imagenet.parallel.world import SharedError
 
-    with joined(placement, may_use_gpu) as world:
+    with joined(placement, may_use_gpu, timeout) as world:
         try:
-            run_as_rank(layers, world)
+            run_as_rank(layers, world, started)
+        except Stopped as stop:
+            return stop.status
         except SharedError as error:
             if world.local_rank == 0:
                 report(error)

@@ -4,13 +4,14 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from dali_imagenet.config.declaration import Option, Scope, option
+from dali_imagenet.utils.durations import read_duration
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.limits import read_limit
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLATIONS
 
 DATA, MODEL, IMAGES, TRAINING = "data", "model", "preprocessing", "training"
 PRECISION, SPEED, RUN = "precision", "speed", "the run"
-HARDWARE, OLDER = "hardware", "Horovod-style trainers"
+RELIABILITY, HARDWARE, OLDER = "saving and stopping", "hardware", "Horovod-style trainers"
 MACHINE, COMMAND = Scope.MACHINE, Scope.COMMAND
 
 
@@ -109,6 +110,12 @@ class Config:
     )
     batch_size: int = option(64, TRAINING, "images that one rank takes at once", "-b", at_least=1)
     nsteps_update: int = option(1, TRAINING, "batches to accumulate for each optimizer step", at_least=1)
+    global_batch_size: int | None = option(
+        None,
+        TRAINING,
+        "images in a step, held at any number of ranks; -b is then the most that a rank takes at once",
+        at_least=1,
+    )
     lr: float = option(
         0.1, TRAINING, "the initial learning rate, used as given", "--learning-rate", at_least=0
     )
@@ -153,7 +160,8 @@ class Config:
     resume: str | None = option(
         None,
         RUN,
-        "a checkpoint, as given or in the run's folder; auto takes the folder's if it has one",
+        "a checkpoint, as given or in the run's folder; an epoch's snapshot N; latest; or auto, which "
+        "starts afresh if there is none",
         scope=COMMAND,
         metavar="PATH",
     )
@@ -164,6 +172,29 @@ class Config:
     print_freq: int = option(10, RUN, "steps between progress reports", "-p", at_least=1)
     test: bool = option(False, RUN, "a smoke run: stop after one epoch", "-t", scope=COMMAND)
     prof: bool = option(False, RUN, "10 iterations only; writes trace.json, and no other file", scope=COMMAND)
+
+    checkpoint_every: int | None = option(None, RELIABILITY, "also save every N optimizer steps", at_least=1)
+    checkpoint_interval: str = option(
+        "10m", RELIABILITY, "save at least this often; 0 for never", metavar="TIME", takes_numbers=True
+    )
+    keep_checkpoints: int = option(0, RELIABILITY, "keep snapshots of the last N epochs", at_least=0)
+    time_limit: str | None = option(
+        None,
+        RELIABILITY,
+        "save and exit after this long: seconds, or such as 90m or 23:30:00",
+        scope=COMMAND,
+        metavar="TIME",
+        takes_numbers=True,
+    )
+    timeout: str | None = option(
+        None,
+        RELIABILITY,
+        "end the job if a step takes this long (default: 30m on several ranks)",
+        scope=MACHINE,
+        metavar="TIME",
+        takes_numbers=True,
+    )
+    rank_logs: bool = option(False, RELIABILITY, "each rank writes logs/rank-N.log", scope=MACHINE)
 
     device: str = option(
         "auto",
@@ -211,6 +242,10 @@ class Config:
                 raise UserError(f"{OPTIONS[name].flag} takes the smaller number first, not {least} {most}.")
         if self.max_bad_files is not None:
             read_limit(self.max_bad_files, 0, "--max-bad-files")
+        self.seconds("checkpoint_interval")
+        for name in ("time_limit", "timeout"):
+            if self.seconds(name) == 0:
+                raise UserError(f"{OPTIONS[name].flag} must be above 0.")
         if self.pretrained and self.weights:
             raise UserError("--pretrained and --weights both say where to start. Give one of them.")
         if self.predictions and not self.evaluate:
@@ -223,6 +258,11 @@ class Config:
             raise UserError("Synthetic data has no accuracy to evaluate. Give --no-synthetic and a dataset.")
         if self.density < 1:
             raise UserError("This release sends dense gradients only. Leave out --density.")
+
+    def seconds(self, name: str) -> float | None:
+        """A setting that is a length of time."""
+        text = getattr(self, name)
+        return None if text is None else read_duration(text, OPTIONS[name].flag)
 
     def saved_settings(self) -> dict[str, Any]:
         """What config.yaml and a checkpoint record, as plain values."""

@@ -21,8 +21,8 @@ REPORT = "bad_files.txt"
 class BadFiles(Hook):
     """For every rank, and last among the hooks: an epoch is saved before their number stops the run."""
 
-    def __init__(self, folder: Path, limit: BadFileLimit) -> None:
-        self._report, self._limit = folder / REPORT, limit
+    def __init__(self, folder: Path, limit: BadFileLimit, is_writer: bool) -> None:
+        self._report, self._limit, self._is_writer = folder / REPORT, limit, is_writer
         self._failed: dict[str, list[BadFile]] = {"train": [], "val": []}  # in mid-run, on any rank
         self._listed = 0
 
@@ -58,7 +58,7 @@ class BadFiles(Hook):
             for name, loader in _loaders(trainer).items()
             for path, reason in (*loader.index.bad_files, *self._failed[name])
         ]
-        if not trainer.world.is_leader or len(lines) == self._listed:
+        if not self._is_writer or len(lines) == self._listed:
             return
         self._listed = len(lines)
         try:

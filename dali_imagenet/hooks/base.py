@@ -27,3 +27,10 @@ class Hook:
 
     def on_end(self, trainer: Trainer) -> None:
         """After the last epoch."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint should keep of this hook: tensors, numbers, text, and lists and dicts of them."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called on a resume, if there was a state; in mid-epoch, once more after `on_phase_start`."""

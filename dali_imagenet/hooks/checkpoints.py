@@ -1,38 +1,119 @@
-"""A checkpoint at each epoch's end."""
+"""When a run saves, and when it stops to be resumed."""
 
-from collections.abc import Mapping
-from pathlib import Path
+import logging
+import signal
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from dali_imagenet.hooks.base import Hook
+from dali_imagenet.hooks.state import check_plain
+from dali_imagenet.launch.signals import OUT_OF_TIME, Stopped
+from dali_imagenet.parallel.ballot import Ballot
+from dali_imagenet.parallel.world import World
+from dali_imagenet.phase import Phase
+from dali_imagenet.recovery.saver import Saver
 from dali_imagenet.trainer import Trainer
-from dali_imagenet.utils.checkpoint import FORMAT_VERSION, save_checkpoint
-from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.checkpoint import FORMAT_VERSION
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Occasions:
+    every: int | None  # optimizer steps
+    interval: float | None  # seconds
+    last_epoch: int
+    stop_status: Callable[[], int]  # not 0 if this rank has been asked to stop
 
 
 class Checkpoints(Hook):
-    """For every rank: rank 0 writes, and all of them stop if it cannot. `description` goes in each file."""
+    """For every rank, after the hooks whose state it saves. Only ranks that write have a `saver`."""
 
-    def __init__(self, folder: Path, description: Mapping[str, Any]) -> None:
-        self._folder = folder
-        self._description = description
+    def __init__(
+        self, saver: Saver | None, description: Mapping[str, Any], occasions: Occasions, world: World
+    ) -> None:
+        self._saver, self._description, self._occasions, self._world = saver, description, occasions, world
+        self._ballot = Ballot(world)
+        self._saved_at: float = description["saved_at"]
+        self._last_save = time.monotonic()
+        self._is_due = False
+        self._before_validation: dict[str, Any] = {}
+
+    def on_step(self, trainer: Trainer, phase: Phase) -> None:
+        if phase.name == "val":  # ranks take unequal numbers of these steps, so they agree at the end
+            phase.is_abandoned = self._occasions.stop_status() > 0
+            return
+        every, interval = self._occasions.every, self._occasions.interval
+        is_late = bool(interval and time.monotonic() - self._last_save > interval)
+        has_failed = self._saver is not None and self._saver.has_failed
+        status, *reasons = self._ballot.step([self._occasions.stop_status(), is_late, has_failed]) or [0]
+        if status:
+            self._stop(trainer, status, trainer.rank_state())
+        self._is_due |= any(reasons) or bool(every and trainer.step % every == 0)
+        if self._is_due and not _is_overflowing(trainer):
+            self._save(trainer, trainer.rank_state())
+
+    def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
+        self._before_validation = self._before_validation or trainer.rank_state()  # after a resume into it
+
+    def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
+        if phase.name == "train":
+            self._before_validation = trainer.rank_state()
+        elif phase.is_abandoned:
+            self._stop(
+                trainer, max(self._world.gather(self._occasions.stop_status())), self._before_validation
+            )
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
-        with trainer.world.sharing_errors():
-            if trainer.world.is_leader:
-                self._save(trainer)
+        self._save(trainer, trainer.rank_state())
+        status = max(self._world.gather(self._occasions.stop_status()))
+        if status and trainer.epoch < self._occasions.last_epoch:
+            self._stop(trainer, status, None)
 
-    def _save(self, trainer: Trainer) -> None:
-        state = trainer.state_dict()
-        # An infinite buffer may be an attention mask; a NaN never is.
-        parameters = dict(trainer.model.named_parameters())
-        for key, tensor in state["state_dict"].items():
-            if (~tensor.isfinite() if key in parameters else tensor.isnan()).any():
-                raise UserError(
-                    f"Training diverged in epoch {trainer.epoch}: {key} is no longer finite. That epoch was "
-                    f"not saved, and any earlier checkpoint in {self._folder} stands. Try a lower --lr."
-                )
-        *earlier, latest = (record["val_top1"] for record in trainer.history)
-        content = {"format_version": FORMAT_VERSION, "best_prec1": max([*earlier, latest])}
-        is_best = all(latest > score for score in earlier)
-        save_checkpoint({**content, **self._description, **state}, is_best, self._folder)
+    def on_end(self, trainer: Trainer) -> None:
+        self._wait()
+
+    def _save(self, trainer: Trainer, own: dict[str, Any]) -> None:
+        self._ballot.settle()  # its votes are out of date
+        with self._world.sharing_errors():
+            for name, state in own["hooks"].items():
+                check_plain(state, name)
+            if self._saver:
+                self._saver.wait()
+            ranks, clocks = zip(*self._world.gather((own, time.time())), strict=True)
+            self._saved_at = max(clocks[0], self._saved_at + 1e-3)  # a new rank 0's clock may be behind
+            if self._saver:
+                self._saver.start(self._content(trainer, dict(enumerate(ranks))))
+        self._last_save, self._is_due = time.monotonic(), False
+
+    def _content(self, trainer: Trainer, ranks: dict[int, Any]) -> dict[str, Any]:
+        earlier_best = (self._description["earlier"] or {}).get("best_prec1") or 0.0
+        return {
+            "format_version": FORMAT_VERSION,
+            "best_prec1": max([earlier_best, *(record["val_top1"] for record in trainer.history)]),
+            **self._description,
+            **trainer.state_dict(),
+            "ranks": ranks,
+            "saved_at": self._saved_at,
+        }
+
+    def _wait(self) -> None:
+        with self._world.sharing_errors():
+            if self._saver:
+                self._saver.wait()
+
+    def _stop(self, trainer: Trainer, status: int, own: dict[str, Any] | None) -> None:
+        if own is not None:
+            self._save(trainer, own)
+        self._wait()
+        cause = "the time limit" if status == OUT_OF_TIME else signal.Signals(status - 128).name
+        log.warning("Stopped by %s, and saved after step %d. Go on with --resume auto.", cause, trainer.step)
+        raise Stopped(status)
+
+
+def _is_overflowing(trainer: Trainer) -> bool:
+    """Then these may be weights that never take another step, and the last checkpoint is the better one."""
+    scaler = trainer.precision.scaler
+    return scaler is not None and bool(scaler.found_inf)

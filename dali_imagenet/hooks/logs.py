@@ -2,13 +2,11 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dali_imagenet.hooks.base import Hook
-from dali_imagenet.trainer import Trainer
-from dali_imagenet.utils.files import explaining_os_errors
+from dali_imagenet.utils.files import explaining_os_errors, read_text
 from dali_imagenet.utils.logger import Logger, format_row
 
 TABLE = "log.txt"
@@ -24,25 +22,32 @@ _COLUMNS = {
 }
 
 
-class EpochLogs(Hook):
-    """For rank 0. Appends, so that `tail -f` keeps working."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
-        with explaining_os_errors(f"write the logs in {self._folder}"):
-            with Logger(self._folder / TABLE, resume=True) as table:
-                table.set_names(list(_COLUMNS))
-                table.append(_row(record))
-            with (self._folder / METRICS).open("a") as file:
-                file.write(json_line(record))
+def append_logs(folder: Path, state: Mapping[str, Any]) -> None:
+    """Add the last epoch of a checkpoint's state. Appending keeps `tail -f` working."""
+    record = state["history"][-1]
+    with explaining_os_errors(f"write the logs in {folder}"):
+        with Logger(folder / TABLE, resume=True) as table:
+            table.set_names(list(_COLUMNS))
+            table.append(_row(record))
+        with (folder / METRICS).open("a") as file:
+            file.write(json_line(record))
 
 
-def log_contents(history: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """What both files hold after these epochs, by file name."""
-    rows = [list(_COLUMNS), *map(_row, history)]
+def log_contents(state: Mapping[str, Any]) -> dict[str, str]:
+    """What both files hold at a checkpoint, by file name. The table starts with any older script's rows."""
+    history = state["history"]
+    rows = [list(_COLUMNS), *(state["earlier"] or {}).get("rows", []), *map(_row, history)]
     return {TABLE: "".join(map(format_row, rows)), METRICS: "".join(map(json_line, history))}
+
+
+def read_rows(path: Path) -> list[list[float]]:
+    """The whole rows of a table that has our columns."""
+    header, *lines = (line.rstrip().split("\t") for line in read_text(path, "log").split("\n"))
+    try:
+        rows = [[float(cell) for cell in line] for line in lines if len(line) == len(_COLUMNS)]
+    except ValueError:
+        return []
+    return rows if [name.rstrip(".") for name in header] == [name.rstrip(".") for name in _COLUMNS] else []
 
 
 def json_line(record: Mapping[str, Any]) -> str:

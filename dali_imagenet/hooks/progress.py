@@ -1,11 +1,13 @@
 """Progress on standard output: a bar on a terminal, plain lines in a pipe."""
 
 import sys
-from typing import Any
+from itertools import count
+from typing import Any, Self
 
 from tqdm import tqdm
 
 from dali_imagenet.hooks.base import Hook
+from dali_imagenet.launch.rank_log import file_only
 from dali_imagenet.phase import Phase
 from dali_imagenet.trainer import Trainer
 
@@ -21,6 +23,12 @@ class Progress(Hook):
         self._bar: tqdm[Any] | None = None
         self._steps = 0
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close_bar()
+
     def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
         self._steps = 0
         epoch = trainer.epoch + 1 if phase.name == "train" else trainer.epoch
@@ -30,6 +38,7 @@ class Progress(Hook):
             self._bar = tqdm(
                 desc=self._title,
                 total=phase.batches,
+                initial=phase.batches_done,
                 bar_format=layout,
                 file=sys.stdout,
                 leave=False,
@@ -50,9 +59,7 @@ class Progress(Hook):
             print(f"{self._title} {phase.batches_done}/{phase.batches}, {status}, {left} left", flush=True)
 
     def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None
+        self._close_bar()
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
         summary = (
@@ -66,6 +73,27 @@ class Progress(Hook):
             "{communication_share:.0%} communicating"
         )
         print(summary.format(epochs=self._epochs, steps=trainer.step, **record), flush=True)
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+class RankProgress(Hook):
+    """For every rank: its own figures in its own log, at the steps of rank 0's progress lines."""
+
+    def __init__(self, print_freq: int) -> None:
+        self._print_freq = print_freq
+
+    def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
+        self._steps = count()
+
+    def on_step(self, trainer: Trainer, phase: Phase) -> None:
+        if next(self._steps) % self._print_freq == 0:
+            epoch = trainer.epoch + (phase.name == "train")
+            place = f"epoch {epoch} {phase.name} {phase.batches_done}/{phase.batches}"
+            file_only.info("%s, %s", place, _status(trainer, phase))
 
 
 def _status(trainer: Trainer, phase: Phase) -> str:

@@ -52,7 +52,8 @@ def find_data(config: Config, resumed: Checkpoint | None) -> Path:
 def synthetic_dataset(config: Config, world: World, on_gpu: bool) -> Dataset:
     steps, classes = config.synthetic_steps or (100 if on_gpu else 10), config.train_class_num or 1000
     batch = config.batch_size * world.size
-    training = synthetic_index(steps * config.nsteps_update * batch, classes)
+    global_batch = max(config.global_batch_size or config.nsteps_update * batch, world.size)
+    training = synthetic_index(steps * global_batch, classes)
     return Dataset(training, synthetic_index(batch, classes), [], classes)
 
 

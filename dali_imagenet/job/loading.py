@@ -66,6 +66,7 @@ def make_loaders(
             dataset.train,
             seed=config.seed,
             accumulate=config.nsteps_update,
+            global_batch_size=config.global_batch_size,
             crop_area=config.crop_area,
             crop_aspect=config.crop_aspect,
             region_decode=config.gpu_region_decode or None,
@@ -79,6 +80,8 @@ def _synthetic(config: Config, dataset: Dataset, world: World, batch: FixedBatch
     training = None
     if dataset.train is not None:
         training = TrainLoader(
-            dataset.train, TrainShard(len(dataset.train), *place, config.nsteps_update), batch
+            dataset.train,
+            TrainShard(len(dataset.train), *place, config.nsteps_update, config.global_batch_size),
+            batch,
         )
     return Loaders(training, Loader(dataset.val, ValShard(len(dataset.val), *place), batch), "synthetic", 0)

@@ -1,35 +1,31 @@
 """Running the job: training or evaluation, on one rank or as one of many."""
 
 import logging
+import signal
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import harmonic_mean
-
-import torch
 
 from dali_imagenet.config.layers import Layers
 from dali_imagenet.config.options import OPTIONS, Config
-from dali_imagenet.config.yaml_file import write_config
 from dali_imagenet.hooks.bad_files import BadFiles
 from dali_imagenet.hooks.base import Hook
-from dali_imagenet.hooks.checkpoints import Checkpoints
-from dali_imagenet.hooks.logs import EpochLogs, json_line
+from dali_imagenet.hooks.logs import json_line
 from dali_imagenet.hooks.predictions import Predictions
 from dali_imagenet.hooks.progress import Progress
-from dali_imagenet.job.advice import Advice
-from dali_imagenet.job.folder import EVALUATION, SETTINGS, prepare_folder
+from dali_imagenet.job.folder import EVALUATION
+from dali_imagenet.job.guards import guards
 from dali_imagenet.job.setup import Job, set_up
 from dali_imagenet.job.tracing import traced
+from dali_imagenet.job.training import make_trainer, starting_state, take_up, train
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.process_group import joined
-from dali_imagenet.parallel.buckets import Delayed, Overlapped
-from dali_imagenet.parallel.sync import GradientSync
+from dali_imagenet.launch.signals import Stopped
 from dali_imagenet.parallel.world import World
+from dali_imagenet.pipelines.sharding import TrainShard
 from dali_imagenet.trainer import Trainer
-from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import write_whole
-from dali_imagenet.utils.schedules import step_schedule
 
 log = logging.getLogger(__name__)
 
@@ -43,64 +39,41 @@ def run(config: Config) -> dict[str, float]:
     Settings that differ from their defaults count as flags, and so override those of a resumed checkpoint.
     """
     given = {name: value for name in OPTIONS if (value := getattr(config, name)) != OPTIONS[name].default}
-    with joined(read_placement(config.local_rank), may_use_gpu=config.device != "cpu") as world:
-        return run_as_rank(Layers(given), world)
+    started, placement = time.time(), read_placement(config.local_rank)
+    with joined(placement, config.device != "cpu", config.seconds("timeout")) as world:
+        try:
+            return run_as_rank(Layers(given), world, started)
+        except Stopped as stop:
+            status = stop.status
+    raise KeyboardInterrupt if status == 128 + signal.SIGINT else SystemExit(status)
 
 
-def run_as_rank(layers: Layers, world: World) -> dict[str, float]:
+def run_as_rank(layers: Layers, world: World, started: float) -> dict[str, float]:
     with ExitStack() as lasting:
         with world.sharing_errors():
-            job = set_up(layers, world, lasting)
+            job = set_up(layers, world, lasting, started)
         if world.is_leader:
             _describe(job, world)
-        action = _profile if job.config.prof else _evaluate if job.config.evaluate else _train
+        action = _profile if job.config.prof else _evaluate if job.config.evaluate else train
         top1, top5, images_per_s = action(job, world)
     if world.is_leader:
         print(f"##Top-1 {top1:.6f}\n##Top-5 {top5:.6f}\n##Perf {images_per_s:.2f}", flush=True)
     return {"top1": top1, "top5": top5, "images_per_s": images_per_s}
 
 
-def _train(job: Job, world: World) -> tuple[float, float, float]:
-    config, dataset = job.config, job.dataset
-    trainer = _trainer(job)
-    first = trainer.epoch
-    last = min(config.epochs, first + 1) if config.test else config.epochs
-    description = {
-        "arch": config.arch,
-        "classes": dataset.classes,
-        "left_out_classes": dataset.left_out_classes,
-        "num_classes": dataset.num_classes,
-        "settings": config.saved_settings(),
-    }
-    # The checkpoint comes first: logs can be written again from it, but not the other way round.
-    trainer.hooks = [Checkpoints(job.folder, description)]
-    with world.sharing_errors():
-        if first >= last and (config.start_epoch is not None or not trainer.history):
-            raise UserError(
-                f"--start-epoch {first} leaves nothing to train. Raise --epochs, which is {last}."
-            )
-        if world.is_leader:
-            prepare_folder(job.folder, job.resumed, trainer.history)
-            if first < last or not (job.folder / SETTINGS).exists():
-                write_config(job.folder / SETTINGS, config)
-            trainer.hooks += [EpochLogs(job.folder), Progress(last, config.print_freq), Advice(job)]
-            if first >= last:
-                log.info("The run has finished %d epochs already. To go on, give a larger --epochs.", first)
-    trainer.hooks.append(BadFiles(job.folder, config.max_bad_files))
-    history = trainer.fit(last)
-    timed = [record for record in history if record["epoch"] > first] or history
-    return history[-1]["val_top1"], history[-1]["val_top5"], harmonic_mean(r["images_per_s"] for r in timed)
-
-
 def _profile(job: Job, world: World) -> tuple[float, float, float]:
-    trainer = _scorer(job) if job.config.evaluate else _trainer(job)
+    if job.config.evaluate:
+        trainer = _scorer(job)
+    else:
+        start = {**starting_state(job), "progress": None}
+        take_up(trainer := make_trainer(job), job, start)
     if job.loaders.train and job.config.compile != "off":  # compiling would swamp the trace
         trainer.train_epoch(_STEPS_TO_COMPILE)
     trainer.hooks = [Progress(None, job.config.print_freq)] if world.is_leader else []
     with traced(job.folder, job.device, world):
-        train = trainer.train_epoch(_PROFILED_STEPS) if job.loaders.train else None
+        trained = trainer.train_epoch(_PROFILED_STEPS) if job.loaders.train else None
         val = trainer.validate(_PROFILED_STEPS)
-    return val["top1"], val["top5"], (train or val)["images_per_s"]
+    return val["top1"], val["top5"], (trained or val)["images_per_s"]
 
 
 def _evaluate(job: Job, world: World) -> tuple[float, float, float]:
@@ -108,9 +81,10 @@ def _evaluate(job: Job, world: World) -> tuple[float, float, float]:
     hooks: list[Hook] = [Progress(None, config.print_freq)] if world.is_leader else []
     if config.predictions:
         hooks.append(Predictions(Path(config.predictions).expanduser()))
-    bad_files = BadFiles(job.folder, config.max_bad_files)
-    trainer = _scorer(job, [*hooks, bad_files])
-    figures = trainer.validate()
+    bad_files = BadFiles(job.folder, config.max_bad_files, job.is_writer)
+    with guards(job, world) as guarding:
+        trainer = _scorer(job, [*guarding, *hooks, bad_files])
+        figures = trainer.validate()
     bad_files.check(trainer)
     with world.sharing_errors():
         if world.is_leader:
@@ -122,29 +96,6 @@ def _evaluate(job: Job, world: World) -> tuple[float, float, float]:
 
 def _scorer(job: Job, hooks: Sequence[Hook] = ()) -> Trainer:
     return Trainer(job.model, val_loader=job.loaders.val, precision=job.precision, hooks=hooks)
-
-
-def _trainer(job: Job) -> Trainer:
-    config = job.config
-    trainer = Trainer(
-        job.model,
-        torch.optim.SGD(
-            job.model.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay, fused=True
-        ),
-        job.loaders.train,
-        job.loaders.val,
-        precision=job.precision,
-        sync=GradientSync(Delayed() if config.threshold is None else Overlapped(config.threshold)),
-        schedule=step_schedule(config.lr, config.lr_step_size, config.lr_gamma),
-        seed=config.seed,
-        compile=config.compile,
-    )
-    if job.resumed:
-        trainer.load_state_dict(job.resumed.content)
-    if config.start_epoch is not None:
-        trainer.epoch = config.start_epoch
-        trainer.history = [record for record in trainer.history if record["epoch"] <= trainer.epoch]
-    return trainer
 
 
 def _describe(job: Job, world: World) -> None:
@@ -168,12 +119,30 @@ def _describe(job: Job, world: World) -> None:
         "one fixed batch" if config.synthetic else threads,
     )
     if job.loaders.train:
-        log.info(
-            "Global batch: %d, at an initial rate of %g.", job.loaders.train.shard.global_batch, config.lr
-        )
+        _describe_batch(config, job.loaders.train.shard)
     if job.resumed:
-        log.info(
-            "Loaded %s, saved after epoch %s.", job.resumed.origin, job.resumed.content.get("epoch", "?")
-        )
+        saved = job.resumed.content
+        if job.resumed.is_ours and saved["progress"]:
+            log.info(
+                "Loaded %s, saved in epoch %d after step %d.",
+                job.resumed.origin,
+                saved["epoch"] + 1,
+                saved["step"],
+            )
+        else:
+            log.info("Loaded %s, saved after epoch %s.", job.resumed.origin, saved.get("epoch", "?"))
     if not config.prof:
         log.info("Results: %s", job.folder)
+
+
+def _describe_batch(config: Config, shard: TrainShard) -> None:
+    wanted, parts = config.global_batch_size, len(shard.step_batch_sizes())
+    least, most = shard.global_batch // shard.world_size, -(-shard.global_batch // shard.world_size)
+    share = f"{least}" if least == most else f"{least} or {most}"
+    split = f" ({share} on each rank, in {parts} batch{'es' * (parts > 1)})" if wanted else ""
+    log.info("Global batch: %d%s, at an initial rate of %g.", shard.global_batch, split, config.lr)
+    if wanted and wanted < shard.world_size:
+        log.warning(
+            "A global batch of %d cannot be held on %d ranks, since each needs an image. The nearest is %d.",
+            *(wanted, shard.world_size, shard.global_batch),
+        )

@@ -12,29 +12,32 @@ from torch import nn
 from dali_imagenet.config.layers import Layers
 from dali_imagenet.config.options import Config
 from dali_imagenet.job.dataset import Dataset, find_data, open_dataset, synthetic_dataset
-from dali_imagenet.job.folder import check_writable, find_resumed, run_folder
+from dali_imagenet.job.folder import check_writable
 from dali_imagenet.job.loading import Loaders, make_loaders
-from dali_imagenet.job.model import build_model, check_input, choose_preprocessing, read_weights_file
+from dali_imagenet.job.model import build_model, check_input, choose_preprocessing
+from dali_imagenet.job.start import find_start
 from dali_imagenet.launch.devices import claim_device
+from dali_imagenet.launch.elastic import warn_if_nodes_cannot_join
 from dali_imagenet.launch.numa import bind_to_gpu
 from dali_imagenet.launch.process_group import check_rank_counts
+from dali_imagenet.launch.rank_log import rank_log
 from dali_imagenet.launch.tuning import repeatable, tune_for_speed
 from dali_imagenet.models.registry import fetch_pretrained, find_architecture
 from dali_imagenet.parallel.world import World
 from dali_imagenet.precision.modes import Precision, choose_precision
+from dali_imagenet.recovery.restart import JobIdentity
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
 
 log = logging.getLogger(__name__)
-
-# What a model's weights presuppose, and so what --weights takes from one of our checkpoints.
-_TRAVELS_WITH_WEIGHTS = ("arch", "crop_size", "val_size", "interpolation", "mean", "std")
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config  # with every default resolved
     folder: Path
+    is_writer: bool  # of the folder, for its node and any that share it
+    identity: JobIdentity
     resumed: Checkpoint | None
     dataset: Dataset
     device: torch.device
@@ -43,15 +46,18 @@ class Job:
     loaders: Loaders
 
 
-def set_up(layers: Layers, world: World, lasting: ExitStack) -> Job:
+def set_up(layers: Layers, world: World, lasting: ExitStack, started: float) -> Job:
     """`lasting` takes what must be undone when the job ends."""
-    config, resumed, source = _settle_config(layers, world)
+    warn_if_nodes_cannot_join()
+    start = find_start(layers, world, lasting, started)
+    config, folder, resumed, source = start.config, start.folder, start.resumed, start.source
+    if config.rank_logs:
+        lasting.enter_context(rank_log(folder, world.rank))
     check_rank_counts(config.nworkers, config.nwpernode, world)
     architecture = find_architecture(config.arch)
     data = None if config.synthetic else find_data(config, resumed)
-    folder = run_folder(config, resumed)
-    if world.is_leader:
-        _check_outputs(config, folder)
+    if world.is_leader and config.predictions:
+        _check_predictions(Path(config.predictions).expanduser())
 
     lasting.enter_context(repeatable(config.deterministic))
     device = claim_device(config.device, world)
@@ -79,44 +85,15 @@ def set_up(layers: Layers, world: World, lasting: ExitStack) -> Job:
         name: Path(path).expanduser().absolute() for name, path in paths.items() if path
     }
     config = replace(config, **asdict(images), **absolute, precision=precision.name)
-    return Job(config, folder, resumed, dataset, device, precision, model, loaders)
+    return Job(
+        config, folder, start.is_writer, start.identity, resumed, dataset, device, precision, model, loaders
+    )
 
 
-def _settle_config(layers: Layers, world: World) -> tuple[Config, Checkpoint | None, Checkpoint | None]:
-    """Return the settings, the resumed checkpoint, and the file that the weights come from."""
-    given = layers.merge()
-    resumed = world.from_leader(lambda: find_resumed(given))
-    if resumed and not resumed.is_ours and not given.evaluate:
-        raise UserError(
-            f"{resumed.origin} is not a full checkpoint of dali-imagenet. It can be evaluated, but not "
-            f"resumed. To train on from its weights, use --weights {resumed.origin} "
-            f"--start-epoch {resumed.content.get('epoch', 'N')}."
-        )
-    if resumed and given.synthetic and not resumed.settings.get("synthetic"):
-        raise UserError(
-            f"--synthetic would train the run of {resumed.origin} on noise. Use --weights instead."
-        )
-    if resumed:
-        return layers.merge(resumed.settings), resumed, resumed
-    source = world.from_leader(lambda: read_weights_file(given))
-    if given.evaluate and not (source or given.pretrained):
-        raise UserError("There are no weights to evaluate. Give --resume, --weights or --pretrained.")
-    stored = source.settings if source else {}
-    if stored.get("arch") != {**layers.file, **layers.flags}.get("arch", stored.get("arch")):
-        stored = {}
-    presupposed = {name: stored[name] for name in _TRAVELS_WITH_WEIGHTS if name in stored}
-    return layers.merge(beneath=presupposed), None, source
-
-
-def _check_outputs(config: Config, folder: Path) -> None:
-    check_writable(folder, "-c")
-    if config.predictions:
-        predictions = Path(config.predictions).expanduser()
-        if predictions.is_dir():
-            raise UserError(
-                f"--predictions names the folder {predictions}. Give a file, such as predictions.csv."
-            )
-        check_writable(predictions.parent, "--predictions")
+def _check_predictions(path: Path) -> None:
+    if path.is_dir():
+        raise UserError(f"--predictions names the folder {path}. Give a file, such as predictions.csv.")
+    check_writable(path.parent, "--predictions")
 
 
 def _choose_precision(config: Config, device: torch.device) -> Precision:

@@ -1,9 +1,16 @@
-"""What a launcher tells its ranks."""
+"""What a launcher tells its ranks: torchrun and --nproc, mpirun, or srun."""
 
 import os
+import re
+import sys
+import zlib
 from dataclasses import dataclass
 
 from dali_imagenet.utils.errors import UserError
+
+LOOPBACK, LOOPBACK_INTERFACE = "127.0.0.1", "lo" if sys.platform == "linux" else "lo0"
+_PORTS = range(20_000, 32_000)  # below those that the kernel hands out
+_NAMES_OF_A_LAUNCH = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 
 
 @dataclass(frozen=True)
@@ -13,23 +20,95 @@ class Placement:
     local_rank: int = 0
 
 
+@dataclass(frozen=True)
+class _Launcher:
+    """The names of its variables."""
+
+    rank: str
+    world_size: str
+    local_rank: str
+
+
+_TORCHRUN = _Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK")
+_OPEN_MPI = _Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
+_HYDRA = _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")  # MPICH and Intel MPI
+_SRUN_STEP = _Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+_SRUN = _Launcher("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID")
+
+
 def is_launched() -> bool:
-    return "WORLD_SIZE" in os.environ
+    launcher = _launcher()
+    return launcher is not None and (launcher is _TORCHRUN or os.environ[launcher.world_size] != "1")
+
+
+def speaks_for_all() -> bool:
+    launcher = _launcher()
+    return launcher is None or os.environ.get(launcher.rank, "0") == "0"
+
+
+def speaks_for_its_node() -> bool:
+    launcher = _launcher()
+    return launcher is None or os.environ.get(launcher.local_rank, "0") == "0"
 
 
 def read_placement(local_rank_flag: int | None = None) -> Placement:
-    """From the variables of torchrun and torch.distributed.launch."""
-    if not is_launched() or _number("WORLD_SIZE") == 1:
+    launcher = _launcher()
+    if launcher is None or _number(launcher.world_size) == 1:
         return Placement()
-    missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
-    if missing:
+    needed = ("RANK", "MASTER_ADDR", "MASTER_PORT") if launcher is _TORCHRUN else ()
+    if missing := [name for name in needed if not os.environ.get(name)]:
         raise UserError(f"WORLD_SIZE is set, but not {', '.join(missing)}. Start the ranks with torchrun.")
-    rank, world_size = _number("RANK"), _number("WORLD_SIZE")
+    rank, world_size = _number(launcher.rank), _number(launcher.world_size)
     if rank >= world_size:
-        raise UserError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {world_size}.")
-    if "LOCAL_RANK" in os.environ:
-        return Placement(rank, world_size, _number("LOCAL_RANK"))
+        raise UserError(
+            f"{launcher.rank} is {rank}, but must be below {launcher.world_size}, which is {world_size}."
+        )
+    if launcher.local_rank in os.environ:
+        return Placement(rank, world_size, _number(launcher.local_rank))
     return Placement(rank, world_size, rank if local_rank_flag is None else local_rank_flag)
+
+
+def meeting_point(placement: Placement) -> tuple[str, int]:
+    """Where rank 0 listens: MASTER_ADDR and MASTER_PORT, or else what every rank can work out alike."""
+    job = "/".join(os.environ.get(name, "") for name in _NAMES_OF_A_LAUNCH).encode()
+    port = _number("MASTER_PORT") if os.environ.get("MASTER_PORT") else _PORTS[zlib.crc32(job) % len(_PORTS)]
+    return os.environ.get("MASTER_ADDR") or _first_node(placement), port
+
+
+def first_host(node_list: str) -> str:
+    """Of SLURM's list, such as `gpu[007-012,020],fat1`."""
+    return re.sub(r"\[(\w+)[^]]*]", r"\1", node_list).partition(",")[0]
+
+
+def _first_node(placement: Placement) -> str:
+    if _launcher() in (_SRUN, _SRUN_STEP):
+        names = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+        nodes = next((os.environ[name] for name in names if os.environ.get(name)), LOOPBACK)
+        return LOOPBACK if first_host(nodes) == nodes else first_host(nodes)
+    on_this_node = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS")
+    if on_this_node in (None, str(placement.world_size)):
+        return LOOPBACK
+    try:
+        from mpi4py import MPI
+    except ImportError:
+        raise UserError(
+            "Across nodes, mpirun must name the host of rank 0: add -x MASTER_ADDR=HOST, or install mpi4py."
+        ) from None
+    return MPI.COMM_WORLD.bcast(MPI.Get_processor_name())
+
+
+def _launcher() -> _Launcher | None:
+    """The innermost: srun may start mpirun's daemons, and either may start torchrun."""
+    for launcher in (_TORCHRUN, _OPEN_MPI, _HYDRA):
+        is_whole = launcher.rank in os.environ and launcher.world_size in os.environ
+        if is_whole and (launcher is not _HYDRA or launcher.local_rank in os.environ):  # srun sets PMI_ too
+            return launcher
+    # A batch script and an interactive shell have a task count as well, but are one process.
+    in_step = any(name.startswith("SLURM_STEP") for name in os.environ) and "SLURM_PTY_PORT" not in os.environ
+    for launcher in (_SRUN_STEP, _SRUN) if in_step else ():
+        if launcher.rank in os.environ and launcher.world_size in os.environ:
+            return launcher
+    return _TORCHRUN if _TORCHRUN.world_size in os.environ else None
 
 
 def _number(name: str) -> int:

@@ -1,5 +1,6 @@
 """Joining the other ranks."""
 
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,23 +9,25 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from dali_imagenet.launch.environment import Placement
+from dali_imagenet.launch.elastic import shares_agents_store, without_stale_keys
+from dali_imagenet.launch.environment import LOOPBACK, LOOPBACK_INTERFACE, Placement, meeting_point
 from dali_imagenet.parallel.world import World
-from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.errors import UserError, first_line
 
 # While setting up, ranks wait for rank 0 to index the data or download weights, however long that takes.
 # If it dies instead, its closed connection ends the wait.
 _SETUP_PATIENCE = timedelta(days=7)
+USUAL_TIMEOUT = 1800.0
+COMPILING_TIME = timedelta(minutes=30)  # what a first step may take on top of that
+_MARGIN_SECONDS = 60  # torch gives up later than the watchdog, whose message is the clearer
 
 
 @contextmanager
-def joined(placement: Placement, may_use_gpu: bool) -> Iterator[World]:
+def joined(placement: Placement, may_use_gpu: bool, timeout: float | None = None) -> Iterator[World]:
     """Join the process group, or use the one that exists. CUDA tensors go by NCCL, the rest by gloo."""
     is_ours = placement.world_size > 1 and not dist.is_initialized()
     if is_ours:
-        # NCCL connects at its first collective, so devices can be checked through gloo before then.
-        backend = "cpu:gloo,cuda:nccl" if may_use_gpu and torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, rank=placement.rank, world_size=placement.world_size)
+        _join(placement, may_use_gpu, timeout or USUAL_TIMEOUT)
     if not dist.is_initialized():
         yield World()
         return
@@ -34,6 +37,31 @@ def joined(placement: Placement, may_use_gpu: bool) -> Iterator[World]:
     # Not after a failure: leaving in good order would wait for peers that are waiting for this rank.
     world.barrier()
     dist.destroy_process_group(None if is_ours else setup_group)
+
+
+def _join(placement: Placement, may_use_gpu: bool, timeout: float) -> None:
+    host, port = meeting_point(placement)
+    if host == LOOPBACK and not os.environ.get(
+        "MASTER_ADDR"
+    ):  # or gloo would look the host's name up, which need not resolve
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+    # NCCL connects at its first collective, so devices can be checked through gloo before then.
+    backend = "cpu:gloo,cuda:nccl" if may_use_gpu and torch.cuda.is_available() else "gloo"
+    rank, size, patience = placement.rank, placement.world_size, timedelta(seconds=timeout + _MARGIN_SECONDS)
+    try:
+        store: dist.Store
+        if shares_agents_store():
+            store = without_stale_keys(dist.TCPStore(host, port, timeout=patience), rank, size, patience)
+        else:
+            store = dist.TCPStore(host, port, size, is_master=rank == 0, timeout=patience, multi_tenant=True)
+    except dist.DistError as error:
+        raise UserError(
+            f"The {size} ranks did not all meet at {host}:{port} ({first_line(error)}). Check that all have "
+            "started and can reach it; MASTER_ADDR and MASTER_PORT choose another place."
+        ) from error
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=patience + COMPILING_TIME
+    )
 
 
 def check_rank_counts(in_all: int | None, on_each_node: int | None, world: World) -> None:

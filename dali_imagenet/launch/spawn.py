@@ -8,9 +8,12 @@ import sys
 import time
 from collections.abc import Sequence
 
+from dali_imagenet.launch.environment import LOOPBACK, LOOPBACK_INTERFACE
+from dali_imagenet.launch.signals import SPAWNED_BY, STOP_SIGNALS
 from dali_imagenet.utils.errors import UserError
 
 _GRACE_SECONDS = 3  # for the other ranks to say why they stop, and again after SIGTERM
+_AFTER_A_SIGNAL = {status for number in STOP_SIGNALS for status in (-number, 128 + number)}
 
 
 def spawn_ranks(count: int, arguments: Sequence[str]) -> int:
@@ -19,24 +22,37 @@ def spawn_ranks(count: int, arguments: Sequence[str]) -> int:
         raise UserError(f"--nproc must be at least 1, not {count}.")
     command = [sys.executable, "-P", "-m", "dali_imagenet", *arguments]
     ranks: list[subprocess.Popen[bytes]] = []
-    earlier_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    received: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            for rank in ranks:
+                rank.kill()
+            raise KeyboardInterrupt
+        received.append(number)
+        for rank in ranks:  # a terminal's Ctrl-C has reached them already, and must not count twice
+            rank.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
+
+    earlier_handlers = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
     try:
         for environment in rank_environments(count):
-            ranks.append(subprocess.Popen(command, env=environment))
+            if not received:
+                ranks.append(subprocess.Popen(command, env={**environment, SPAWNED_BY: str(os.getpid())}))
         while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
             time.sleep(0.1)
         _wait(ranks)
-        return _job_status([rank.poll() or 0 for rank in ranks])
+        return _job_status([rank.poll() or 0 for rank in ranks], received)
     finally:
         _end(ranks)
-        signal.signal(signal.SIGTERM, earlier_handler)
+        for number, handler in earlier_handlers.items():
+            signal.signal(number, handler)
 
 
 def rank_environments(count: int) -> list[dict[str, str]]:
     shared = {
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         **os.environ,
-        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(_free_port()),
         "WORLD_SIZE": str(count),
         "PYTHONPATH": os.pathsep.join(sys.path),  # the ranks import what this process did, installed or not
@@ -44,8 +60,10 @@ def rank_environments(count: int) -> list[dict[str, str]]:
     return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
-def _job_status(statuses: list[int]) -> int:
+def _job_status(statuses: list[int], signals_received: list[int]) -> int:
     """Ranks that merely lost a peer exit with 1, so any other status is the cause."""
+    if signals_received and (not statuses or _AFTER_A_SIGNAL.intersection(statuses)):
+        return 128 + signals_received[0]
     for rank, status in enumerate(statuses):
         if status < 0:
             print(f"error: Rank {rank} was ended by {signal.Signals(-status).name}.", file=sys.stderr)
@@ -69,5 +87,5 @@ def _end(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
 
 def _free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind((LOOPBACK, 0))
         return probe.getsockname()[1]

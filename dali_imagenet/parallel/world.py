@@ -41,10 +41,13 @@ class World:
 
     def from_leader(self, produce: Callable[[], T]) -> T:
         """Run `produce` on rank 0 alone and give every rank its result."""
-        result: list[Any] = [produce() if self.is_leader else None]
+        return self.from_rank(0, produce)
+
+    def from_rank(self, rank: int, produce: Callable[[], T]) -> T:
+        result: list[Any] = [produce() if self.rank == rank else None]
         if self.size > 1:
             self.barrier()
-            dist.broadcast_object_list(result, src=0, group=self.group)
+            dist.broadcast_object_list(result, src=rank, group=self.group)
         return result[0]
 
     @contextmanager

@@ -8,6 +8,14 @@ from torch import Tensor
 
 from dali_imagenet.utils.errors import UserError
 
+_FIELD_NAMES = {
+    "cur_scale": ("_loss_scale", "loss_scale", "scale"),
+    "clean_steps": ("_unskipped", "unskipped", "_growth_tracker"),
+    "skipped_steps": (),
+    "scale_factor": ("growth_factor",),
+    "scale_window": ("_scale_seq_len", "growth_interval"),
+}
+
 
 class LossScaler:
     """Static, or dynamic: divided by `scale_factor` at an overflow, multiplied after a window without."""
@@ -35,6 +43,7 @@ class LossScaler:
         self.found_inf = torch.zeros((), dtype=torch.float32, device=device)
         self.clean_steps = torch.zeros((), dtype=torch.int32, device=device)
         self.skipped_steps = torch.zeros((), dtype=torch.int64, device=device)
+        self.skipped_in_a_row = torch.zeros((), dtype=torch.float32, device=device)
 
     def unscale(self, gradients: Sequence[Tensor]) -> None:
         """Divide in place, and note in `found_inf` whether any value is not finite."""
@@ -46,6 +55,7 @@ class LossScaler:
 
     def update(self) -> None:
         self.skipped_steps += self.found_inf.long()
+        self.skipped_in_a_row.add_(1).mul_(self.found_inf)
         if self.dynamic:
             torch._amp_update_scale_(
                 self.scale,
@@ -67,7 +77,27 @@ class LossScaler:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Ours, or the fields of one of apex's scalers."""
+        state = {**self.state_dict(), **scaler_state(state)}
         self.scale.fill_(state["cur_scale"])
         self.clean_steps.fill_(state["clean_steps"])
         self.skipped_steps.fill_(state["skipped_steps"])
         self.scale_factor, self.scale_window = state["scale_factor"], state["scale_window"]
+
+
+def scaler_state(saved: Any) -> dict[str, Any]:
+    """In our names, from the state of our scaler, of apex's three or of torch's GradScaler."""
+    fields = dict(saved if isinstance(saved, Mapping) else vars(saved))
+    if "cur_iter" in fields:
+        since_overflow = fields["cur_iter"] - fields.get("last_overflow_iter", -1) - 1
+        fields["clean_steps"] = since_overflow % fields.get("scale_window", 1000)
+    state = {"clean_steps": 0, "skipped_steps": 0}
+    state |= {
+        ours: fields[name]
+        for ours, names in _FIELD_NAMES.items()
+        for name in (*names, ours)
+        if name in fields
+    }
+    if "cur_scale" not in state:
+        raise UserError("The saved loss scaler has no scale.")
+    return {**state, "cur_scale": float(state["cur_scale"])}

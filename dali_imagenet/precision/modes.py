@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.half import as_half, convert_to_half, warn_once_of_slow_cpu
+from dali_imagenet.precision.loss_scaler import LossScaler
+from dali_imagenet.precision.statistics import StatisticsGuard
 from dali_imagenet.utils.errors import UserError
 
 
@@ -18,6 +20,7 @@ class Precision:
 
     name = "fp32"
     input_dtype = torch.float32
+    scaler: LossScaler | None = None  # in the modes that skip a step when it overflows
 
     def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         """Take an fp32 model, already on its device, and its optimizer. Either may be changed in place."""
@@ -84,6 +87,15 @@ class _LossScaled(Precision):
         if optimizer is not None:
             static = self._static_loss_scale
             self._optimizer = FP16_Optimizer(optimizer, static or 1.0, static is None, verbose=False)
+            self.scaler, self._statistics = self._optimizer.loss_scaler, StatisticsGuard(model)
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        self._statistics.remember()
+
+    def step(self) -> None:
+        super().step()
+        self._statistics.undo_overflow()
 
     def backward(self, loss: Tensor) -> None:
         self._optimizer.backward(loss, update_master_grads=False)

@@ -1,0 +1,76 @@
+"""Requests to save and stop."""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+OUT_OF_TIME = 124  # the status of timeout(1)
+SPAWNED_BY = "DALI_IMAGENET_SPAWNED_BY"
+
+_FIRST_PARENT = os.getppid()
+
+
+class Stopped(SystemExit):
+    """Every rank has saved and stopped at the same step."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
+
+class StopRequests:
+    def __init__(self) -> None:
+        self._received: list[int] = []
+
+    def status(self) -> int:
+        """The exit status that the first request calls for, or 0."""
+        if self._received:
+            return 128 + self._received[0]
+        return 128 + signal.SIGTERM if _has_lost_its_launcher() else 0
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """A thread hears the signals: Python's handlers do not run while a collective blocks."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        listener = threading.Thread(target=self._listen, args=(reader,), name="signals", daemon=True)
+        listener.start()
+        earlier_descriptor = signal.set_wakeup_fd(writer.fileno())
+        earlier = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            signal.set_wakeup_fd(earlier_descriptor)
+            writer.shutdown(socket.SHUT_WR)
+            listener.join()
+            writer.close()
+            reader.close()
+
+    def _note(self, number: int, _: object) -> None:
+        self._received.append(number)
+
+    def _listen(self, reader: socket.socket) -> None:
+        is_interrupted = False
+        while number := reader.recv(1):
+            if number[0] == signal.SIGINT:
+                if is_interrupted:
+                    os._exit(128 + signal.SIGINT)
+                is_interrupted = True
+                if os.environ.get("LOCAL_RANK", "0") == "0":
+                    os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to exit at once.\n")
+
+
+def _has_lost_its_launcher() -> bool:
+    """An orphan would train on unseen, and keep the folder from the job's next start."""
+    if SPAWNED_BY in os.environ:
+        return os.environ[SPAWNED_BY] != str(os.getppid())
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _FIRST_PARENT

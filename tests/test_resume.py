@@ -1,0 +1,285 @@
+"""A run that is stopped or killed at any moment goes on as if nothing had happened."""
+
+import os
+import random
+import re
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    after_each_step,
+    assert_same_training,
+    command,
+    command_on_ranks,
+    metrics,
+    saved,
+    signalled,
+    tiny_flags,
+    train_on_ranks,
+    trainer_of,
+    write_split,
+)
+
+from dali_imagenet import Hook, UserError
+from dali_imagenet.hooks.state import check_plain
+from dali_imagenet.phase import Phase
+from dali_imagenet.pipelines.sharding import TrainShard
+
+
+@pytest.mark.parametrize("flags", ["--loader dali", "--loader torch --fp16 --nsteps-update 2 -b 4"])
+def test_a_run_stopped_at_every_step_and_in_every_validation_is_an_unbroken_one(data, flags):
+    settings = [*flags.split(), "--lr-step-size", 1, "--resume", "auto"]
+    assert command(*tiny_flags(data, "whole", *settings)) == 0
+    broken = tiny_flags(data, "broken", *settings)
+    for step in range(1, 13):
+        assert signalled(signal.SIGTERM, step, *broken) == 143
+        assert (saved("broken")["step"], saved("broken")["epoch"]) == (step, (step - 1) // 6)
+        for _ in range(2 * (step % 6 == 0)):
+            assert signalled(signal.SIGUSR1, step, *broken, phase_name="val") == 138
+            assert saved("broken")["epoch"] == len(metrics("broken")) == step // 6 - 1
+    assert command(*broken) == 0
+    assert_same_training("whole", "broken")
+    assert not list(Path("broken").glob("earlier*"))
+
+
+class Tally(Hook):
+    """Counts over the run, and over each pass."""
+
+    def __init__(self):
+        self.counts = {"starts": 0, "passes": 0, "in_pass": torch.zeros(()), "log": []}
+
+    def on_start(self, trainer):
+        self.counts["starts"] += 1
+
+    def on_phase_start(self, trainer, phase):
+        self.counts["passes"] += 1
+        self.counts["in_pass"] = torch.zeros(())
+
+    def on_step(self, trainer, phase):
+        self.counts["in_pass"] += 1
+
+    def on_phase_end(self, trainer, phase):
+        self.counts["log"].append((phase.name, self.counts["in_pass"].item()))
+
+    def state_dict(self):
+        return self.counts
+
+    def load_state_dict(self, state):
+        self.counts = state
+
+
+def test_a_trainer_with_any_loader_resumes_after_any_step_with_its_hooks():
+    states, recorder = [], Hook()
+    recorder.on_step = lambda trainer, phase: phase.name == "train" and states.append(trainer.state_dict())
+    whole = trainer_of(hooks=[Tally(), recorder], schedule=lambda progress: 0.1 / (1 + progress))
+    whole.fit(2)
+    assert len(states) == 6
+    for state in states:
+        resumed = trainer_of(hooks=[Hook(), Tally()], schedule=whole.schedule)
+        resumed.load_state_dict(state)
+        resumed.fit(2)
+        torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+        assert resumed.hooks[1].counts == whole.hooks[0].counts
+        for name in ("lr", "train_loss", "train_top1", "train_samples", "val_loss"):
+            assert [record[name] for record in resumed.history] == [record[name] for record in whole.history]
+
+
+@pytest.mark.parametrize("value", [np.float64(1), Path(), {1}, object()])
+def test_hook_state_that_could_not_be_loaded_is_refused(value):
+    check_plain({"fine": [1, 2.0, "x", None, (True, torch.ones(1))]}, "Mine")
+    with pytest.raises(UserError, match="hook Mine holds a"):
+        check_plain({"nested": [value]}, "Mine")
+
+
+def _die_at_random(seed, *arguments):
+    """Within a few steps: either by the clock, or at some call of a save's, with the file half written."""
+    chance = random.Random(seed)
+    victim, calls_left, steps_left = chance.randrange(2), chance.randrange(1, 16), chance.randrange(1, 4)
+    if int(os.environ["RANK"]) != min(victim * (seed % 2), int(os.environ["WORLD_SIZE"]) - 1):
+        return command(*arguments)
+
+    def die():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def count_down(trainer, phase):
+        nonlocal steps_left
+        steps_left -= 1
+        if steps_left == 0 and seed % 2:
+            threading.Timer(chance.uniform(0, 0.03), die).start()
+
+    def sync(descriptor):
+        nonlocal calls_left
+        calls_left -= threading.current_thread().name.startswith("saver")
+        if calls_left == 0:
+            path = Path(f"/proc/self/fd/{descriptor}").resolve()
+            if path.is_file() and path.stat().st_nlink == 1:
+                os.truncate(path, path.stat().st_size // 2)
+            die()
+
+    if seed % 2 == 0:
+        os.fsync = sync
+    with after_each_step(count_down):
+        return command(*arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "precision"), [(1, "fp32"), (2, "fp16")])
+def test_kill_9_at_seeded_random_moments_loses_nothing(data, ranks, precision):
+    settings = ["-b", 8 // ranks, "--precision", precision, "--epochs", 12, "--lr-step-size", 2, "--lr", 0.02]
+    settings += ["--resume", "auto", "--checkpoint-every", 1, "--keep-checkpoints", 12]
+    train_on_ranks(ranks, *tiny_flags(data, "whole", *settings))
+    for seed in range(12):
+        statuses, errors = command_on_ranks(
+            ranks, seed, *tiny_flags(data, "run", *settings), function=_die_at_random
+        )
+        assert -signal.SIGKILL in statuses and "Damaged" not in errors, errors
+    assert saved("run")["step"] > 6
+    train_on_ranks(ranks, *tiny_flags(data, "run", *settings))
+    assert_same_training("whole", "run")
+    assert {path.name for path in Path("run").iterdir()} == {path.name for path in Path("whole").iterdir()}
+
+
+def _note_ids(step, *arguments):
+    def note(trainer, phase):
+        if phase.name == "train":
+            with Path(f"ids-{trainer.epoch}").open("a") as file:
+                file.write("".join(f"{image_id}\n" for image_id in seen))
+            seen.clear()
+
+    seen, add = [], Phase.add
+    Phase.add = lambda phase, batch, result: (
+        phase.name == "train" and seen.extend(batch[2].tolist()),
+        add(phase, batch, result),
+    )
+    with after_each_step(note):
+        return signalled(signal.SIGTERM, step, *arguments)
+
+
+@pytest.mark.slow
+def test_a_resume_at_2_1_4_and_3_ranks_holds_the_batch_and_takes_each_sample_once(data):
+    settings = ["-a", "tiny_plain", "--global-batch-size", 8, "-b", 3, "--epochs", 3, "--resume", "auto"]
+    assert command(*tiny_flags(data, "whole", "-a", "tiny_plain", "--epochs", 3)) == 0
+    for ranks, step in ((2, 1), (1, 7), (4, 8), (3, None)):
+        statuses, errors = command_on_ranks(
+            ranks, step, *tiny_flags(data, "run", *settings), function=_note_ids
+        )
+        assert statuses == [143 if step else 0] * ranks, errors
+    for epoch in range(3):
+        assert sorted(map(int, Path(f"ids-{epoch}").read_text().split())) == list(range(48))
+    torch.testing.assert_close(saved("run")["state_dict"], saved("whole")["state_dict"], rtol=0, atol=1e-6)
+    for broken, whole in zip(metrics("run"), metrics("whole"), strict=True):
+        for name in ("epoch", "train_samples", "train_loss", "train_top1", "val_loss"):
+            assert broken[name] == pytest.approx(whole[name], rel=1e-5)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5, 7, 16])
+@pytest.mark.parametrize(("held", "most"), [(16, 4), (17, 16), (65, 64), (100, 7), (3, 8)])
+def test_a_held_batch_is_exact_even_and_within_b(ranks, held, most):
+    shards = [TrainShard(250, most, rank, ranks, held_global_batch=held) for rank in range(ranks)]
+    sizes = [size for shard in shards for size in shard.step_batch_sizes()]
+    assert sum(sizes) == max(held, ranks) and min(sizes) + 1 >= max(sizes) <= most
+    positions = sorted(p for shard in shards for batch in shard.batches(9) for p in batch.tolist())
+    assert positions == list(range(9, 9 + 241 // sum(sizes) * sum(sizes)))
+
+
+@pytest.mark.slow
+def test_a_batch_that_cannot_be_held_or_is_not_held_is_announced(data):
+    errors = train_on_ranks(3, *tiny_flags(data, "small", "--global-batch-size", 2, "--test"))
+    assert "cannot be held on 3 ranks" in errors and saved("small")["global_batch"] == 3
+    assert signalled(signal.SIGTERM, 1, *tiny_flags(data, "run", "--test")) == 143
+    errors = train_on_ranks(2, "--resume", "run", "--test")
+    assert "changes from 8 to 16" in errors and metrics("run")[0]["train_samples"] == 40
+
+
+def test_saves_come_by_steps_and_by_the_clock(data, monkeypatch):
+    steps = []
+    monkeypatch.setattr(
+        "dali_imagenet.recovery.saver.Saver.start", lambda _, state: steps.append(state["step"])
+    )
+    assert command(*tiny_flags(data, "run", "--checkpoint-every", 5)) == 0
+    assert steps == [5, 6, 10, 12]
+    steps.clear()
+    monkeypatch.setattr(
+        "dali_imagenet.hooks.checkpoints.time", clock := type("Clock", (), {"time": time.time})
+    )
+    clock.monotonic = lambda: 0
+
+    def tick(trainer, phase):
+        clock.monotonic = lambda: trainer.step * 250
+
+    with after_each_step(tick):
+        assert command(*tiny_flags(data, "run", "--test", "-b", 6)) == 0
+    assert steps == [3, 6, 8]
+
+
+def test_the_loop_goes_on_while_a_save_is_written(data, monkeypatch):
+    has_gone_on, save = threading.Event(), torch.save
+    monkeypatch.setattr(torch, "save", lambda *arguments: has_gone_on.wait(60) and save(*arguments))
+    weights = {}
+
+    def note(trainer, phase):
+        weights[trainer.step] = trainer.model[0].weight.detach().clone()
+        if trainer.step == 6:
+            has_gone_on.set()
+
+    with after_each_step(note):
+        assert command(*tiny_flags(data, "run", "--test", "--checkpoint-every", 4)) == 0
+    assert torch.equal(saved("run", "checkpoint.previous.pth.tar")["state_dict"]["0.weight"], weights[4])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda: None, None),
+        (
+            lambda: Path("moved/train/red/3.jpg").unlink(),
+            "training data has changed.*had 48 images, and has 47",
+        ),
+        (lambda: [path.unlink() for path in Path("moved/train").glob("*/[0-9].jpg")], "and has 18"),
+        (
+            lambda: Path("moved/train/red/3.jpg").rename("moved/train/blue/x.jpg"),
+            "other names, labels or sizes",
+        ),
+        (lambda: os.truncate("moved/train/red/3.jpg", 99_999), "other content"),
+        (lambda: write_split(Path("moved/val"), {"red": 9}), "validation data has changed"),
+    ],
+)
+def test_changed_data_is_noticed_and_moved_data_is_fine(data, capsys, change, message):
+    assert signalled(signal.SIGTERM, 4, *tiny_flags(data, "run")) == 143
+    shutil.copytree(data, "moved", copy_function=shutil.copyfile)
+    change()
+    capsys.readouterr()
+    assert command("--resume", "run", "-d", "moved") == 0 and len(metrics("run")) == 2
+    errors = capsys.readouterr().err
+    assert re.search(message, errors) if message else errors == ""
+
+
+@pytest.mark.parametrize("launcher", ["slurm", "torchrun"])
+def test_a_restart_resumes_and_a_new_job_does_not(data, monkeypatch, launcher):
+    def attempt(job, count):
+        names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+        if launcher == "torchrun":
+            names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
+            monkeypatch.setattr("dali_imagenet.recovery.restart._birth", lambda _: job)
+        for name, value in zip(names, (job, count), strict=True):
+            monkeypatch.setenv(name, str(value))
+
+    assert command(*tiny_flags(data, "first", "--test")) == 0
+    flags = ["-d", data, "-b", 8, "--weights", "first/checkpoint.pth.tar", "--start-epoch", 1, "--epochs", 3]
+    run = Path("checkpoints/imagenet/tiny_FP32")
+    assert command(*flags, "-c", "whole") == 0
+    attempt(7, 0)
+    assert signalled(signal.SIGTERM, 8, *flags) == 143
+    attempt(7, 1)
+    assert command(*flags) == 0 and not list(run.glob("earlier*"))
+    assert_same_training("whole", run)
+    attempt(8, 1)  # restarted before it had saved anything
+    assert command(*flags) == 0 and len(metrics(run / "earlier-1")) == 2
+    attempt(8, 2)
+    assert command(*flags, "--lr", 0.2) == 0 and metrics(run)[0]["lr"] == 0.2

@@ -1,0 +1,191 @@
+"""The files of a run: damage, a full disk, snapshots, two runs in one folder, and weights gone bad."""
+
+import errno
+import math
+import os
+import re
+import resource
+import signal
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import (
+    after_each_step,
+    assert_same_training,
+    command,
+    command_on_ranks,
+    metrics,
+    saved,
+    signalled,
+    snapshot,
+    tiny_flags,
+    trainer_of,
+    wait_until,
+)
+
+from dali_imagenet import Hook
+
+LATEST = Path("run/checkpoint.pth.tar")
+
+
+def flip_a_weight(path):
+    with zipfile.ZipFile(path) as archive:
+        tensor = max((archive.read(name) for name in archive.namelist() if "/data/" in name), key=len)
+    path.write_bytes(path.read_bytes().replace(tensor, bytes([tensor[0] ^ 1]) + tensor[1:]))
+
+
+DAMAGES = {
+    "cut": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "empty": lambda path: os.truncate(path, 0),
+    "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
+    "one bit": flip_a_weight,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("step", [8, None], ids=["mid-epoch", "epoch's end"])
+def test_auto_falls_back_from_a_damaged_file_and_keeps_it(data, capsys, damage, step):
+    assert command(*tiny_flags(data, "whole", "--epochs", 3)) == 0
+    signalled(signal.SIGTERM, step, *tiny_flags(data, "run"))
+    DAMAGES[damage](LATEST)
+    damaged = LATEST.read_bytes()
+    assert command("--resume", LATEST, "--epochs", 3) == 2
+    capsys.readouterr()
+    assert command(*tiny_flags(data, "run", "--resume", "auto", "--epochs", 3)) == 0
+    assert f"warning: Damaged: {LATEST}. Going on from run/" in capsys.readouterr().err
+    assert_same_training("whole", "run")
+    assert Path("run/earlier-1", LATEST.name).read_bytes() == damaged
+
+
+def test_auto_never_starts_afresh_over_checkpoints_that_it_cannot_read(data, capsys):
+    assert command(*tiny_flags(data, "run")) == 0
+    torch.save({**saved("run"), "format_version": 99}, LATEST)
+    assert command(*tiny_flags(data, "run", "--resume", "auto")) == 2 and "Upgrade" in capsys.readouterr().err
+    for path in Path("run").glob("*.tar"):
+        DAMAGES["cut"](path)
+    before = snapshot("run")
+    assert command(*tiny_flags(data, "run", "--resume", "auto")) == 2 and "damaged" in capsys.readouterr().err
+    assert snapshot("run") == before
+
+
+def _fill_the_disk(*arguments):
+    def fill(trainer, phase):
+        if trainer.step == 8:
+            wait_until(lambda: metrics("run"))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (3000, resource.RLIM_INFINITY))
+
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    with after_each_step(fill):
+        return command(*arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_full_disk_stops_every_rank_and_leaves_the_last_checkpoint(data, ranks):
+    flags = tiny_flags(data, "run", "-b", 8 // ranks, "--epochs", 50, "--checkpoint-every", 9)
+    statuses, errors = command_on_ranks(ranks, *flags, function=_fill_the_disk)
+    assert (
+        statuses == [2] * ranks
+        and errors.count("error: Cannot write run/checkpoint.pth.tar: File too large") == 1
+    )
+    assert saved("run")["step"] == 6 and not list(Path("run").glob(".*"))
+    assert command("-c", "run", "--resume", "auto", "--epochs", 2) == 0 and len(metrics("run")) == 2
+
+
+def test_a_file_system_without_links_or_locks(data, monkeypatch, capsys):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "no")
+
+    monkeypatch.setattr(os, "link", unsupported)
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    assert command(*tiny_flags(data, "run")) == 0 and "has no locks" in capsys.readouterr().err
+    assert saved("run", "checkpoint.previous.pth.tar")["epoch"] == 1
+
+
+def test_snapshots_are_pruned_and_resumed_by_number(data):
+    def kept(folder):
+        return {path.name: saved(folder, path.name)["epoch"] for path in Path(folder).glob("epoch-*")}
+
+    assert command(*tiny_flags(data, "run", "--epochs", 11, "--keep-checkpoints", 3, "-b", 24)) == 0
+    assert kept("run") == {f"epoch-{epoch}.pth.tar": epoch for epoch in (9, 10, 11)}
+    assert command("-c", "run", "--resume", 9, "--test") == 0
+    assert set(kept("run").values()) == {9, 10} and set(kept("run/earlier-1").values()) == {10, 11}
+    assert command("-c", "run", "--resume", "latest") == 0 and len(metrics("run")) == 11
+    assert command(*tiny_flags(data, "run", "--test")) == 0 and kept("run") == {}
+
+
+@pytest.mark.slow
+def test_a_second_run_is_refused_the_folder_but_an_evaluation_is_not(data):
+    outcomes = []
+
+    def intrude(trainer, phase):
+        if trainer.step == 12 and phase.name == "train":
+            for more in ([], ["--resume", "auto"], ["-e", "--resume", "auto"]):
+                outcomes.append(command_on_ranks(1, *tiny_flags(data, Path("run").absolute(), *more)))
+
+    with after_each_step(intrude):
+        assert command(*tiny_flags(data, "run")) == 0
+    assert [statuses for statuses, _ in outcomes] == [[2], [2], [0]]
+    assert f"Another run (process {os.getpid()} on " in outcomes[0][1]
+    assert len(metrics("run")) == 2 and not list(Path("run").glob("earlier*"))
+
+
+def nan_loss_from(step):
+    def poison(trainer, phase):
+        if trainer.step == step and phase.name == "train":
+            trainer.model.register_forward_hook(lambda _, __, logits: logits * math.nan)
+
+    return after_each_step(poison)
+
+
+def overflowing_gradients_from(step):
+    def poison(trainer, phase):
+        if trainer.step == step and phase.name == "train":
+            trainer.model[0].weight.register_hook(lambda gradient: gradient * math.inf)
+
+    return after_each_step(poison)
+
+
+@pytest.mark.parametrize(
+    ("poison", "flags", "message"),
+    [
+        (nan_loss_from, "", "the loss is NaN|is no longer finite"),
+        (nan_loss_from, "--checkpoint-every 1 -p 1000", "is no longer finite"),
+        (nan_loss_from, "--fp16 --checkpoint-every 1", "the last 3. steps all overflowed.*has fallen to 1"),
+        (overflowing_gradients_from, "--precision amp", "has fallen to 1"),
+        (overflowing_gradients_from, "--fp16 --static-loss-scale 8", "loss scale is 8.*--dynamic-loss-scale"),
+    ],
+)
+def test_a_run_that_can_no_longer_learn_stops_and_keeps_its_last_good_checkpoint(
+    data, capsys, poison, flags, message
+):
+    with poison(49):
+        assert command(*tiny_flags(data, "run", "-b", 1, "--lr", 0.01, "--epochs", 9, *flags.split())) == 2
+    assert re.search(f"error: Training diverged in epoch 2: .*({message})", capsys.readouterr().err)
+    assert saved("run")["step"] in (48, 49) and len(metrics("run")) == 1
+    assert command("--resume", "run", "--test") == 0 and math.isfinite(metrics("run")[1]["val_loss"])
+
+
+def test_in_short_epochs_a_nan_loss_is_caught_before_the_save(data):
+    with nan_loss_from(7):
+        assert command(*tiny_flags(data, "run", "--fp16")) == 2
+    assert saved("run")["step"] == 6
+
+
+@pytest.mark.parametrize("precision", ["fp16", "amp"])
+@pytest.mark.parametrize("bad_step", [0, 2])
+def test_a_forward_overflow_is_skipped_and_leaves_statistics_and_the_logged_loss_finite(precision, bad_step):
+    states, recorder = [], Hook()
+    recorder.on_step = lambda trainer, _: states.append(trainer.state_dict())
+    trainer = trainer_of(sizes=[8] * 4, precision=precision, hooks=[recorder])
+    trainer.train_loader[bad_step][0].mul_(1e6)
+    states.append(trainer.state_dict())
+    assert math.isfinite(trainer.train_epoch()["loss"])
+    before, after, later = (state["state_dict"] for state in states[bad_step : bad_step + 3])
+    for key in ("0.weight", "1.running_mean", "1.running_var"):
+        assert torch.equal(before[key], after[key]) and later[key].isfinite().all()
+    assert not torch.equal(after["1.running_var"], later["1.running_var"])
+    if bad_step == 0:
+        assert not any(state["momentum_buffer"].any() for state in states[1]["optimizer"]["state"].values())

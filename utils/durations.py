@@ -1,0 +1,21 @@
+"""Lengths of time, as people write them."""
+
+import re
+
+from dali_imagenet.utils.errors import UserError
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_WITH_UNITS = re.compile("".join(f"(?:{_NUMBER}{unit})?" for unit in _UNITS))
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")  # as SLURM prints it
+
+
+def read_duration(text: str, flag: str) -> float:
+    """In seconds. `10:30` is refused: SLURM reads it as minutes, and most people as hours."""
+    written = text.strip().lower().replace(" ", "")
+    written += "s" if re.fullmatch(_NUMBER, written) else ""
+    if written and (match := _WITH_UNITS.fullmatch(written) or _CLOCK.fullmatch(written)):
+        return sum(
+            float(count or 0) * unit for count, unit in zip(match.groups(), _UNITS.values(), strict=True)
+        )
+    raise UserError(f"{flag} must be seconds, or a time such as 90m, 1d12h or 23:30:00, not {text!r}.")
