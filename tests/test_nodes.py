@@ -29,11 +29,19 @@ from support import (
 
 pytestmark = pytest.mark.slow
 
-# A command with the tests' tiny models.
-TINY = [
-    "-c",
-    f"import sys; sys.path[:0] = [{str(Path(__file__).parent)!r}]; import support; sys.exit(support.command(*sys.argv[1:]))",
-]
+# `train` with the tests' models. It is slow, so that a test can step in, until there is a file `hurry`.
+SLOWED = f"""
+import sys, time
+from pathlib import Path
+sys.path[:0] = [{str(Path(__file__).parent)!r}]
+import support
+
+def dawdle(trainer, phase):
+    time.sleep(0 if Path("../hurry").exists() else 0.1)
+
+with support.after_each_step(dawdle):
+    sys.exit(support.command(*sys.argv[1:]))
+"""
 
 
 def _on_own_disks(disks, step, *arguments):
@@ -133,7 +141,7 @@ def test_mpirun_needs_no_address_on_one_node(data):
     ]
     environment = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
     done = subprocess.run(
-        list(map(str, [*mpirun, sys.executable, *TINY, *flags])),
+        list(map(str, [*mpirun, sys.executable, "-c", SLOWED, *flags])),
         env=environment,
         capture_output=True,
         text=True,
@@ -142,20 +150,6 @@ def test_mpirun_needs_no_address_on_one_node(data):
     assert done.returncode == 0 and done.stdout.count("##Top-1") == 1, done.stderr
     train_on_ranks(2, *flags, "-c", "whole")
     assert_same_training("whole", "run")
-
-
-SLOWED = f"""
-import sys, time
-from pathlib import Path
-sys.path[:0] = [{str(Path(__file__).parent)!r}]
-import support
-
-def dawdle(trainer, phase):
-    time.sleep(0 if Path("../hurry").exists() else 0.1)
-
-with support.after_each_step(dawdle):
-    sys.exit(support.command(*sys.argv[1:]))
-"""
 
 
 def step_on(ranks, folder):

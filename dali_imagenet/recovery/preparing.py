@@ -50,8 +50,8 @@ def _strangers(folder: Path, resumed: Checkpoint | None, start: State, logs: Map
     """The files that do not lead up to `start`. A killed run's logs may lag behind its checkpoint."""
     saved = [folder / LATEST, folder / PREVIOUS, folder / BEST, *(path for _, path in snapshots(folder))]
     found = [path for path in saved if path.exists() and not (resumed and _leads_to(peek(path), start))]
-    if resumed and folder / BEST in found and start["earlier"] and _holds(folder / BEST, None):
-        found.remove(folder / BEST)  # an older script's, which stands until this run does better
+    if resumed and start["earlier"]:  # the run began with an older script, whose files these may still be
+        found = [path for path in found if path.name not in (BEST, PREVIOUS) or not _holds(path, None)]
     if (folder / LATEST).exists() and folder / LATEST not in found and not is_sound(folder / LATEST):
         found.append(folder / LATEST)
     for name, text in logs.items():
