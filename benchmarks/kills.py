@@ -1,0 +1,81 @@
+"""Kill a two-rank run again and again, and compare its results with those of an unbroken run.
+
+python benchmarks/kills.py [KILLS] [FLAGS OF TRAIN ...]
+"""
+
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+import psutil
+import torch
+from watching import STEP, Watched, small_job
+
+from dali_imagenet.pipelines.demo_images import draw_dataset
+
+MOST_SECONDS_OF_TRAINING = 1.5
+
+
+def kill_once(job: Watched, chance: random.Random, start_up: float) -> float | None:
+    """Kill one rank, or everything. Returns the seconds that it took to reach a step, if it did."""
+    first_step = None
+    if chance.random() < 0.2:
+        time.sleep(chance.uniform(0.5, 1) * start_up)
+    else:
+        first_step = job.wait_for(STEP) - job.started
+        time.sleep(chance.uniform(0, MOST_SECONDS_OF_TRAINING))
+    ranks = job.children()
+    for victim in [*ranks, job.process] if chance.random() < 0.5 else [chance.choice(ranks)]:
+        with suppress(psutil.NoSuchProcess):
+            victim.kill()
+    if job.process.wait() == 0:
+        raise SystemExit("The run finished before the last kill. Give it more --epochs.")
+    psutil.wait_procs(ranks, timeout=10)
+    return first_step
+
+
+def differences(whole: Path, killed: Path) -> list[str]:
+    found = ["log.txt"] * ((whole / "log.txt").read_bytes() != (killed / "log.txt").read_bytes())
+    for name in ("checkpoint.pth.tar", "model_best.pth.tar"):
+        files = [torch.load(folder / name, weights_only=True) for folder in (whole, killed)]
+        try:
+            parts = ([file["state_dict"], file["optimizer"]["state"]] for file in files)
+            torch.testing.assert_close(*parts, rtol=0, atol=0)
+        except AssertionError:
+            found.append(name)
+    return found
+
+
+def main(kills: int, flags: list[str], scratch: Path) -> int:
+    draw_dataset(scratch / "data")
+    settings = ["--nproc", 2, "--epochs", kills, "--checkpoint-every", 2, "--resume", "auto", *flags]
+
+    def start(run: str) -> Watched:
+        return Watched([sys.executable, *small_job(scratch / "data", "-c", run, *settings)], scratch)
+
+    whole = start("whole")
+    start_up = whole.wait_for(STEP) - whole.started
+    whole.process.wait()
+    chance, restarts, moments = random.Random(0), [], Counter[str]()
+    for _ in range(kills):
+        seconds = kill_once(start("killed"), chance, start_up)
+        restarts += [seconds] if seconds else []
+        in_a_save = any((scratch / "killed").glob(".*.partial"))
+        moments["while starting" if seconds is None else "in a save" if in_a_save else "in training"] += 1
+    start("killed").process.wait()
+
+    print(f"{kills} kills: {', '.join(f'{count} {moment}' for moment, count in moments.items())}.")
+    print(f"To the first step: {median(restarts):.1f} s, {median(restarts) / start_up:.2f}x a new run's.")
+    different = differences(scratch / "whole", scratch / "killed")
+    print(f"DIFFERENT: {', '.join(different)}" if different else "Weights, momentum and log are identical.")
+    return int(bool(different))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(main(int(sys.argv[1]) if len(sys.argv) > 1 else 50, sys.argv[2:], Path(folder)))

@@ -1,0 +1,52 @@
+"""A small training job on drawn images, as a process whose lines are noted with their times."""
+
+import os
+import re
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+STEP = r"epoch \d+/\d+ train \d+/"
+
+
+def small_job(data: Path, *more: object) -> list[str]:
+    settings = "-a resnet20 --crop-size 16 -b 30 --global-batch-size 60 --lr 0.05 --loader torch -p 1"
+    return ["-m", "dali_imagenet", "train", "-d", str(data), *settings.split(), *map(str, more)]
+
+
+class Watched:
+    def __init__(self, command: list[str], folder: Path, **environment: str) -> None:
+        folder.mkdir(exist_ok=True)
+        self.started = time.monotonic()
+        self.lines: list[tuple[float, str]] = []
+        self.process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env={**os.environ, **environment},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def wait_for(self, pattern: str, after: float = 0.0, seconds: float = 180.0) -> float:
+        """When the first such line came, of those later than `after`."""
+        deadline = time.monotonic() + seconds
+        while not (times := [at for at, line in self.lines if at > after and re.search(pattern, line)]):
+            if time.monotonic() > deadline or self.process.poll() is not None:
+                raise TimeoutError(f"No line {pattern!r} in:\n{self.text()[-3000:]}")
+            time.sleep(0.05)
+        return times[0]
+
+    def text(self) -> str:
+        return "".join(line for _, line in self.lines)
+
+    def children(self) -> list[psutil.Process]:
+        return psutil.Process(self.process.pid).children()
+
+    def _listen(self) -> None:
+        for line in self.process.stdout or ():
+            self.lines.append((time.monotonic(), line))
