@@ -30,9 +30,8 @@ class Phase:
         self.figures: dict[str, float] = {}
         self.stages = Stages(device)
         self.is_resumed = False  # some of its batches were taken before a checkpoint
-        self.is_abandoned = (
-            False  # a hook sets this to end validation early; at the end it holds for all ranks
-        )
+        self.is_abandoned = False  # a hook's way to end validation early; at the end, true for all ranks
+        self.uses_ema = False  # an epoch's second validation, of the moving average
         self._device, self._skips_overflows = device, skips_overflows
         self._sums: dict[str, Tensor] = {}
         self._started = time.perf_counter()

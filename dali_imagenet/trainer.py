@@ -1,12 +1,14 @@
 """The one training loop."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import cycle, islice
 from typing import Any
 
 import torch
 from torch import nn
 
+from dali_imagenet.averaging import MovingAverage
 from dali_imagenet.compiling import Compiled
 from dali_imagenet.hooks.base import Hook
 from dali_imagenet.hooks.state import hook_states, restore_hooks
@@ -15,7 +17,7 @@ from dali_imagenet.parallel.world import World
 from dali_imagenet.phase import TIMINGS, Phase
 from dali_imagenet.position import batches_from, place_in_epoch, step_length
 from dali_imagenet.precision.modes import Precision, choose_precision
-from dali_imagenet.precision.stepping import match_state_layout
+from dali_imagenet.precision.stepping import restore_optimizer
 from dali_imagenet.stages import COMMUNICATION
 from dali_imagenet.task import ImageClassification, Task
 from dali_imagenet.utils.copying import host_copy
@@ -44,6 +46,8 @@ class Trainer:
         hooks: Sequence[Hook] = (),
         seed: int = 0,
         compile: str = "off",
+        clip_grad: float = 0.0,
+        ema: MovingAverage | None = None,
     ) -> None:
         self.model, self.optimizer = model, optimizer
         self.train_loader, self.val_loader = train_loader, val_loader
@@ -53,6 +57,7 @@ class Trainer:
         self.precision = choose_precision(precision, self.device) if isinstance(precision, str) else precision
         self.sync = sync or GradientSync()
         self.schedule, self.hooks, self.seed = schedule, list(hooks), seed
+        self.clip_grad, self.ema = clip_grad, ema
         self.epoch = 0  # epochs finished
         self.step = 0  # optimizer steps, skipped ones included
         self.history: list[dict[str, Any]] = []
@@ -62,6 +67,8 @@ class Trainer:
         self._resumed: dict[str, Any] | None = None  # a loaded state's epoch, until it is taken up
         self.sync.attach(model)  # first, so that master weights are made from rank 0's exact values
         self.precision.attach(model, optimizer)
+        if ema:
+            ema.attach(self.precision)
         # Validation stays eager: it then gives what --evaluate gives, and its short batch compiles nothing.
         self._training_model = (
             model if compile == "off" else Compiled(model, compile, len(self._loss_weights()))
@@ -78,8 +85,9 @@ class Trainer:
         while self.epoch < epochs:
             train = self._awaiting_validation = self.train_epoch()
             val = self.validate() if self.val_loader is not None else {}
+            ema = self.validate(use_ema=True) if val and self.ema else {}
             self._awaiting_validation = None
-            self.history.append(self._record(train, val))
+            self.history.append(self._record(train, val, ema))
             self._notify("on_epoch_end", self.history[-1])
         self._notify("on_end")
         return self.history
@@ -99,7 +107,8 @@ class Trainer:
         for batch, (part, weight) in zip(batches, cycle(enumerate(weights))):
             completes_step = part == len(weights) - 1
             if part == 0:
-                self._prepare_step(self.epoch + phase.batches_done // len(weights) / steps)
+                progress = self.epoch + phase.batches_done // len(weights) / steps
+                self._prepare_step(progress)
             with self.precision.autocast():
                 result = self.task.step(self._training_model, batch)
             phase.stages.enter("backward")
@@ -110,28 +119,34 @@ class Trainer:
             phase.stages.enter("update")
             phase.add(batch, result)
             if completes_step:
-                self.precision.step()
-                self.step += 1
+                self._update(progress)
                 self._position += step_length(self.train_loader, len(weights))
                 self._notify("on_step", phase)
         self.epoch, self._training = self.epoch + 1, None
         return self._end(phase)
 
     @torch.no_grad()
-    def validate(self, max_steps: int | None = None) -> dict[str, float]:
+    def validate(self, max_steps: int | None = None, *, use_ema: bool = False) -> dict[str, float]:
         """Score the validation set with rank 0's BatchNorm statistics, which a checkpoint would hold."""
         if self.val_loader is None:
             raise UserError("Validation needs a val_loader.")
-        self.sync.share_buffers()
+        if use_ema and not self.ema:
+            raise UserError("This trainer keeps no moving average.")
+        ema = self.ema if use_ema else None
+        self.sync.share_buffers(ema.weights if ema else None)
         self.model.eval()
         phase = Phase("val", min(len(self.val_loader), max_steps or len(self.val_loader)), self.device)
+        phase.uses_ema = use_ema
         self._notify("on_phase_start", phase)
-        for batch in phase.stages.waiting_for(islice(batches_from(self.val_loader, self.epoch), max_steps)):
-            with self.precision.autocast():
-                phase.add(batch, self.task.step(self.model, batch))
-            self._notify("on_step", phase)
-            if phase.is_abandoned:
-                break
+        with ema.in_the_model() if ema else nullcontext():  # not at the phase's end, where hooks may save
+            for batch in phase.stages.waiting_for(
+                islice(batches_from(self.val_loader, self.epoch), max_steps)
+            ):
+                with self.precision.autocast():
+                    phase.add(batch, self.task.step(self.model, batch))
+                self._notify("on_step", phase)
+                if phase.is_abandoned:
+                    break
         return self._end(phase)
 
     def state_dict(self) -> dict[str, Any]:
@@ -146,6 +161,7 @@ class Trainer:
                 "progress": self._progress(),
                 "ranks": self._resumed["ranks"] if self._resumed else {self.world.rank: self.rank_state()},
                 "state_dict": self.precision.weights(),
+                **({"state_dict_ema": self.ema.weights} if self.ema else {}),
                 "optimizer": self.optimizer.state_dict() if self.optimizer else None,
                 "precision": self.precision.state_dict(),
                 "history": self.history,
@@ -162,12 +178,12 @@ class Trainer:
         self.precision.load_weights(state["state_dict"])
         self.precision.load_state_dict(state["precision"])
         progress, ranks = state.get("progress"), state.get("ranks", {})
+        if self.ema:
+            self.ema.load(state.get("state_dict_ema", state["state_dict"]))
         if self.optimizer and state["optimizer"]:
-            groups = self.optimizer.state_dict()["param_groups"]
-            if self.schedule and progress:  # the epoch may have no step left to set it
-                groups = [{**group, "lr": progress["lr"]} for group in groups]
-            self.optimizer.load_state_dict({"state": state["optimizer"]["state"], "param_groups": groups})
-            match_state_layout(self.optimizer)
+            restore_optimizer(self.optimizer, state["optimizer"])
+            for group in self.optimizer.param_groups if self.schedule and progress else ():
+                group["lr"] = state["progress"]["lr"]  # the epoch may have no step left to set it
         self.epoch, self.step, self.history = state["epoch"], state["step"], list(state["history"])
         self._training = self._awaiting_validation = None
         self._resumed = {"progress": progress, "ranks": ranks} if progress else None
@@ -192,10 +208,17 @@ class Trainer:
                 group["lr"] = self.schedule(progress)
         # Dropout and its like then need no saved generator state.
         seed = int(hash_coordinates(self.seed, self.step, self.world.rank)[0] >> 1)
-        on_gpu = self.device.type == "cuda"
-        (torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator).manual_seed(
-            seed
-        )
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+    def _update(self, progress: float) -> None:
+        if self.clip_grad:
+            self.precision.clip(self.clip_grad)
+        self.precision.step()
+        self.step += 1
+        if self.ema:
+            self.ema.update(self.step, progress)
 
     def _begin_training(
         self, max_steps: int | None, resumed: dict[str, Any] | None
@@ -222,12 +245,15 @@ class Trainer:
         self._notify("on_phase_end", phase)
         return phase.figures
 
-    def _record(self, train: dict[str, float], val: dict[str, float]) -> dict[str, Any]:
+    def _record(
+        self, train: dict[str, float], val: dict[str, float], ema: dict[str, float]
+    ) -> dict[str, Any]:
         return {
             "epoch": self.epoch,
             "lr": self.lr,
             **{f"train_{name}": value for name, value in train.items() if name not in TIMINGS},
             **{f"val_{name}": value for name, value in val.items() if name not in TIMINGS},
+            **{f"ema_{name}": value for name, value in ema.items() if name not in (*TIMINGS, "samples")},
             **{name: train[name] for name in TIMINGS},
             "world_size": self.world.size,
             **self.precision.figures(),

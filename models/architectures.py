@@ -1,7 +1,8 @@
 """What the rest of the project needs to know about a model, for each family of models."""
 
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from dali_imagenet.models.network import BACKBONES, Network
 from dali_imagenet.utils.errors import UserError, did_you_mean
+from dali_imagenet.utils.importing import call_checked
 from dali_imagenet.utils.preprocessing import Preprocessing
 
 Weights = dict[str, Tensor]
@@ -37,7 +39,10 @@ class Registered(Architecture):
         self._preprocessing = preprocessing
 
     def build(self, num_classes: int, image_size: int | None) -> nn.Module:
-        return self._factory(num_classes=num_classes)
+        model = call_checked(self._factory, f"The model {self.name}", num_classes=num_classes)
+        if not isinstance(model, nn.Module):
+            raise UserError(f"The model {self.name} returns a {type(model).__name__}, not a torch.nn.Module.")
+        return model
 
     def preprocessing(self, pretrained: bool) -> Preprocessing:
         return self._preprocessing
@@ -133,3 +138,13 @@ def imagenet_wordnet_ids() -> list[str]:
     from timm.data import ImageNetInfo
 
     return list(ImageNetInfo("imagenet-1k").label_names())
+
+
+def readable_names(classes: Sequence[str]) -> list[str]:
+    """ImageNet's WordNet ids become words. Other names stay."""
+    if not any(re.fullmatch(r"n\d{8}", name) for name in classes):
+        return list(classes)
+    from timm.data import ImageNetInfo
+
+    words = ImageNetInfo("imagenet-1k").label_descriptions(as_dict=True)
+    return [words.get(name, name).partition(",")[0] for name in classes]

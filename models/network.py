@@ -29,7 +29,13 @@ class Network(nn.Module):
         return features, self.classifier(features)
 
 
-def network_key(resnet_key: str) -> str:
+def network_key(key: str) -> str:
     """Where a torchvision ResNet's tensor lives in a `Network`."""
-    module, _, rest = resnet_key.partition(".")
-    return f"classifier.{rest}" if module == "fc" else f"backbone.{resnet_key}"
+    module, _, rest = key.partition(".")
+    return f"classifier.{rest}" if module == "fc" else f"backbone.{key}"
+
+
+def resnet_key(key: str) -> str:
+    """The reverse of `network_key`."""
+    module, _, rest = key.partition(".")
+    return f"fc.{rest}" if module == "classifier" else rest

@@ -11,10 +11,12 @@ from torch import nn
 from dali_imagenet.models.architectures import Architecture, OldResNet, Registered, Timm, Torchvision
 from dali_imagenet.models.network import BACKBONES
 from dali_imagenet.models.small_resnet import DEPTHS, SmallResNet
+from dali_imagenet.models.tweaks import add_blurpool, has_blurpool
 from dali_imagenet.models.weights import load_weights
 from dali_imagenet.utils.checkpoint import Checkpoint, read_checkpoint
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_line
 from dali_imagenet.utils.files import PathLike
+from dali_imagenet.utils.importing import import_callable, is_import_path
 from dali_imagenet.utils.preprocessing import Preprocessing
 
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
@@ -49,6 +51,8 @@ def find_architecture(name: str) -> Architecture:
         return _ARCHITECTURES[name]
     if name.startswith("timm:"):
         return Timm(name)
+    if is_import_path(name):
+        return Registered(name, import_callable(name, "--arch"), Preprocessing())
     hint = did_you_mean(name, _ARCHITECTURES) or " Use old_resnet18, a torchvision classifier or timm:NAME."
     raise UserError(f"Unknown architecture {name!r}.{hint}")
 
@@ -83,5 +87,7 @@ def create_model(
         source = (
             fetch_pretrained(architecture, image_size) if weights is None else read_checkpoint(Path(weights))
         )
+        if has_blurpool(source.weights):
+            add_blurpool(model)
         load_weights(model, source, name, num_classes, may_replace_head=True)
     return model

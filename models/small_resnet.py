@@ -28,6 +28,10 @@ class _Block(nn.Module):
             *_normalised_convolution(width, width, stride=1),
         )
 
+    def zero_init_last(self) -> None:
+        """timm's name for it."""
+        nn.init.zeros_(self.residual.get_parameter("4.weight"))
+
     def forward(self, features: Tensor) -> Tensor:
         shortcut = features
         if self.new_channels:  # the paper's option A: subsample and pad with zeros, with no parameters

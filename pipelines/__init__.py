@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.loaders import train_loader, val_loader
 
 if TYPE_CHECKING:
     from dali_imagenet.pipelines.dali_pipes import HybridTrainPipe, HybridValPipe
 
-__all__ = ["HybridTrainPipe", "HybridValPipe", "train_loader", "val_loader"]
+__all__ = ["Augmentation", "HybridTrainPipe", "HybridValPipe", "train_loader", "val_loader"]
 
 
 def __getattr__(name: str) -> Any:

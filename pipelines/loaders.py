@@ -1,30 +1,23 @@
 """Loaders: a shard of the sample plan, and a backend that executes it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
-from typing import Protocol
 
 import torch
-from torch import Tensor
 
+from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.bad_files import BadFileLimit, Casualties
+from dali_imagenet.pipelines.executing import Batch, Executor, Resizing
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
 from dali_imagenet.pipelines.output import Output
 from dali_imagenet.pipelines.plan import Plan, TrainPlan, ValPlan
-from dali_imagenet.pipelines.sharding import Positions, TrainShard, ValShard
+from dali_imagenet.pipelines.sharding import TrainShard, ValShard
 from dali_imagenet.pipelines.splits import Indexing, open_index, open_val_index
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import PathLike, cache_folder
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD
-
-Batch = tuple[Tensor, Tensor, Tensor]
-"""Normalised channels-last images (N x 3 x H x W) and labels, on the device; image ids, on the host."""
-
-
-class Executor(Protocol):
-    def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]: ...
 
 
 class Loader:
@@ -90,7 +83,7 @@ class TrainLoader(Loader):
 def train_loader(
     data_dir: PathLike | DatasetIndex,
     batch_size: int = 64,
-    crop: int = 224,
+    crop: int | Callable[[int], int] = 224,
     *,
     threads: int = 4,
     seed: int = 0,
@@ -104,6 +97,7 @@ def train_loader(
     global_batch_size: int | None = None,
     crop_area: Sequence[float] = CROP_AREA,
     crop_aspect: Sequence[float] = CROP_ASPECT,
+    augmentation: Augmentation | None = None,
     interpolation: str = "bilinear",
     mean: Sequence[float] = IMAGENET_MEAN,
     std: Sequence[float] = IMAGENET_STD,
@@ -117,10 +111,24 @@ def train_loader(
     index = open_index(data_dir, classes, Indexing(cache_folder(index_cache), max_bad_files))
     shard = TrainShard(len(index), batch_size, rank, world_size, accumulate, global_batch_size)
     shard.warn_if_short()
-    plan = TrainPlan(index, seed, crop_area, crop_aspect)
-    output = Output(crop, interpolation, mean, std, _is_half(dtype))
+    more = augmentation or Augmentation()
+    # Padding starts from the central square.
+    area, aspect = (crop_area, crop_aspect) if more.crop_padding is None else ((1, 1), (1, 1))
+    plan = TrainPlan(index, seed, area, aspect, more.flip, more.repeats, shard.global_batch)
     casualties = Casualties(plan, max_bad_files)
-    executor = _executor(backend, plan, casualties, shard, output, device, threads, dali_cpu, region_decode)
+
+    def plain(output: Output) -> Executor:
+        return _executor(backend, plan, casualties, shard, output, device, threads, dali_cpu, region_decode)
+
+    def at_size(size: int) -> Executor:
+        output = Output(size, interpolation, mean, std, _is_half(dtype))
+        if not more.changes_pixels:
+            return plain(output)
+        from dali_imagenet.pipelines.augment.stage import Augmented  # it loads torchvision
+
+        return Augmented(plain, output, more, seed)
+
+    executor = Resizing(at_size, crop) if callable(crop) else at_size(crop)
     return TrainLoader(index, shard, executor, casualties)
 
 

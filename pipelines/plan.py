@@ -18,7 +18,7 @@ _CROP_ATTEMPTS = 10
 _BATCHES_PLANNED_TOGETHER = 16  # planning a batch is mostly the fixed cost of its NumPy calls
 
 
-class _Draw(IntEnum):
+class Draw(IntEnum):
     """Each use of randomness has its own stream. Renumbering one would change every resumed run."""
 
     ORDER = 0
@@ -27,6 +27,9 @@ class _Draw(IntEnum):
     CORNER = 3
     FLIP = 4
     STAND_IN = 5
+    SHIFT = 6
+    OPERATION = 7
+    ERASE = 8
 
 
 class Samples(NamedTuple):
@@ -63,21 +66,27 @@ class TrainPlan:
         seed: int = 0,
         area: Sequence[float] = CROP_AREA,
         aspect: Sequence[float] = CROP_ASPECT,
+        flips: bool = True,
+        repeats: int = 1,
+        global_batch: int = 1,
     ) -> None:
+        """With `repeats`, a global batch is that many runs of the same images, one run after the other."""
         if not (0 < area[0] <= area[1] <= 1 and 0 < aspect[0] <= aspect[1]):
             raise UserError(
                 f"The crop's area {tuple(area)} and aspect {tuple(aspect)} must each be a positive "
                 "(least, most), and the area at most 1."
             )
         self.index, self.seed, self.area, self.aspect = index, seed, area, aspect
+        self._flips, self._global_batch, self._distinct = flips, global_batch, -(-global_batch // repeats)
         self._shuffled_epoch: int | None = None
         self._order = np.empty(0, np.int64)
 
     def samples(self, epoch: int, positions: Positions) -> Samples:
         if epoch != self._shuffled_epoch:
-            self._order = permutation(len(self.index), self.seed, epoch, _Draw.ORDER)
+            self._order = permutation(len(self.index), self.seed, epoch, Draw.ORDER)
             self._shuffled_epoch = epoch
-        return self._cropped(epoch, positions, self._order[positions])
+        batch, place = np.divmod(positions, self._global_batch)
+        return self._cropped(epoch, positions, self._order[batch * self._distinct + place % self._distinct])
 
     def without(self, epoch: int, samples: Samples, lost: NDArray[np.int64]) -> Samples:
         """Other images stand in, with their own labels, so that every rank's batch keeps its size."""
@@ -85,7 +94,7 @@ class TrainPlan:
             return samples
         sound = np.delete(np.arange(len(self.index)), lost)
         keys = samples.ids[is_lost]
-        picks = sound[(self._draw(epoch, _Draw.STAND_IN, keys, 1)[:, 0] * len(sound)).astype(np.int64)]
+        picks = sound[(self._draw(epoch, Draw.STAND_IN, keys, 1)[:, 0] * len(sound)).astype(np.int64)]
         mended = Samples._make(column.copy() for column in samples)
         for column, stand_ins in zip(mended, self._cropped(epoch, keys, picks), strict=True):
             column[is_lost] = stand_ins
@@ -95,20 +104,18 @@ class TrainPlan:
         image = self.index.sizes[ids].astype(np.float64)
         crop = self._crop_sizes(epoch, positions, image)
         fitted = ~np.isnan(crop[:, :1])
-        corner = np.floor(self._draw(epoch, _Draw.CORNER, positions, 2) * (image - crop + 1))
+        corner = np.floor(self._draw(epoch, Draw.CORNER, positions, 2) * (image - crop + 1))
         boxes = np.where(fitted, np.hstack([corner, crop]), self._central_boxes(image))
-        return Samples(ids, boxes, self._draw(epoch, _Draw.FLIP, positions, 1)[:, 0] < 0.5)
+        return Samples(ids, boxes, self._draw(epoch, Draw.FLIP, positions, 1)[:, 0] < 0.5 * self._flips)
 
-    def _draw(self, epoch: int, purpose: _Draw, positions: Positions, count: int) -> NDArray[np.float64]:
+    def _draw(self, epoch: int, purpose: Draw, positions: Positions, count: int) -> NDArray[np.float64]:
         return uniform(self.seed, epoch, purpose, positions[:, None], np.arange(count))
 
     def _crop_sizes(self, epoch: int, positions: Positions, image: NDArray) -> NDArray[np.float64]:
         """N x (width, height) of the first attempt that fits in the image; NaN where none does."""
         (least, most), (narrowest, widest) = self.area, self.aspect
-        share = least + (most - least) * self._draw(epoch, _Draw.AREA, positions, _CROP_ATTEMPTS)
-        aspect = narrowest * (widest / narrowest) ** self._draw(
-            epoch, _Draw.ASPECT, positions, _CROP_ATTEMPTS
-        )
+        share = least + (most - least) * self._draw(epoch, Draw.AREA, positions, _CROP_ATTEMPTS)
+        aspect = narrowest * (widest / narrowest) ** self._draw(epoch, Draw.ASPECT, positions, _CROP_ATTEMPTS)
         area = share * image.prod(axis=1, keepdims=True)
         attempts = np.rint(np.sqrt(np.stack([area * aspect, area / aspect], axis=2)))
         fits = ((attempts >= 1) & (attempts <= image[:, None])).all(axis=2)

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from dali_imagenet.pipelines.executing import Batch
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.loaders import Batch
 from dali_imagenet.pipelines.sharding import Positions
 
 

@@ -18,6 +18,7 @@ def _private_environment(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path("~/.cache/huggingface").expanduser())))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("ORT_DISABLE_TELEMETRY", "1")
         patch.setenv("MPLBACKEND", "Agg")
         for name in ("IMAGENET_DIR", "RANK", "WORLD_SIZE", "LOCAL_RANK", "SLURM_JOB_ID", "SLURM_PROCID"):
             patch.delenv(name, raising=False)

@@ -177,7 +177,9 @@ def free_port():
 
 # Ranks are real processes, forked from a server that has done the slow imports once.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(["dali_imagenet.job.run", "nvidia.dali.plugin.pytorch", "pytest"])
+_PROCESSES.set_forkserver_preload(
+    ["dali_imagenet.job.run", "nvidia.dali.plugin.pytorch", "matplotlib.figure", "pytest"]
+)
 
 
 def run_ranks(count, function, *arguments, join_group=True, per_node=None, meanwhile=None):

@@ -3,10 +3,11 @@
 import shutil
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from dali_imagenet.utils.description import DESCRIPTION_KEYS, read_description
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import PathLike, replacing
 from dali_imagenet.utils.unpickling import DamagedFileError, load_safely
@@ -68,13 +69,25 @@ class Checkpoint:
         return self.content.keys() >= _OUR_KEYS
 
     @property
+    def is_described(self) -> bool:
+        """Whether it knows its classes and preprocessing, as exported weights do too."""
+        return self.content.keys() >= DESCRIPTION_KEYS
+
+    @property
     def classes(self) -> list[str] | None:
-        return self.content.get("classes") if self.is_ours else None
+        return self.content["classes"] if self.is_described else None
+
+    def averaged(self) -> "Checkpoint":
+        if not isinstance(self.content.get("state_dict_ema"), dict):
+            raise UserError(
+                f"--use-ema: {self.origin} holds no moving average. --ema-decay makes a run keep one."
+            )
+        return replace(self, weights=dict(self.content["state_dict_ema"]))
 
     @property
     def settings(self) -> dict[str, Any]:
-        if self.is_ours:
-            return self.content.get("settings", {})
+        if self.is_described:
+            return self.content["settings"]
         arch = self.content.get("arch")
         return {"arch": arch} if isinstance(arch, str) else {}
 
@@ -102,7 +115,7 @@ def read_checkpoint(path: Path, lazily: bool = False) -> Checkpoint:
             return Checkpoint(str(path), dict(content[key]), content)
     if not content or not all(isinstance(value, torch.Tensor) for value in content.values()):
         raise UserError(f"{path} holds no model weights: it has no 'state_dict' and is not one itself.")
-    return Checkpoint(str(path), dict(content))
+    return Checkpoint(str(path), dict(content), read_description(path))
 
 
 def load_checkpoint(path: PathLike) -> Any:

@@ -10,6 +10,10 @@ from dali_imagenet.utils.errors import UserError
 
 _COMMANDS = {
     "train": "train or evaluate a classifier",
+    "recipes": "list the published settings that train can take by name",
+    "plot": "draw the curves of one run or several",
+    "predict": "name the classes of images",
+    "export": "write a model as plain weights and ONNX",
     "demo": "draw a small dataset and train on it, with no download",
     "doctor": "check this machine before a long run, and suggest flags",
     "data": "check, prepare, import or pack a dataset",

@@ -35,6 +35,7 @@ class Option:
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
+    below: float | None = None
 
     @property
     def flag(self) -> str:
@@ -51,8 +52,11 @@ class Option:
         )
 
     @property
-    def length(self) -> int | None:
-        return len(get_args(self.kind)) if get_origin(self.kind) is tuple else None
+    def length(self) -> int | str | None:
+        """How many values it takes, as argparse writes that. None for a single one."""
+        if get_origin(self.kind) is not tuple:
+            return None
+        return "*" if ... in get_args(self.kind) else len(get_args(self.kind))
 
     def convert(self, value: Any) -> Any:
         """Turn text or a Python value into this option's type, or say what is wrong with it."""
@@ -60,9 +64,11 @@ class Option:
             return None
         if self.length is None:
             return self._convert_one(self.kind, value)
-        if not isinstance(value, list | tuple) or len(value) != self.length:
+        if self.length == "*":
+            value = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        elif not isinstance(value, list | tuple) or len(value) != self.length:
             raise self._error(f"{self.length} numbers", value)
-        return tuple(self._number(float, item) for item in value)
+        return tuple(self._convert_one(get_args(self.kind)[0], item) for item in value)
 
     def _convert_one(self, kind: type, value: Any) -> Any:
         if kind is bool:
@@ -97,6 +103,8 @@ class Option:
             raise self._error(f"above {self.above}", number)
         if self.at_most is not None and number > self.at_most:
             raise self._error(f"at most {self.at_most}", number)
+        if self.below is not None and number >= self.below:
+            raise self._error(f"below {self.below}", number)
         return number
 
     def _error(self, expected: str, value: Any, hint: str = "") -> UserError:

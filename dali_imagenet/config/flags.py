@@ -2,10 +2,11 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from dali_imagenet.config.declaration import Option, Scope
-from dali_imagenet.config.options import HARDWARE, OPTIONS, PRECISION, RUN
+from dali_imagenet.config.options import HARDWARE, OPTIONS, PRECISION, SETTINGS
 from dali_imagenet.utils.errors import UserError, did_you_mean
 
 
@@ -29,6 +30,14 @@ class Parser(argparse.ArgumentParser):
         shown = "" if default is None else f" (default: {default})"
         self.add_argument(*flags, type=_positive, default=default, metavar="N", help=help + shown)
 
+    def add_settings(self, *names: str) -> None:
+        """Flags of `train`, for a command that shares them. `settings_in` takes them back."""
+        for name in names:
+            option = OPTIONS[name]
+            if option.scope is Scope.RUN:  # the checkpoint has it
+                option = replace(option, default=None, help=option.help.partition(" (default")[0])
+            _add_option(self, option, default=argparse.SUPPRESS)
+
     def error(self, message: str) -> NoReturn:
         end = "" if message.endswith((".", "?")) else "."
         raise UserError(f"{message}{end} See `{self.prog} --help`.")
@@ -42,6 +51,10 @@ def parse_train_flags(argv: Sequence[str]) -> dict[str, Any]:
     return {name: OPTIONS[name].convert(value) if name in OPTIONS else value for name, value in given.items()}
 
 
+def settings_in(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: OPTIONS[name].convert(value) for name, value in vars(arguments).items() if name in OPTIONS}
+
+
 def _train_parser() -> Parser:
     parser = Parser(
         "dali-imagenet train",
@@ -53,26 +66,32 @@ def _train_parser() -> Parser:
     groups = {title: parser.add_argument_group(title) for title in titles}
     groups[PRECISION].add_argument("--fp16", action="store_true", help="the same as --precision fp16")
     for option in OPTIONS.values():
-        names = sorted([option.flag, *option.aliases], key=lambda name: name.startswith("--"))
-        groups[option.group].add_argument(*names, dest=option.name, **_argparse_details(option))
-    groups[RUN].add_argument("--config", metavar="FILE", help="settings in YAML, such as a run's config.yaml")
+        _add_option(groups[option.group], option)
+    groups[SETTINGS].add_argument(
+        "--config", metavar="FILE", help="settings in YAML, such as a run's config.yaml"
+    )
     groups[HARDWARE].add_argument(
         "--nproc", type=int, metavar="N", help="start N local ranks without a launcher"
     )
     return parser
 
 
+def _add_option(group: Any, option: Option, **more: Any) -> None:
+    names = sorted([option.flag, *option.aliases], key=lambda name: name.startswith("--"))
+    group.add_argument(*names, dest=option.name, **_argparse_details(option), **more)
+
+
 def _argparse_details(option: Option) -> dict[str, Any]:
     if option.kind is bool:
         action = "store_true" if option.scope is Scope.COMMAND else argparse.BooleanOptionalAction
-        return {"action": action, "help": option.help}
+        return {"action": action, "help": option.help + " (default: on)" * bool(option.default)}
     default = (
         " ".join(f"{number:.3g}" for number in option.default or ()) if option.length else option.default
     )
     return {
         **({"nargs": "?", "const": option.bare} if option.bare else {"nargs": option.length}),
         "metavar": option.metavar or "|".join(option.choices) or ("N" if option.kind is int else "X"),
-        "help": option.help if option.default is None else f"{option.help} (default: {default})",
+        "help": option.help if option.default in (None, ()) else f"{option.help} (default: {default})",
     }
 
 

@@ -1,21 +1,14 @@
-"""Precedence: defaults < YAML file < the resumed checkpoint's settings < flags."""
+"""Precedence: defaults < recipe < YAML file < the resumed checkpoint's settings < flags."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from dali_imagenet.config.declaration import Scope
+from dali_imagenet.config.displacing import DISPLACES
 from dali_imagenet.config.options import OPTIONS, Config
 
 Settings = Mapping[str, Any]
-
-# A layer that sets the first also takes back what the layers beneath it said of the second.
-_DISPLACES = (
-    ("crop_size", "val_size"),
-    ("static_loss_scale", "dynamic_loss_scale"),
-    ("pretrained", "weights"),
-    ("weights", "pretrained"),
-)
 
 
 @dataclass(frozen=True)
@@ -34,8 +27,7 @@ class Layers:
         }
         merged: dict[str, Any] = {}
         for layer in (beneath or {}, self.file, inherited, self.flags):
-            for name, displaced in _DISPLACES:
-                if layer.get(name) and layer[name] != merged.get(name):
-                    merged.pop(displaced, None)
+            changed = [name for name in DISPLACES if layer.get(name) and layer[name] != merged.get(name)]
+            merged |= {other: OPTIONS[other].default for name in changed for other in DISPLACES[name]}
             merged.update(layer)
-        return Config(**merged)
+        return Config(**merged)  # which fills in the recipe

@@ -3,21 +3,34 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from dali_imagenet.config.combinations import check_combinations
 from dali_imagenet.config.declaration import Option, Scope, option
 from dali_imagenet.utils.durations import read_duration
-from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.limits import read_limit
-from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLATIONS
+from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLATIONS, POLICIES
 
-DATA, MODEL, IMAGES, TRAINING = "data", "model", "preprocessing", "training"
+SETTINGS, DATA, MODEL, IMAGES = "sets of settings", "data", "model", "preprocessing"
+AUGMENTATION, TRAINING, OPTIMIZER, RATE = "augmentation", "training", "optimizer", "learning rate"
 PRECISION, SPEED, RUN = "precision", "speed", "the run"
 RELIABILITY, HARDWARE, OLDER = "saving and stopping", "hardware", "Horovod-style trainers"
 MACHINE, COMMAND = Scope.MACHINE, Scope.COMMAND
 
 
+class _FilledFromRecipe(type):
+    """Only a constructor's call tells a setting that was left out from one that was given its default."""
+
+    def __call__(cls, **settings: Any) -> Any:
+        from dali_imagenet.recipes import with_recipe  # recipes are read by the declarations below
+
+        return super().__call__(**with_recipe(settings))
+
+
 @dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(metaclass=_FilledFromRecipe):
     """The settings of a run. None stands for a default that depends on the model, data or machine."""
+
+    recipe: str | None = option(
+        None, SETTINGS, "published settings; `dali-imagenet recipes` lists them", metavar="NAME"
+    )
 
     data: str | None = option(
         None,
@@ -55,7 +68,7 @@ class Config:
     arch: str = option(
         "old_resnet18",
         MODEL,
-        "old_resnet18 to 152, resnet20 to 110, a torchvision classifier or timm:NAME",
+        "old_resnet18 to 152, resnet20 to 110, a torchvision classifier, timm:NAME or MODULE:FACTORY",
         "-a",
         "--dnn",
         metavar="NAME",
@@ -64,14 +77,24 @@ class Config:
     weights: str | None = option(
         None, MODEL, "start from these weights, at epoch 0", "--pretrain", metavar="FILE"
     )
+    use_ema: bool = option(
+        False, MODEL, "take the checkpoint's moving average, not its weights", scope=COMMAND
+    )
+    zero_init_residual: bool = option(False, MODEL, "start each residual block's last norm with a zero scale")
+    linear_init_std: float | None = option(
+        None, MODEL, "draw the linear layers' weights from N(0, X)", above=0
+    )
+    blurpool: bool = option(False, MODEL, "blur the input of strided convolutions")
+    sync_bn: bool = option(False, MODEL, "take BatchNorm's statistics over all ranks")
 
     crop_size: int | None = option(
         None, IMAGES, "the input's side (default: 224, or the model's)", at_least=1
     )
+    val_crop_size: int | None = option(None, IMAGES, "its side in validation (default: the same)", at_least=1)
     val_size: int | None = option(
         None,
         IMAGES,
-        "the shorter side before the centre crop (default: 256, in step with --crop-size)",
+        "the shorter side before the centre crop (default: 256, in step with the crop)",
         at_least=1,
     )
     interpolation: str | None = option(
@@ -88,16 +111,42 @@ class Config:
     std: tuple[float, float, float] | None = option(
         None, IMAGES, "channel deviations (default: the model's)", metavar=("R", "G", "B"), above=0, at_most=1
     )
+    val_flip: bool = option(False, IMAGES, "validate on the mean logits of each image and its mirror image")
+
     crop_area: tuple[float, float] = option(
         CROP_AREA,
-        IMAGES,
+        AUGMENTATION,
         "the share of an image that a training crop takes",
         metavar=("MIN", "MAX"),
         above=0,
         at_most=1,
     )
     crop_aspect: tuple[float, float] = option(
-        CROP_ASPECT, IMAGES, "a training crop's width over its height", metavar=("MIN", "MAX"), above=0
+        CROP_ASPECT, AUGMENTATION, "a training crop's width over its height", metavar=("MIN", "MAX"), above=0
+    )
+    crop_padding: int | None = option(
+        None, AUGMENTATION, "instead of those, pad the whole image by N px and crop that", at_least=0
+    )
+    flip: bool = option(True, AUGMENTATION, "mirror half of the training images")
+    auto_augment: str = option(
+        "none", AUGMENTATION, "timm's RandAugment, or torchvision's TrivialAugmentWide", choices=POLICIES
+    )
+    randaugment_magnitude: float = option(9.0, AUGMENTATION, "from 0 to 10", at_least=0, at_most=10)
+    randaugment_ops: int = option(2, AUGMENTATION, "operations drawn for each image", at_least=1)
+    random_erase: float = option(0.0, AUGMENTATION, "the chance of a blank box", at_least=0, at_most=1)
+    mixup: float = option(0.0, AUGMENTATION, "mixup's alpha", at_least=0)
+    cutmix: float = option(0.0, AUGMENTATION, "CutMix's alpha; with mixup, a batch gets either", at_least=0)
+    repeats: int = option(1, AUGMENTATION, "differently augmented copies of an image in a batch", at_least=1)
+    start_crop_size: int | None = option(
+        None, AUGMENTATION, "progressive resizing: train at this size before --crop-size", at_least=1
+    )
+    resize_span: tuple[float, float] = option(
+        (0.71, 0.83),
+        AUGMENTATION,
+        "the part of the run in which the size grows",
+        metavar=("FROM", "TO"),
+        at_least=0,
+        at_most=1,
     )
 
     epochs: int = option(100, TRAINING, "train until this many are finished", "--max-epochs", at_least=1)
@@ -116,14 +165,49 @@ class Config:
         "images in a step, held at any number of ranks; -b is then the most that a rank takes at once",
         at_least=1,
     )
-    lr: float = option(
-        0.1, TRAINING, "the initial learning rate, used as given", "--learning-rate", at_least=0
+    loss: str = option("cross-entropy", TRAINING, "cross-entropy, bce or MODULE:LOSS", metavar="NAME")
+    label_smoothing: float = option(0.0, TRAINING, "the share spread over all classes", at_least=0, below=1)
+    bce_threshold: float | None = option(
+        None, TRAINING, "for bce: targets above this become 1, and the rest 0", at_least=0, below=1
     )
-    lr_step_size: int = option(30, TRAINING, "epochs between drops of the rate", at_least=1)
-    lr_gamma: float = option(0.1, TRAINING, "the factor of each drop", above=0)
-    momentum: float = option(0.9, TRAINING, "SGD's momentum", at_least=0, at_most=1)
-    weight_decay: float = option(1e-4, TRAINING, "on every parameter", "--wd", at_least=0)
+    ema_decay: float = option(0.0, TRAINING, "keep a moving average of the weights", at_least=0, below=1)
+    ema_every: int = option(1, TRAINING, "steps between its updates", at_least=1)
     seed: int = option(0, TRAINING, "fixes initial weights, order and crops", at_least=0, at_most=2**63 - 1)
+
+    optimizer: str = option(
+        "sgd", OPTIMIZER, "the last two are timm's", choices=("sgd", "adamw", "lars", "lamb")
+    )
+    momentum: float = option(0.9, OPTIMIZER, "for sgd and lars", at_least=0, at_most=1)
+    nesterov: bool = option(False, OPTIMIZER, "Nesterov momentum, for sgd and lars")
+    betas: tuple[float, float] = option(
+        (0.9, 0.999), OPTIMIZER, "for adamw and lamb", metavar=("B1", "B2"), at_least=0, below=1
+    )
+    weight_decay: float = option(1e-4, OPTIMIZER, "on all but --no-decay", "--wd", at_least=0)
+    no_decay: str = option(
+        "none",
+        OPTIMIZER,
+        "parameters without weight decay",
+        choices=("none", "norms", "norms-and-biases"),
+        bare="norms-and-biases",
+    )
+    clip_grad: float = option(0.0, OPTIMIZER, "the gradients' largest norm; 0 for any", at_least=0)
+
+    lr: float = option(0.1, RATE, "the highest rate, used as given", "--learning-rate", at_least=0)
+    lr_batch_size: int | None = option(
+        None, RATE, "instead, scale --lr by the global batch over N", at_least=1
+    )
+    schedule: str = option(
+        "step", RATE, "how the rate falls", choices=("step", "cosine", "linear", "one-cycle")
+    )
+    lr_step_size: int = option(30, RATE, "for step: epochs between drops", at_least=1)
+    lr_milestones: tuple[float, ...] = option(
+        (), RATE, "or the epochs of the drops", metavar="EPOCH", above=0
+    )
+    lr_gamma: float = option(0.1, RATE, "the factor of each drop", above=0)
+    min_lr: float = option(0.0, RATE, "where cosine and linear end", at_least=0)
+    warmup_epochs: float = option(0.0, RATE, "rise to --lr in this time", at_least=0)
+    warmup_lr: float = option(0.0, RATE, "where the warm-up starts", at_least=0)
+    lr_update: str = option("step", RATE, "how often the rate is set", choices=("step", "epoch"))
 
     precision: str = option(
         "fp32",
@@ -169,6 +253,8 @@ class Config:
     predictions: str | None = option(
         None, RUN, "with --evaluate: write each image's prediction to this CSV", scope=COMMAND, metavar="FILE"
     )
+    hooks: tuple[str, ...] = option((), RUN, "your own hooks, by import path", metavar="MODULE:HOOK")
+    tensorboard: bool = option(False, RUN, "write events to tensorboard/ in the run's folder")
     print_freq: int = option(10, RUN, "steps between progress reports", "-p", at_least=1)
     test: bool = option(False, RUN, "a smoke run: stop after one epoch", "-t", scope=COMMAND)
     prof: bool = option(False, RUN, "10 iterations only; writes trace.json, and no other file", scope=COMMAND)
@@ -229,35 +315,20 @@ class Config:
     )
     compressor: str = option("none", OLDER, "gradients are sent dense", choices=("none",))
     density: float = option(1.0, OLDER, "the share of the gradients to send; only 1", above=0, at_most=1)
-    dataset: str = option("imagenet", OLDER, "the recipe's dataset", scope=COMMAND, choices=("imagenet",))
+    dataset: str = option(
+        "imagenet",
+        OLDER,
+        "the others pick that recipe",
+        scope=COMMAND,
+        choices=("imagenet", "cifar10", "mnist", "fashion-mnist"),
+    )
     nworkers: int | None = option(None, OLDER, "check the number of ranks", scope=COMMAND, at_least=1)
     nwpernode: int | None = option(None, OLDER, "check the number on each node", scope=COMMAND, at_least=1)
 
     def __post_init__(self) -> None:
         for name, declared in OPTIONS.items():
             object.__setattr__(self, name, declared.convert(getattr(self, name)))
-        for name in ("crop_area", "crop_aspect"):
-            least, most = getattr(self, name)
-            if least > most:
-                raise UserError(f"{OPTIONS[name].flag} takes the smaller number first, not {least} {most}.")
-        if self.max_bad_files is not None:
-            read_limit(self.max_bad_files, 0, "--max-bad-files")
-        self.seconds("checkpoint_interval")
-        for name in ("time_limit", "timeout"):
-            if self.seconds(name) == 0:
-                raise UserError(f"{OPTIONS[name].flag} must be above 0.")
-        if self.pretrained and self.weights:
-            raise UserError("--pretrained and --weights both say where to start. Give one of them.")
-        if self.predictions and not self.evaluate:
-            raise UserError("--predictions needs --evaluate.")
-        if self.deterministic and self.compile == "max-autotune":
-            raise UserError(
-                "--compile max-autotune picks kernels by timing, so it cannot be --deterministic."
-            )
-        if self.synthetic and self.evaluate:
-            raise UserError("Synthetic data has no accuracy to evaluate. Give --no-synthetic and a dataset.")
-        if self.density < 1:
-            raise UserError("This release sends dense gradients only. Leave out --density.")
+        check_combinations(self)
 
     def seconds(self, name: str) -> float | None:
         """A setting that is a length of time."""

@@ -50,4 +50,4 @@ def _as_written(node: yaml.Node) -> Any:
         return None if node.tag.endswith(":null") else node.value
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value for item in node.value]
-    raise UserError("a setting takes one value or a list of numbers, with nothing nested.")
+    raise UserError("a setting takes one value or a list of values, with nothing nested.")

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 class Occasions:
     every: int | None  # optimizer steps
     interval: float | None  # seconds
+    at_once: bool  # after the first step
     last_epoch: int
     stop_status: Callable[[], int]  # not 0 if this rank has been asked to stop
 
@@ -38,7 +39,7 @@ class Checkpoints(Hook):
         self._ballot = Ballot(world)
         self._saved_at: float = description["saved_at"]
         self._last_save = time.monotonic()
-        self._is_due = False
+        self._is_due = occasions.at_once
         self._before_validation: dict[str, Any] = {}
 
     def on_step(self, trainer: Trainer, phase: Phase) -> None:

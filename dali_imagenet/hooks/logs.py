@@ -40,6 +40,12 @@ def log_contents(state: Mapping[str, Any]) -> dict[str, str]:
     return {TABLE: "".join(map(format_row, rows)), METRICS: "".join(map(json_line, history))}
 
 
+def read_records(path: Path) -> list[dict[str, float]]:
+    """A table's rows, in the names of metrics.jsonl."""
+    rows = enumerate(read_rows(path), start=1)
+    return [{"epoch": epoch, **dict(zip(_COLUMNS.values(), row, strict=True))} for epoch, row in rows]
+
+
 def read_rows(path: Path) -> list[list[float]]:
     """The whole rows of a table that has our columns."""
     header, *lines = (line.rstrip().split("\t") for line in read_text(path, "log").split("\n"))

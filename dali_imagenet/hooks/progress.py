@@ -33,6 +33,7 @@ class Progress(Hook):
         self._steps = 0
         epoch = trainer.epoch + 1 if phase.name == "train" else trainer.epoch
         self._title = f"epoch {epoch}/{self._epochs} {phase.name}" if self._epochs else phase.name
+        self._title += " (ema)" * phase.uses_ema
         if sys.stdout.isatty():
             layout = "{desc} {percentage:3.0f}%|{bar}| {n}/{total}{postfix}, {remaining} left"
             self._bar = tqdm(
@@ -66,6 +67,8 @@ class Progress(Hook):
             "epoch {epoch}/{epochs}: lr {lr:.4g}, train loss {train_loss:.4f} top-1 {train_top1:.2f}, "
             "val loss {val_loss:.4f} top-1 {val_top1:.2f} top-5 {val_top5:.2f}, {images_per_s:.0f} img/s"
         )
+        if "ema_top1" in record:
+            summary += ", ema top-1 {ema_top1:.2f}"
         if "loss_scale" in record:
             summary += ", loss scale {loss_scale:g} ({skipped_steps} of {steps} steps skipped so far)"
         summary += (

@@ -11,7 +11,9 @@ from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import explaining_os_errors
 
 SETTINGS = "config.yaml"
-EVALUATION = "evaluation.json"
+EVALUATION, PER_CLASS, CONFUSIONS = "evaluation.json", "per_class.csv", "confusions.csv"
+CURVES, TENSORBOARD = "curves.png", "tensorboard"
+FINAL, FINAL_EMA = "model_final", "model_final_ema"  # each as .pth, with .json beside it
 _HOME = Path("checkpoints/imagenet")
 
 

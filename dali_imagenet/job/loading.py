@@ -1,6 +1,7 @@
 """The run's loaders: which backend, where it decodes, and with how many threads."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from dali_imagenet.doctor.decoding import DecodingMode, trusts_decoder
 from dali_imagenet.job.dataset import Dataset
 from dali_imagenet.launch.cores import claim_cores, set_threads
 from dali_imagenet.parallel.world import World
+from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.loaders import Loader, TrainLoader, choose_backend, train_loader, val_loader
 from dali_imagenet.pipelines.sharding import TrainShard, ValShard
 from dali_imagenet.pipelines.synthetic import FixedBatch
+from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.preprocessing import Preprocessing
+from dali_imagenet.utils.schedules import growing_size
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,6 @@ def make_loaders(
     threads = set_threads(claim_cores(world), config.workers, decodes_on_gpu)
     shared: dict[str, Any] = {
         "batch_size": config.batch_size,
-        "crop": images.crop_size,
         "interpolation": images.interpolation,
         "mean": images.mean,
         "std": images.std,
@@ -64,6 +67,10 @@ def make_loaders(
     if dataset.train is not None:
         training = train_loader(
             dataset.train,
+            crop=_crop_sizes(config, images.crop_size),
+            augmentation=Augmentation(
+                **{field.name: getattr(config, field.name) for field in fields(Augmentation)}
+            ),
             seed=config.seed,
             accumulate=config.nsteps_update,
             global_batch_size=config.global_batch_size,
@@ -72,7 +79,19 @@ def make_loaders(
             region_decode=config.gpu_region_decode or None,
             **shared,
         )
-    return Loaders(training, val_loader(dataset.val, size=images.val_size, **shared), backend, threads)
+    val = val_loader(
+        dataset.val, crop=config.val_crop_size or images.crop_size, size=images.val_size, **shared
+    )
+    return Loaders(training, val, backend, threads)
+
+
+def _crop_sizes(config: Config, last: int) -> int | Callable[[int], int]:
+    if config.start_crop_size is None:
+        return last
+    if config.start_crop_size > last:
+        raise UserError(f"--start-crop-size ({config.start_crop_size}) must be at most --crop-size ({last}).")
+    start, end = (round(share * config.epochs) for share in config.resize_span)
+    return growing_size(config.start_crop_size, last, start, end)
 
 
 def _synthetic(config: Config, dataset: Dataset, world: World, batch: FixedBatch) -> Loaders:

@@ -14,6 +14,7 @@ from dali_imagenet.config.options import Config
 from dali_imagenet.job.classes import head_rows
 from dali_imagenet.job.dataset import Dataset
 from dali_imagenet.models.architectures import Architecture
+from dali_imagenet.models.tweaks import add_blurpool, draw_linear_layers, has_blurpool, zero_last_norms
 from dali_imagenet.models.weights import Head, OtherClassCountError, head_width, load_weights
 from dali_imagenet.utils.checkpoint import Checkpoint, read_checkpoint
 from dali_imagenet.utils.errors import UserError, first_line
@@ -38,11 +39,12 @@ def choose_preprocessing(config: Config, architecture: Architecture) -> Preproce
             published.val_size,
             published.interpolation,
         )
-    crop = config.crop_size or own.crop_size
+    crop = config.val_crop_size or config.crop_size or own.crop_size
     given = {name: value for name in asdict(own) if (value := getattr(config, name)) is not None}
     chosen = replace(replace(own, val_size=round(crop * own.val_size / own.crop_size)), **given)
     if chosen.val_size < crop:
-        raise UserError(f"--val-size ({chosen.val_size}) must be at least --crop-size ({crop}).")
+        flag = "--val-crop-size" if config.val_crop_size else "--crop-size"
+        raise UserError(f"--val-size ({chosen.val_size}) must be at least {flag} ({crop}).")
     return chosen
 
 
@@ -62,14 +64,34 @@ def build_model(
     torch.manual_seed(config.seed)
     with _blaming_the_size(architecture, crop):
         model = architecture.build(num_classes, crop)
-    if source is None:
-        return model
+    if config.zero_init_residual and source is None:
+        zero_last_norms(model, config.arch)
+    if config.linear_init_std:
+        draw_linear_layers(model, config.linear_init_std)
+    is_blurred = source is not None and has_blurpool(source.weights)
+    if is_blurred:
+        add_blurpool(model)
+    if source is not None:
+        _load(model, config, architecture, crop, dataset, source, is_fine_tuning)
+    if config.blurpool and not is_blurred:
+        add_blurpool(model)
+    return model
+
+
+def _load(
+    model: nn.Module,
+    config: Config,
+    architecture: Architecture,
+    crop: int,
+    dataset: Dataset,
+    source: Checkpoint,
+    is_fine_tuning: bool,
+) -> None:
+    num_classes = dataset.num_classes
     head, rows = None, head_rows(config, source, dataset.classes) if is_fine_tuning else None
     if rows is not None and rows != list(range(head_width(source.weights) or 0)):
-        wider = architecture.build(num_classes + 1, crop).state_dict()
-        head = Head(
-            [key for key, value in model.state_dict().items() if value.shape != wider[key].shape], rows
-        )
+        own, wider = model.state_dict(), architecture.build(num_classes + 1, crop).state_dict()
+        head = Head([key for key, value in wider.items() if value.shape != own[key].shape], rows)
     try:
         load_weights(model, source, config.arch, num_classes, may_replace_head=is_fine_tuning, head=head)
     except OtherClassCountError as error:
@@ -77,7 +99,6 @@ def build_model(
         if not config.evaluate:
             advice = "To train on other classes, start from --weights instead of --resume."
         raise UserError(f"{error} {advice}") from None
-    return model
 
 
 def check_input(

@@ -1,6 +1,7 @@
 """From settings to a job that is ready to run. The checks happen here, before any file is touched."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -11,10 +12,13 @@ from torch import nn
 
 from dali_imagenet.config.layers import Layers
 from dali_imagenet.config.options import Config
+from dali_imagenet.hooks.base import Hook
 from dali_imagenet.job.dataset import Dataset, find_data, open_dataset, synthetic_dataset
 from dali_imagenet.job.folder import check_writable
 from dali_imagenet.job.loading import Loaders, make_loaders
 from dali_imagenet.job.model import build_model, check_input, choose_preprocessing
+from dali_imagenet.job.objective import make_task
+from dali_imagenet.job.own_code import make_hook
 from dali_imagenet.job.start import find_start
 from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.launch.elastic import warn_if_nodes_cannot_join
@@ -26,8 +30,10 @@ from dali_imagenet.models.registry import fetch_pretrained, find_architecture
 from dali_imagenet.parallel.world import World
 from dali_imagenet.precision.modes import Precision, choose_precision
 from dali_imagenet.recovery.restart import JobIdentity
+from dali_imagenet.task import Task
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.importing import require
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +50,13 @@ class Job:
     precision: Precision
     model: nn.Module
     loaders: Loaders
+    task: Task
+    hooks: Sequence[Hook]  # the user's
 
 
-def set_up(layers: Layers, world: World, lasting: ExitStack, started: float) -> Job:
+def set_up(
+    layers: Layers, world: World, lasting: ExitStack, started: float, hooks: Sequence[Hook] = ()
+) -> Job:
     """`lasting` takes what must be undone when the job ends."""
     warn_if_nodes_cannot_join()
     start = find_start(layers, world, lasting, started)
@@ -55,6 +65,9 @@ def set_up(layers: Layers, world: World, lasting: ExitStack, started: float) -> 
         lasting.enter_context(rank_log(folder, world.rank))
     check_rank_counts(config.nworkers, config.nwpernode, world)
     architecture = find_architecture(config.arch)
+    hooks = [*map(make_hook, config.hooks), *hooks]
+    if config.tensorboard and not config.evaluate:
+        require("tensorboard", "--tensorboard", "tensorboard")
     data = None if config.synthetic else find_data(config, resumed)
     if world.is_leader and config.predictions:
         _check_predictions(Path(config.predictions).expanduser())
@@ -77,7 +90,12 @@ def set_up(layers: Layers, world: World, lasting: ExitStack, started: float) -> 
     loaders = make_loaders(config, dataset, images, world, device, precision.input_dtype)
     model = build_model(config, architecture, images.crop_size, dataset, source, resumed is not None)
     smallest_batch = min(loaders.train.shard.step_batch_sizes()) if loaders.train else 1
-    check_input(model, architecture, images.crop_size, smallest_batch, loaders.train is not None)
+    for crop in {images.crop_size, config.start_crop_size or images.crop_size}:
+        check_input(model, architecture, crop, smallest_batch, loaders.train is not None)
+    if config.val_crop_size:
+        check_input(model, architecture, config.val_crop_size, 1, training=False)
+    if config.sync_bn and loaders.train and world.size > 1:
+        model = _with_sync_batch_norm(model, len(loaders.train.loss_weights), world)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     paths = {"data": data, "checkpoint": folder, "class_map": config.class_map, "weights": config.weights}
@@ -85,9 +103,17 @@ def set_up(layers: Layers, world: World, lasting: ExitStack, started: float) -> 
         name: Path(path).expanduser().absolute() for name, path in paths.items() if path
     }
     config = replace(config, **asdict(images), **absolute, precision=precision.name)
-    return Job(
-        config, folder, start.is_writer, start.identity, resumed, dataset, device, precision, model, loaders
-    )
+    task = make_task(config, dataset.num_classes, device)
+    parts = (dataset, device, precision, model, loaders, task, hooks)
+    return Job(config, folder, start.is_writer, start.identity, resumed, *parts)
+
+
+def _with_sync_batch_norm(model: nn.Module, batches_in_a_step: int, world: World) -> nn.Module:
+    from dali_imagenet.parallel.batch_norm import with_sync_batch_norm  # it loads timm
+
+    if len(set(world.gather(batches_in_a_step))) > 1:
+        raise UserError("--sync-bn needs as many batches in a step on every rank. Use a larger -b.")
+    return with_sync_batch_norm(model)
 
 
 def _check_predictions(path: Path) -> None:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dali_imagenet.config.layers import Layers
-from dali_imagenet.config.options import Config
+from dali_imagenet.config.options import OPTIONS, Config
 from dali_imagenet.job.folder import check_writable, no_such_checkpoint, run_folder
 from dali_imagenet.job.model import read_weights_file
+from dali_imagenet.job.own_code import without_unasked_code
 from dali_imagenet.parallel.world import World
 from dali_imagenet.recovery import finding
 from dali_imagenet.recovery.claim import claimed
@@ -21,7 +22,15 @@ from dali_imagenet.utils.errors import UserError
 log = logging.getLogger(__name__)
 
 # What a model's weights presuppose, and so what --weights takes from one of our checkpoints.
-_TRAVELS_WITH_WEIGHTS = ("arch", "crop_size", "val_size", "interpolation", "mean", "std")
+_TRAVELS_WITH_WEIGHTS = ("arch", "blurpool", "mean", "std")
+_SIZES = (
+    "crop_size",
+    "val_crop_size",
+    "val_size",
+    "interpolation",
+    "val_flip",
+)  # unless a recipe has its own
+_FIXED_FOR_A_RUN = ("optimizer", "no_decay", "blurpool")  # the saved state has their shape
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,12 @@ def find_start(layers: Layers, world: World, lasting: ExitStack, started: float)
         claim(folder)
     if (restarted := own_checkpoint(folder)) is None:
         config, resumed, source = _as_asked(layers, world)
+        if source:
+            config = without_unasked_code(config, given, source.origin)
+        if resumed and resumed.is_ours and not config.evaluate:
+            _check_same_run(config, resumed)
+        if source and config.use_ema:
+            source = source.averaged()
         asked_folder = _folder_of(config, resumed, world)
         is_writer = claim(asked_folder)
         if asked_folder == folder or (restarted := own_checkpoint(asked_folder)) is None:
@@ -68,6 +83,7 @@ def find_start(layers: Layers, world: World, lasting: ExitStack, started: float)
 
     log.info("This is a restart of the job that saved %s, so it goes on from there.", restarted.origin)
     config = replace(layers.merge(restarted.settings), start_epoch=None)
+    config = without_unasked_code(config, given, restarted.origin)
     saved = restarted.content
     if config.global_batch_size is None and saved["job"]["world_size"] != world.size:
         config = replace(config, global_batch_size=saved["global_batch"])  # nobody is there to adjust -b
@@ -97,8 +113,18 @@ def _as_asked(layers: Layers, world: World) -> tuple[Config, Checkpoint | None, 
     stored = source.settings if source else {}
     if stored.get("arch") != {**layers.file, **layers.flags}.get("arch", stored.get("arch")):
         stored = {}
-    presupposed = {name: stored[name] for name in _TRAVELS_WITH_WEIGHTS if name in stored}
-    return layers.merge(beneath=presupposed), None, source
+    names = _TRAVELS_WITH_WEIGHTS + (() if given.recipe else _SIZES)
+    return layers.merge(beneath={name: stored[name] for name in names if name in stored}), None, source
+
+
+def _check_same_run(config: Config, resumed: Checkpoint) -> None:
+    for name in (*_FIXED_FOR_A_RUN, "recipe"):
+        earlier = resumed.settings.get(name, OPTIONS[name].default)
+        if getattr(config, name) != earlier:
+            raise UserError(
+                f"{OPTIONS[name].flag} cannot change within a run, and {resumed.origin} has "
+                f"{earlier or 'none'}. For a new run from its weights, use --weights instead of --resume."
+            )
 
 
 def _find_resumed(given: Config, world: World) -> Checkpoint | None:

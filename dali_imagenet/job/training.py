@@ -8,17 +8,19 @@ from functools import partial
 from statistics import harmonic_mean
 from typing import Any
 
-import torch
-
+from dali_imagenet.averaging import MovingAverage
 from dali_imagenet.config.yaml_file import write_config
 from dali_imagenet.hooks.bad_files import BadFiles
 from dali_imagenet.hooks.checkpoints import Checkpoints, Occasions
+from dali_imagenet.hooks.curves import Curves
 from dali_imagenet.hooks.divergence import Divergence
 from dali_imagenet.hooks.logs import append_logs
 from dali_imagenet.hooks.progress import Progress
+from dali_imagenet.hooks.tensorboard import TensorBoard
 from dali_imagenet.job.advice import Advice
-from dali_imagenet.job.folder import SETTINGS
+from dali_imagenet.job.folder import FINAL, FINAL_EMA, SETTINGS, TENSORBOARD
 from dali_imagenet.job.guards import guards
+from dali_imagenet.job.optimizing import make_optimizer, make_schedule
 from dali_imagenet.job.setup import Job
 from dali_imagenet.launch.signals import OUT_OF_TIME, StopRequests
 from dali_imagenet.parallel.buckets import Delayed, Overlapped
@@ -28,9 +30,9 @@ from dali_imagenet.pipelines.identity import how_changed, identify
 from dali_imagenet.recovery.older import as_trainer_state, warn_of_another_rate
 from dali_imagenet.recovery.preparing import prepare_folder
 from dali_imagenet.recovery.saver import Saver
+from dali_imagenet.results.exporting import write_weights
 from dali_imagenet.trainer import Trainer
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.schedules import step_schedule
 
 log = logging.getLogger(__name__)
 
@@ -59,31 +61,43 @@ def train(job: Job, world: World) -> tuple[float, float, float]:
         trainer.hooks += running.enter_context(guards(job, world))
         if world.is_leader:
             trainer.hooks += [running.enter_context(Progress(last, config.print_freq)), Advice(job)]
+        if world.is_leader and config.tensorboard:
+            events = TensorBoard(job.folder / TENSORBOARD, config.print_freq, start["step"])
+            trainer.hooks.append(running.enter_context(events))
         trainer.hooks += [
             Divergence(job.folder, config.print_freq),
+            *job.hooks,
+            *([running.enter_context(Curves(job.folder))] if job.is_writer else []),
             _checkpoints(job, description, last, world, running),
             BadFiles(job.folder, config.max_bad_files, job.is_writer),
         ]
         take_up(trainer, job, start)
         history = trainer.fit(last)
+    with world.sharing_errors():
+        if job.is_writer and trainer.epoch >= config.epochs:
+            _leave_final_weights(job, trainer, description)
     timed = [record for record in history if record["epoch"] > first] or history
     return history[-1]["val_top1"], history[-1]["val_top5"], harmonic_mean(r["images_per_s"] for r in timed)
 
 
 def make_trainer(job: Job) -> Trainer:
-    config = job.config
+    config, loader = job.config, job.loaders.train
+    assert loader is not None
     return Trainer(
         job.model,
-        torch.optim.SGD(
-            job.model.parameters(), config.lr, config.momentum, weight_decay=config.weight_decay, fused=True
-        ),
-        job.loaders.train,
+        make_optimizer(config, job.model),
+        loader,
         job.loaders.val,
+        task=job.task,
         precision=job.precision,
         sync=GradientSync(Delayed() if config.threshold is None else Overlapped(config.threshold)),
-        schedule=step_schedule(config.lr, config.lr_step_size, config.lr_gamma),
+        schedule=make_schedule(config, loader.global_batch, loader.steps_left(0)),
         seed=config.seed,
         compile=config.compile,
+        clip_grad=config.clip_grad,
+        ema=MovingAverage(config.ema_decay, config.ema_every, config.warmup_epochs)
+        if config.ema_decay
+        else None,
     )
 
 
@@ -93,7 +107,7 @@ def starting_state(job: Job) -> dict[str, Any]:
     if job.resumed is None or job.resumed.is_ours:
         state = job.resumed.content if job.resumed else _NEW_RUN
     else:
-        state = as_trainer_state(job.resumed, job.model, job.loaders.train.steps_left(0))
+        state = as_trainer_state(job.resumed, job.model, job.config, job.loaders.train.steps_left(0))
     if job.config.start_epoch in (None, state["epoch"]):
         return state
     history = [record for record in state["history"] if record["epoch"] <= job.config.start_epoch]
@@ -106,6 +120,12 @@ def take_up(trainer: Trainer, job: Job, start: dict[str, Any]) -> None:
         trainer.load_state_dict(start)
         if not job.resumed.is_ours and trainer.schedule:
             warn_of_another_rate(job.resumed, trainer.schedule, trainer.epoch)
+
+
+def _leave_final_weights(job: Job, trainer: Trainer, description: dict[str, Any]) -> None:
+    write_weights(trainer.precision.weights(), description, job.folder / FINAL, ["pth"])
+    if trainer.ema:
+        write_weights(trainer.ema.weights, description, job.folder / FINAL_EMA, ["pth"])
 
 
 def _description(job: Job, start: dict[str, Any], last_epoch: int, world: World) -> dict[str, Any]:
@@ -161,7 +181,8 @@ def _checkpoints(
     def stop_status() -> int:
         return requests.status() or (OUT_OF_TIME if time.time() > deadline else 0)
 
+    at_once = bool(job.hooks) and job.resumed is None  # or a restart would call their on_start again
     occasions = Occasions(
-        config.checkpoint_every, config.seconds("checkpoint_interval"), last_epoch, stop_status
+        config.checkpoint_every, config.seconds("checkpoint_interval"), at_once, last_epoch, stop_status
     )
     return Checkpoints(saver, description, occasions, world)

@@ -1,6 +1,6 @@
 """The gradient-sync object: a bucket plan plus a reducer."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -36,9 +36,12 @@ class GradientSync:
         self.active = World.current().size > 1
         self._broadcast(self._parameters)
 
-    def share_buffers(self) -> None:
-        """Give every rank the buffers of rank 0, such as its BatchNorm statistics."""
-        self._broadcast(self._model.buffers())
+    def share_buffers(self, state: Mapping[str, Tensor] | None = None) -> None:
+        """Give every rank the buffers of rank 0, such as its BatchNorm statistics; or those in `state`."""
+        named = self._model.named_buffers()
+        self._broadcast(
+            self._model.buffers() if state is None else [state[key] for key, _ in named if key in state]
+        )
 
     @contextmanager
     def backward(self, communicate: bool = True) -> Iterator[None]:

@@ -34,6 +34,10 @@ class Precision:
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
+    def clip(self, max_norm: float) -> None:
+        groups = self._optimizer.param_groups
+        nn.utils.clip_grad_norm_([parameter for group in groups for parameter in group["params"]], max_norm)
+
     def step(self) -> None:
         self._optimizer.step()
 
@@ -92,6 +96,10 @@ class _LossScaled(Precision):
     def zero_grad(self) -> None:
         super().zero_grad()
         self._statistics.remember()
+
+    def clip(self, max_norm: float) -> None:
+        self._optimizer.update_master_grads()
+        super().clip(max_norm)  # after an overflow this leaves NaN, in a step that is skipped
 
     def step(self) -> None:
         super().step()

@@ -1,5 +1,6 @@
 """What fused optimizers need in order to skip a step, and to take back a saved state."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,6 +21,16 @@ def step_unless(found_inf: Tensor, optimizer: Any) -> None:
         optimizer.step()
     finally:
         del optimizer.found_inf, optimizer.grad_scale
+
+
+def restore_optimizer(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
+    """It takes back its state, but keeps the settings that it was built with."""
+    groups = optimizer.state_dict()["param_groups"]
+    for group, earlier in zip(groups, saved.get("param_groups", ()), strict=False):
+        if "step" in earlier:  # timm's LAMB counts its steps there
+            group["step"] = earlier["step"]
+    optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+    match_state_layout(optimizer)
 
 
 def match_state_layout(optimizer: torch.optim.Optimizer) -> None:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dali_imagenet.config.options import Config
 from dali_imagenet.hooks.logs import TABLE, read_rows
+from dali_imagenet.job.optimizing import parameter_groups
 from dali_imagenet.models.weights import with_model_keys
 from dali_imagenet.precision.loss_scaler import scaler_state
 from dali_imagenet.utils.checkpoint import Checkpoint
@@ -17,6 +19,8 @@ from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.schedules import Schedule
 
 log = logging.getLogger(__name__)
+
+_FIRST_MOMENT = {"sgd": "momentum_buffer", "lars": "momentum_buffer", "adamw": "exp_avg", "lamb": "exp_avg"}
 
 
 def older_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -53,10 +57,14 @@ def earlier_results(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"best_prec1": best, "rows": rows}
 
 
-def as_trainer_state(checkpoint: Checkpoint, model: nn.Module, steps_in_an_epoch: int) -> dict[str, Any]:
+def as_trainer_state(
+    checkpoint: Checkpoint, model: nn.Module, config: Config, steps_in_an_epoch: int
+) -> dict[str, Any]:
     """`model` has its weights already. They are refined here with any fp32 masters."""
     saved = with_model_keys(checkpoint.weights, model.state_dict())
-    own = {name: number for number, (name, _) in enumerate(model.named_parameters())}
+    name_of = {parameter: name for name, parameter in model.named_parameters()}
+    in_order = (p for group in parameter_groups(model, config.no_decay) for p in group["params"])
+    own = {name_of[parameter]: number for number, parameter in enumerate(in_order)}
     names = [name for name in saved if name in own]  # in the order that the old optimizer got them
     weights, optimizer = dict(model.state_dict()), _optimizer(checkpoint)
     groups = _names_by_group(optimizer, names, saved)
@@ -64,6 +72,10 @@ def as_trainer_state(checkpoint: Checkpoint, model: nn.Module, steps_in_an_epoch
     if groups is None:
         reason = "its optimizer state does not match the model" if optimizer else "it has no optimizer state"
         log.warning("Momentum starts from zero. %s is resumed, but %s.", checkpoint.origin, reason)
+    elif any(_FIRST_MOMENT[config.optimizer] not in entry for entry in optimizer["state"].values()):
+        log.warning(
+            "Momentum starts from zero. The state in %s is not %s's.", checkpoint.origin, config.optimizer
+        )
     else:
         for group, group_names in zip(optimizer["param_groups"], groups, strict=True):
             pairs = zip(group["params"], group_names, strict=True)

@@ -10,7 +10,16 @@ from typing import Any
 
 from dali_imagenet.hooks.bad_files import REPORT
 from dali_imagenet.hooks.logs import log_contents
-from dali_imagenet.job.folder import EVALUATION, SETTINGS
+from dali_imagenet.job.folder import (
+    CONFUSIONS,
+    CURVES,
+    EVALUATION,
+    FINAL,
+    FINAL_EMA,
+    PER_CLASS,
+    SETTINGS,
+    TENSORBOARD,
+)
 from dali_imagenet.parallel.world import World
 from dali_imagenet.recovery.finding import peek, snapshot_name, snapshots
 from dali_imagenet.recovery.saver import State, best_record, keep_snapshot, replace_latest
@@ -19,7 +28,8 @@ from dali_imagenet.utils.files import explaining_os_errors, remove_partial_files
 
 log = logging.getLogger(__name__)
 
-_ALONGSIDE = (SETTINGS, EVALUATION, REPORT)
+_FINAL_FILES = [stem + ending for stem in (FINAL, FINAL_EMA) for ending in (".pth", ".json")]
+_ALONGSIDE = (SETTINGS, EVALUATION, PER_CLASS, CONFUSIONS, REPORT, CURVES, TENSORBOARD, *_FINAL_FILES)
 
 
 def prepare_folder(

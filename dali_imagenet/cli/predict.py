@@ -1,0 +1,51 @@
+"""`dali-imagenet predict`."""
+
+import json
+from collections.abc import Sequence
+
+from dali_imagenet.cli.messages import USER_ERROR, report
+from dali_imagenet.config.flags import Parser, settings_in
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser(
+        "dali-imagenet predict",
+        "Name the likeliest classes of images. The checkpoint supplies the settings that are not given.",
+    )
+    parser.add_argument("model", metavar="CHECKPOINT", help="a checkpoint, weights, or a run's folder")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="an image, or a folder of them")
+    parser.add_count("-k", "--top", default=5, help="classes to show")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each image")
+    parser.add_settings(
+        "use_ema", "arch", "class_map", "crop_size", "val_size", "precision", "device", "loader"
+    )
+    arguments = parser.parse(argv)
+
+    from dali_imagenet.models.architectures import readable_names
+    from dali_imagenet.results.predicting import image_files, logits_of_files
+    from dali_imagenet.results.trained import open_trained
+    from dali_imagenet.utils.meters import top_classes
+
+    trained = open_trained(arguments.model, settings_in(arguments))
+    names, status = readable_names(trained.classes), 0
+    for file, logits in logits_of_files(trained, image_files(arguments.files)):
+        if isinstance(logits, str) or logits.isnan().any():
+            report(f"{file}: {logits if isinstance(logits, str) else 'its scores are NaN'}.")
+            status = USER_ERROR
+            continue
+        labels = top_classes(logits[None], max(arguments.top, 5))[0, : arguments.top]  # ties as in validation
+        top = [
+            {"label": label, "class": trained.classes[label], "name": names[label], "probability": chance}
+            for label, chance in zip(labels.tolist(), logits.softmax(0)[labels].tolist(), strict=True)
+        ]
+        print(json.dumps({"path": file, "top": top}) if arguments.json else _as_text(file, top))
+    return status
+
+
+def _as_text(file: str, top: list[dict]) -> str:
+    lines = (
+        f"  {entry['probability']:6.1%}  {entry['name']}"
+        + f" ({entry['class']})" * (entry["class"] != entry["name"])
+        for entry in top
+    )
+    return "\n".join([file, *lines])

@@ -1,0 +1,57 @@
+"""BatchNorm over the batches of all ranks. torch's works on GPUs only, so the CPU gets its own."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from timm.layers import SyncBatchNormAct, convert_sync_batchnorm
+from torch import Tensor, nn
+
+
+def with_sync_batch_norm(model: nn.Module) -> nn.Module:
+    """The keys stay. timm's conversion also knows its norms that hold an activation."""
+    model = convert_sync_batchnorm(model)
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm):
+            module.__class__ = _WithActivation if isinstance(module, SyncBatchNormAct) else _SyncBatchNorm
+    return model
+
+
+class _SyncBatchNorm(nn.SyncBatchNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_cuda or not self.training:
+            return super().forward(input)
+        values = input.movedim(1, -1).double()  # float64, since the variance comes from a sum of squares
+        rows = values.reshape(-1, self.num_features)
+        own = torch.stack([rows.sum(0), rows.square().sum(0), rows.new_full(rows.shape[1:], len(rows))])
+        total, squares, count = _SumOverRanks.apply(own)
+        mean = total / count
+        variance = (squares / count - mean.square()).clamp(min=0)
+        self._track(mean, variance * count / (count - 1))
+        normalised = (values - mean) * (variance + self.eps).rsqrt()
+        result = normalised * self.weight + self.bias if self.affine else normalised
+        return result.to(input.dtype).movedim(-1, 1)
+
+    @torch.no_grad()
+    def _track(self, mean: Tensor, variance: Tensor) -> None:
+        if self.running_mean is None or self.running_var is None or self.num_batches_tracked is None:
+            return
+        self.num_batches_tracked += 1
+        share = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        self.running_mean.lerp_(mean.float(), share)
+        self.running_var.lerp_(variance.float(), share)
+
+
+class _WithActivation(SyncBatchNormAct, _SyncBatchNorm):
+    pass
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, own: Tensor) -> Tensor:
+        dist.all_reduce(total := own.clone(memory_format=torch.contiguous_format))
+        return total
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return _SumOverRanks.forward(context, gradients[0])

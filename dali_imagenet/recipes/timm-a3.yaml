@@ -1,0 +1,28 @@
+# 100 epochs of ResNet-50 at 160 px, with LAMB and binary cross-entropy.
+# Source: procedure A3 of Wightman et al., "ResNet strikes back" (2021), by way of MMPreTrain's configs.
+# Published: 78.1% top-1 on ImageNet.
+# Reproduced: not by this project.
+# Differences: RandAugment's geometry is bilinear. The cosine starts after the warm-up, as in MMPreTrain.
+arch: timm:resnet50
+epochs: 100
+batch_size: 256
+global_batch_size: 2048
+precision: auto
+optimizer: lamb
+lr: 0.008
+schedule: cosine
+warmup_epochs: 5
+warmup_lr: 1.0e-6
+min_lr: 1.0e-6
+lr_update: epoch
+weight_decay: 0.02
+no_decay: norms-and-biases
+loss: bce
+auto_augment: randaugment
+randaugment_magnitude: 6
+mixup: 0.1
+cutmix: 1.0
+interpolation: bicubic
+crop_size: 160
+val_crop_size: 224
+val_size: 235  # timm's crop of 95%

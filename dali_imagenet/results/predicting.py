@@ -1,0 +1,79 @@
+"""A trained model's logits for loose image files, made as validation makes them."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dali_imagenet.launch.devices import claim_device
+from dali_imagenet.parallel.world import World
+from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.layouts.tree import Tree
+from dali_imagenet.pipelines.loaders import val_loader
+from dali_imagenet.pipelines.probing import probe_unknown
+from dali_imagenet.pipelines.team import Solo
+from dali_imagenet.precision.modes import choose_precision
+from dali_imagenet.results.trained import Trained
+from dali_imagenet.task import scores
+from dali_imagenet.utils.errors import UserError
+
+_MOST_AT_ONCE = 64
+
+
+def image_files(names: Sequence[str]) -> list[str]:
+    """A folder stands for the images in it, at any depth."""
+    files = []
+    for name in names:
+        path = Path(name).expanduser()
+        found = (
+            [str(path / file) for file in Tree(path, images_only=True).files()]
+            if path.is_dir()
+            else [str(path)]
+        )
+        if not found:
+            raise UserError(f"There are no images in {path}.")
+        files += found
+    return files
+
+
+def logits_of_files(trained: Trained, files: Sequence[str]) -> Iterator[tuple[str, Tensor | str]]:
+    """Each file with its logits, or with why it cannot be read. Those come last."""
+    root = Path(Path.cwd().anchor)
+    paths = [str(Path(file).absolute().relative_to(root)) for file in files]
+    index = DatasetIndex.of(root, ["any"], paths, None, [0] * len(paths))
+    faults = probe_unknown(index, Solo())
+    sound, unscored = np.flatnonzero(index.sizes[:, 0]), set(range(len(files)))
+    for ids, logits in _batches(trained, index.subset(sound)) if len(sound) else ():
+        for number, row in zip(sound[ids.numpy()].tolist(), logits, strict=True):
+            unscored.remove(number)
+            yield files[number], row
+    yield from ((files[number], faults.get(number, "it cannot be decoded")) for number in sorted(unscored))
+
+
+@torch.no_grad()
+def _batches(trained: Trained, index: DatasetIndex) -> Iterator[tuple[Tensor, Tensor]]:
+    config = trained.config
+    assert config.crop_size and config.val_size and config.interpolation and config.mean and config.std
+    device = claim_device(config.device, World())
+    precision = choose_precision(config.precision, device)
+    precision.attach(trained.model.to(device), None)
+    loader = val_loader(
+        index,
+        min(config.batch_size, _MOST_AT_ONCE),
+        config.val_crop_size or config.crop_size,
+        config.val_size,
+        device=device,
+        backend=config.loader,
+        dtype=precision.input_dtype,
+        interpolation=config.interpolation,
+        mean=config.mean,
+        std=config.std,
+        dali_cpu=True,  # too few images to pay for the check that a GPU's decoder gets before a run
+        max_bad_files="100%",
+    )
+    for images, _, ids in loader:
+        with precision.autocast():
+            logits = scores(trained.model, images, config.val_flip)
+        yield ids, logits.cpu()

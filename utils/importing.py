@@ -1,0 +1,88 @@
+"""A user's own code, named as `package.module:Name`, `package.module.Name` or `file.py:Name`."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dali_imagenet.utils.errors import UserError, did_you_mean
+
+_PATH = re.compile(r"(?P<module>[^:(]+(?=:)|[\w.]+(?=\.))[:.](?P<name>[\w.]+)(?P<call>\(.*\))?", re.DOTALL)
+
+
+def is_import_path(text: str) -> bool:
+    return bool(_PATH.fullmatch(text)) and not text.startswith("timm:")
+
+
+def import_callable(path: str, flag: str) -> partial[Any]:
+    """With any arguments that follow the name, as in `my.hooks:Notify(every=5)`. They must be literals."""
+    if not (match := _PATH.fullmatch(path)):
+        raise UserError(f"{flag} takes an import path such as my_package.module:Name, not {path!r}.")
+    found: Any = _module(match["module"], flag)
+    for name in match["name"].split("."):
+        if not hasattr(found, name):
+            hint = did_you_mean(name, [known for known in dir(found) if not known.startswith("_")])
+            raise UserError(f"{flag}: {match['module']} has no {match['name']}.{hint}")
+        found = getattr(found, name)
+    if not callable(found):
+        raise UserError(f"{flag}: {path} is a {type(found).__name__}, not a class or a function.")
+    try:
+        call = ast.parse(f"f{match['call'] or '()'}", mode="eval").body
+        if not isinstance(call, ast.Call):
+            raise SyntaxError(path)
+        named = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+        return partial(found, *map(ast.literal_eval, call.args), **named)
+    except (SyntaxError, ValueError):
+        raise UserError(
+            f"{flag}: the arguments of {path} must be Python literals, as in (a=1, b='x')."
+        ) from None
+
+
+def call_checked(function: Callable[..., Any], what: str, **arguments: Any) -> Any:
+    """A misfit of the arguments is the user's mistake. What the code itself raises keeps its traceback."""
+    try:
+        inspect.signature(function).bind(**arguments)
+    except (TypeError, ValueError) as error:
+        shown = ", ".join(f"{name}={value}" for name, value in arguments.items())
+        raise UserError(f"{what} cannot be called{f' with {shown}' * bool(shown)}: {error}.") from None
+    return function(**arguments)
+
+
+def _module(name: str, flag: str) -> ModuleType:
+    if name.endswith(".py"):
+        return _from_file(Path(name).expanduser().resolve(), flag)
+    if str(Path.cwd()) not in sys.path:  # an installed command does not look there
+        sys.path.append(str(Path.cwd()))
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(name)
+    except (ModuleNotFoundError, TypeError) as error:
+        raise UserError(f"{flag}: cannot import {name} ({error}). Is its folder on PYTHONPATH?") from None
+
+
+def _from_file(path: Path, flag: str) -> ModuleType:
+    name = re.sub(r"\W", "_", str(path))
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        if not (path.is_file() and spec and spec.loader):
+            raise UserError(f"{flag}: there is no file {path}.")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def require(package: str, purpose: str, extra: str) -> None:
+    """For the optional dependencies."""
+    if importlib.util.find_spec(package) is None:
+        raise UserError(f"{purpose} needs {package}: pip install 'dali-imagenet[{extra}]'")
