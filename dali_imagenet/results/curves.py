@@ -50,7 +50,7 @@ def draw_curves(runs: Mapping[str, History], path: Path) -> None:
             for key, (kind, line) in zip(keys, _LINES.items(), strict=False):
                 if points := [(record["epoch"], _number(record[key])) for record in history if key in record]:
                     (colours[name],) = axes.plot(
-                        *zip(*points, strict=True), line + marker, color=f"C{number}"
+                        *zip(*points, strict=True), linestyle=line, marker=marker, color=f"C{number}"
                     )
                     kinds[kind] = Line2D([], [], color="grey", linestyle=line)
         axes.set(title=title, xlabel="epoch")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.pipelines.archives.importing import import_dataset
+from dali_imagenet.recipes import FILES
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,6 @@ def main(argv: Sequence[str]) -> int:
         len(dataset.classes),
     )
     side = min(train.shape[1:3])
-    flags = f"-a resnet20 --crop-size {side} --val-size {side} --crop-area 0.7 1"
-    log.info("Next: dali-imagenet train -d %s %s", shlex.quote(given.target), flags)
+    recipe = dataset.name.lower() if dataset.name.lower() in FILES else "cifar10" if side == 32 else "mnist"
+    log.info("Next: dali-imagenet train -d %s --recipe %s", shlex.quote(given.target), recipe)
     return 0

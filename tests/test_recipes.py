@@ -1,0 +1,104 @@
+"""Recipes, and the changes that they make to a model."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from support import command, metrics, saved, tiny_flags, train_on_ranks
+from torch import nn
+
+from dali_imagenet import Config, UserError, run
+from dali_imagenet.cli.main import main
+from dali_imagenet.models import create_model
+from dali_imagenet.models.tweaks import add_blurpool, draw_linear_layers, zero_last_norms
+from dali_imagenet.recipes import FILES
+
+
+def settings_of(folder):
+    return yaml.safe_load(Path(folder, "config.yaml").read_text())
+
+
+def test_the_listing_states_source_and_result_and_a_printed_recipe_is_a_config(capsys, data):
+    assert main(["recipes"]) == 0
+    *entries, _ = capsys.readouterr().out.split("\n\n")
+    assert [entry.split()[0] for entry in entries] == list(FILES) and len(FILES) == 8
+    for entry in entries:
+        assert "Source:" in entry and ("Reproduced: not" in entry or "Published: nothing" in entry)
+    assert main(["recipes", "mnist"]) == 0
+    Path("own.yaml").write_text(capsys.readouterr().out)
+    assert command(*tiny_flags(data, "run", "--config", "own.yaml", "--epochs", 1)) == 0
+    assert settings_of("run")["schedule"] == "one-cycle"
+    assert main(["recipes", "torchvision_v2"]) == command("--recipe", "torchvision_v2") == 2
+    assert capsys.readouterr().err.count("Did you mean torchvision-v2") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FILES)
+def test_every_recipe_trains_its_own_model_at_its_own_sizes_on_photographs(name, real_images):
+    for split, count in (("train", 4), ("val", 1)):
+        for folder in sorted((real_images / "mini" / split).iterdir())[:2]:
+            Path("data", split, folder.name).mkdir(parents=True)
+            for image in sorted(folder.iterdir())[:count]:
+                Path("data", split, folder.name, image.name).symlink_to(image)
+    assert command("-d", "data", "-c", "run", "--recipe", name, "--epochs", 2, "--global-batch-size", 4) == 0
+    assert saved("run")["step"] == 4 and saved("run")["arch"] == Config(recipe=name).arch
+    assert all(math.isfinite(record["train_loss"]) for record in metrics("run"))
+
+
+def test_a_recipe_lies_under_the_file_the_checkpoint_and_the_flags(data):
+    Path("own.yaml").write_text("recipe: cifar10\nmomentum: 5e-1\nweight_decay: 0.3\nlr_milestones: [1]\n")
+    assert command(*tiny_flags(data, "run", "--config", "own.yaml", "--wd", 0.01)) == 0
+    names = ("recipe", "crop_padding", "momentum", "weight_decay", "crop_size", "val_size", "lr_milestones")
+    assert [settings_of("run")[name] for name in names] == ["cifar10", 4, 0.5, 0.01, 16, 18, [1]]
+    assert command("--recipe", "cifar10", "--resume", "run", "--epochs", 3) == 0
+    assert settings_of("run")["momentum"] == 0.5
+    assert command("--config", "run/config.yaml", "-c", "again") == 0
+    assert Path("again/log.txt").read_text() == Path("run/log.txt").read_text()
+
+
+def test_from_python_a_default_value_overrides_the_recipe_too(data):
+    config = Config(recipe="torchvision-v2", epochs=100, mixup=0, lr=0.1)
+    assert (config.epochs, config.mixup, config.cutmix, config.lr_batch_size) == (100, 0, 1, None)
+    assert replace(config, seed=1).cutmix == 1 and Config(dataset="mnist").flip is False
+    run(replace(config, data=data, checkpoint="run", arch="tiny", epochs=1, crop_size=16))
+    names = ("mixup", "cutmix", "lr_batch_size", "val_crop_size")
+    assert [settings_of("run")[name] for name in names] == [0, 1, None, 224]
+
+
+@pytest.mark.slow
+def test_with_more_ranks_the_batch_is_held_or_the_rate_scaled_and_both_are_printed(data, capfd):
+    flags = tiny_flags(data, "run", "--epochs", 1, "--warmup-epochs", 0)
+    for ranks in (1, 3):
+        train_on_ranks(ranks, *flags, "--recipe", "large-batch", "--no-zero-init-residual")
+        assert metrics("run")[0]["lr"] == pytest.approx(0.1 * 8 * ranks / 256)
+        train_on_ranks(ranks, *flags, "--recipe", "cifar10", "--global-batch-size", 16)
+        assert (saved("run")["global_batch"], metrics("run")[0]["lr"]) == (16, 0.0125)
+    assert command(*flags, "--recipe", "cifar10", "--global-batch-size", 16) == 0
+    assert "rate of 0.0125, scaled from 0.1 for a batch of 128" in capfd.readouterr().out
+    assert command(*flags, "--recipe", "timm-a3") == 0
+    assert "rate is meant for a global batch of 2048" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("arch", "blocks"), [("resnet50", 16), ("old_resnet18", 8), ("resnet20", 9)])
+def test_goyals_initialisation(arch, blocks):
+    model = create_model(arch)
+    zero_last_norms(model, arch)
+    draw_linear_layers(model, 0.01)
+    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    assert sum(not norm.weight.any() for norm in norms) == blocks
+    assert list(model.modules())[-1].weight.std().item() == pytest.approx(0.01, rel=0.02)
+    with pytest.raises(UserError, match="no ResNet blocks"):
+        zero_last_norms(create_model("tiny"), "tiny")
+
+
+def test_blurpool_blurs_strided_convolutions_but_the_stem():
+    model = create_model("resnet18")
+    layer, images = model.layer2[0].conv1, torch.randn(1, 64, 8, 8)
+    blur = torch.tensor([[1.0, 2, 1], [2, 4, 2], [1, 2, 1]]).expand(64, 1, 3, 3) / 16
+    expected = layer(nn.functional.conv2d(images, blur, padding=1, groups=64))
+    add_blurpool(model)
+    torch.testing.assert_close(layer(images), expected)
+    assert sum("blur" in key for key in model.state_dict()) == 6
