@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 DEVICE = "link0"
 
@@ -23,6 +24,15 @@ class Node:
 
     def run(self, *command: str) -> str:
         return subprocess.run([*self.prefix, *command], check=True, capture_output=True, text=True).stdout
+
+    def limit_to(self, rate: str) -> None:
+        """What it sends, such as to `100mbit`."""
+        self.run(*f"tc qdisc replace dev {DEVICE} root tbf rate {rate} burst 256kb latency 50ms".split())
+
+    def start_rank(self, rank: int, host: "Node", *command: object, **options: Any) -> subprocess.Popen:
+        """One of two, which meet at `host`."""
+        place = f"RANK={rank} LOCAL_RANK=0 WORLD_SIZE=2 MASTER_ADDR={host.address} MASTER_PORT=29500"
+        return subprocess.Popen([*self.prefix, *place.split(), *map(str, command)], **options)
 
     def power_off(self) -> None:
         """Kill every process at once."""

@@ -67,6 +67,7 @@ class Trainer:
         self._resumed: dict[str, Any] | None = None  # a loaded state's epoch, until it is taken up
         self.sync.attach(model)  # first, so that master weights are made from rank 0's exact values
         self.precision.attach(model, optimizer)
+        self.sync.reducer.loss_scale = self.precision.scaler.scale if self.precision.scaler else None
         if ema:
             ema.attach(self.precision)
         # Validation stays eager: it then gives what --evaluate gives, and its short batch compiles nothing.
@@ -169,9 +170,9 @@ class Trainer:
         )
 
     def rank_state(self) -> dict[str, Any]:
-        """The running sums and the hooks' state. A state's `ranks` maps ranks to these."""
+        """The state of the running sums, the hooks and the sync. A state's `ranks` maps ranks to these."""
         totals = self._training.totals() if self._training else {}
-        return {"totals": totals, "hooks": host_copy(hook_states(self.hooks))}
+        return host_copy({"totals": totals, "hooks": hook_states(self.hooks), "sync": self.sync.state_dict()})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The optimizer takes back its momentum, but keeps the settings that it was built with."""
@@ -188,6 +189,7 @@ class Trainer:
         self._training = self._awaiting_validation = None
         self._resumed = {"progress": progress, "ranks": ranks} if progress else None
         restore_hooks(self.hooks, ranks, self.world.rank)
+        self.sync.load_states({rank: own.get("sync", {}) for rank, own in ranks.items()})
 
     def _progress(self) -> dict[str, Any] | None:
         """How far the unfinished epoch has come."""
@@ -203,6 +205,7 @@ class Trainer:
 
     def _prepare_step(self, progress: float) -> None:
         self.precision.zero_grad()
+        self.sync.reducer.progress = progress
         if self.schedule and self.optimizer:
             for group in self.optimizer.param_groups:
                 group["lr"] = self.schedule(progress)

@@ -105,7 +105,7 @@ def test_erased_boxes_are_distributed_as_torchvisions():
     assert own.amax((1, 2)).mean() == pytest.approx(0.7, abs=0.03)
     assert (own.mean(0) - peer.mean(0)).abs().max() < 0.06
     for axis in (1, 2):
-        assert own.amax(axis).sum(1).std() == pytest.approx(peer.amax(axis).sum(1).std(), rel=0.05)
+        assert 0.95 < own.amax(axis).sum(1).std() / peer.amax(axis).sum(1).std() < 1.05
 
 
 def test_padding_gives_every_crop_of_the_padded_image_and_no_other():

@@ -16,7 +16,8 @@ from torch import nn
 from dali_imagenet import Hook
 
 def net(num_classes, width=4):
-    return nn.Sequential(nn.Conv2d(3, width, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, num_classes))
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, num_classes)
+    return nn.Sequential(nn.Conv2d(3, width, 3), *head)
 
 def constant(logits, targets):
     return logits.sum() * 0 + 7

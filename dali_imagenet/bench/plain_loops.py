@@ -1,6 +1,7 @@
 """Training steps as people write them by hand. Each function returns one step on a fixed batch."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from dali_imagenet.task import logits_of
 from dali_imagenet.utils.meters import accuracy
 
 Step = Callable[[], None]
-SGD_SETTINGS = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
+SGD_SETTINGS: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
 _STATIC_LOSS_SCALE = 128.0
 
 
@@ -22,7 +23,7 @@ def older_script(model: nn.Module, images: Tensor, labels: Tensor, half: bool) -
         convert_to_half(model)
     parameters = list(model.parameters())
     masters = [p.detach().float().requires_grad_() if p.dtype == torch.float16 else p for p in parameters]
-    optimizer = torch.optim.SGD(masters, **SGD_SETTINGS)  # type: ignore[arg-type]
+    optimizer = torch.optim.SGD(masters, **SGD_SETTINGS)
     scale = _STATIC_LOSS_SCALE if half else 1.0
 
     def step() -> None:
@@ -46,7 +47,7 @@ def older_script(model: nn.Module, images: Tensor, labels: Tensor, half: bool) -
 def channels_last(model: nn.Module, images: Tensor, labels: Tensor, dtype: torch.dtype, fused: bool) -> Step:
     """Autocast, unless `dtype` is float32, with torch's GradScaler for float16. Nothing is logged."""
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer = torch.optim.SGD(model.parameters(), **SGD_SETTINGS, fused=fused or None)  # type: ignore[arg-type]
+    optimizer = torch.optim.SGD(model.parameters(), **SGD_SETTINGS, fused=fused or None)
     scaler = torch.amp.GradScaler(images.device.type, _STATIC_LOSS_SCALE, enabled=dtype == torch.float16)
     autocast_dtype = None if dtype == torch.float32 else dtype
 

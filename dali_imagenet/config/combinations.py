@@ -34,6 +34,7 @@ def check_combinations(config: Config) -> None:
 
 
 def _contradictions(config: Config) -> dict[str, object]:
+    is_topk = config.compressor_in_use == "topk"
     return {
         "--pretrained and --weights both say where to start. Give one of them.": (
             config.pretrained and config.weights
@@ -45,7 +46,19 @@ def _contradictions(config: Config) -> dict[str, object]:
         "Synthetic data has no accuracy to evaluate. Give --no-synthetic and a dataset.": (
             config.synthetic and config.evaluate
         ),
-        "This release sends dense gradients only. Leave out --density.": config.density < 1,
+        f"--density is for topk, not --compressor {config.compressor}. Leave out one of them.": (
+            config.density != 1 and not is_topk
+        ),
+        f"--threshold is for --merge overlapped, not {config.merge}. Leave out one of them.": (
+            config.threshold is not None and config.merge not in (None, "overlapped")
+        ),
+        "--density-warmup needs a --density below 1.": config.density_warmup and config.density == 1,
+        "--momentum-correction needs top-k gradients, and plain SGD with a momentum between 0 and 1.": (
+            config.momentum_correction
+            and not (
+                is_topk and config.optimizer == "sgd" and 0 < config.momentum < 1 and not config.nesterov
+            )
+        ),
         "--nesterov needs a --momentum above 0.": config.nesterov and not config.momentum,
         "--min-lr must not be above --lr.": config.min_lr > config.lr,
         "--bce-threshold needs --loss bce.": config.bce_threshold is not None and config.loss != "bce",

@@ -32,6 +32,7 @@ class Option:
     choices: tuple[str, ...] = ()
     bare: str | None = None  # the choice that the flag alone, or `true`, stands for; `false` is the default
     takes_numbers: bool = False  # though it is text
+    words: tuple[str, ...] = ()  # that it takes though it is a number
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
@@ -78,7 +79,7 @@ class Option:
         if self.bare and str(value).lower() in _TRUTH:
             return self.bare if _TRUTH[str(value).lower()] else self.default
         if kind is not str:
-            return self._number(kind, value)
+            return value if value in self.words else self._number(kind, value)
         if self.takes_numbers and isinstance(value, int | float):
             return str(value)
         if not isinstance(value, str | os.PathLike):
@@ -94,7 +95,8 @@ class Option:
         try:
             number = kind(str(value))
         except ValueError:
-            raise self._error("a whole number" if kind is int else "a number", value) from None
+            expected = " or ".join(["a whole number" if kind is int else "a number", *self.words])
+            raise self._error(expected, value) from None
         if not math.isfinite(number):
             raise self._error("a finite number", value)
         if self.at_least is not None and number < self.at_least:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dali_imagenet.config.declaration import Scope
-from dali_imagenet.config.displacing import DISPLACES
+from dali_imagenet.config.displacing import displaced_by
 from dali_imagenet.config.options import OPTIONS, Config
 
 Settings = Mapping[str, Any]
@@ -27,7 +27,7 @@ class Layers:
         }
         merged: dict[str, Any] = {}
         for layer in (beneath or {}, self.file, inherited, self.flags):
-            changed = [name for name in DISPLACES if layer.get(name) and layer[name] != merged.get(name)]
-            merged |= {other: OPTIONS[other].default for name in changed for other in DISPLACES[name]}
+            changed = [(name, value) for name, value in layer.items() if value != merged.get(name)]
+            merged |= {other: OPTIONS[other].default for given in changed for other in displaced_by(*given)}
             merged.update(layer)
         return Config(**merged)  # which fills in the recipe

@@ -10,7 +10,7 @@ from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLAT
 
 SETTINGS, DATA, MODEL, IMAGES = "sets of settings", "data", "model", "preprocessing"
 AUGMENTATION, TRAINING, OPTIMIZER, RATE = "augmentation", "training", "optimizer", "learning rate"
-PRECISION, SPEED, RUN = "precision", "speed", "the run"
+PRECISION, SPEED, GRADIENTS, RUN = "precision", "speed", "gradients between ranks", "the run"
 RELIABILITY, HARDWARE, OLDER = "saving and stopping", "hardware", "Horovod-style trainers"
 MACHINE, COMMAND = Scope.MACHINE, Scope.COMMAND
 
@@ -310,11 +310,36 @@ class Config(metaclass=_FilledFromRecipe):
     )
     local_rank: int | None = option(None, HARDWARE, "set by the launcher", scope=COMMAND, at_least=0)
 
-    threshold: int | None = option(
-        None, OLDER, "overlap the all-reduce with backward, in buckets of this many elements", at_least=0
+    merge: str | None = option(
+        None,
+        GRADIENTS,
+        "one bucket after backward; buckets during it; or those that measure best (default: delayed)",
+        choices=("delayed", "overlapped", "adaptive"),
     )
-    compressor: str = option("none", OLDER, "gradients are sent dense", choices=("none",))
-    density: float = option(1.0, OLDER, "the share of the gradients to send; only 1", above=0, at_most=1)
+    threshold: int | None = option(
+        None, GRADIENTS, "overlap, in buckets of this many elements; 0 sends each layer alone", at_least=0
+    )
+    compressor: str | None = option(
+        None,
+        GRADIENTS,
+        "how a bucket travels (default: none, or with a --density, topk)",
+        choices=("none", "fp16", "bf16", "powersgd", "topk"),
+    )
+    density: float | str = option(
+        1.0,
+        GRADIENTS,
+        "the share that topk sends; auto chooses for each bucket",
+        metavar="X|auto",
+        words=("auto",),
+        above=0,
+        at_most=1,
+    )
+    density_warmup: float = option(0.0, GRADIENTS, "epochs in which the density falls from 0.25", at_least=0)
+    momentum_correction: bool = option(
+        False, GRADIENTS, "for topk: apply SGD's momentum before the selection"
+    )
+    powersgd_rank: int = option(4, GRADIENTS, "the width of its factors", at_least=1)
+
     dataset: str = option(
         "imagenet",
         OLDER,
@@ -329,6 +354,10 @@ class Config(metaclass=_FilledFromRecipe):
         for name, declared in OPTIONS.items():
             object.__setattr__(self, name, declared.convert(getattr(self, name)))
         check_combinations(self)
+
+    @property
+    def compressor_in_use(self) -> str:
+        return self.compressor or ("none" if self.density == 1 else "topk")
 
     def seconds(self, name: str) -> float | None:
         """A setting that is a length of time."""

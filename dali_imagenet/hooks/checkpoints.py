@@ -83,7 +83,10 @@ class Checkpoints(Hook):
                 check_plain(state, name)
             if self._saver:
                 self._saver.wait()
-            ranks, clocks = zip(*self._world.gather((own, time.time())), strict=True)
+            clocks = self._world.gather(time.time())
+            ranks = self._world.gather_at(
+                own, wants=self._saver is not None
+            )  # residuals are as large as the model
             self._saved_at = max(clocks[0], self._saved_at + 1e-3)  # a new rank 0's clock may be behind
             if self._saver:
                 self._saver.start(self._content(trainer, dict(enumerate(ranks))))

@@ -40,5 +40,5 @@ def _for_data(job: Job) -> str:
 
 
 def _for_communication(config: Config) -> str:
-    overlap = "--threshold 5000000 to overlap it with backward, or " if config.threshold is None else ""
-    return f"{overlap}a larger -b or --nsteps-update"
+    overlap = "--merge adaptive, " if config.threshold is None and config.merge != "adaptive" else ""
+    return f"{overlap}a larger -b or --nsteps-update, or what `dali-imagenet bench comm` suggests"

@@ -36,6 +36,11 @@ def describe(job: Job, world: World) -> None:
     )
     if job.loaders.train:
         _describe_batch(config, job.loaders.train.shard)
+    if job.loaders.train and world.size == 1 and config.compressor_in_use in ("topk", "powersgd"):
+        log.warning(
+            "On one rank, %s changes the gradients as it would on several, and saves no time.",
+            config.compressor_in_use,
+        )
     if job.resumed:
         saved = job.resumed.content
         if job.resumed.is_ours and saved["progress"]:

@@ -17,6 +17,10 @@ _ONE_CYCLE_RISE = 0.3
 def make_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     groups = parameter_groups(model, config.no_decay)
     shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
+    if config.momentum_correction:  # the reducer has the momentum, which would have multiplied the decay too
+        return torch.optim.SGD(
+            groups, config.lr, weight_decay=config.weight_decay / (1 - config.momentum), fused=True
+        )
     if config.optimizer == "sgd":
         return torch.optim.SGD(
             groups, momentum=config.momentum, nesterov=config.nesterov, fused=True, **shared

@@ -30,7 +30,12 @@ _SIZES = (
     "interpolation",
     "val_flip",
 )  # unless a recipe has its own
-_FIXED_FOR_A_RUN = ("optimizer", "no_decay", "blurpool")  # the saved state has their shape
+_FIXED_FOR_A_RUN = (
+    "optimizer",
+    "no_decay",
+    "blurpool",
+    "momentum_correction",
+)  # the saved state has their shape
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,8 @@ from dali_imagenet.job.folder import FINAL, FINAL_EMA, SETTINGS, TENSORBOARD
 from dali_imagenet.job.guards import guards
 from dali_imagenet.job.optimizing import make_optimizer, make_schedule
 from dali_imagenet.job.setup import Job
+from dali_imagenet.job.syncing import make_sync
 from dali_imagenet.launch.signals import OUT_OF_TIME, StopRequests
-from dali_imagenet.parallel.buckets import Delayed, Overlapped
-from dali_imagenet.parallel.sync import GradientSync
 from dali_imagenet.parallel.world import World
 from dali_imagenet.pipelines.identity import how_changed, identify
 from dali_imagenet.recovery.older import as_trainer_state, warn_of_another_rate
@@ -90,7 +89,7 @@ def make_trainer(job: Job) -> Trainer:
         job.loaders.val,
         task=job.task,
         precision=job.precision,
-        sync=GradientSync(Delayed() if config.threshold is None else Overlapped(config.threshold)),
+        sync=make_sync(config),
         schedule=make_schedule(config, loader.global_batch, loader.steps_left(0)),
         seed=config.seed,
         compile=config.compile,

@@ -55,14 +55,17 @@ def by_dtype(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
 class Bucket:
     """One flat buffer, of which each parameter's gradient becomes a view."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.parameters = list(parameters)
-        sizes = [parameter.numel() for parameter in parameters]
-        self.flat = parameters[0].new_zeros(sum(sizes))
-        # A gradient keeps its parameter's memory layout: fused optimizers rely on that.
-        self.views = [
+    def __init__(self, parameters: Sequence[Tensor], density: float | None = None) -> None:
+        self.parameters, self.density = list(parameters), density
+        self.flat = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
+        self.views = self.views_of(self.flat)
+
+    def views_of(self, flat: Tensor) -> list[Tensor]:
+        """Each keeps its parameter's memory layout: fused optimizers rely on that."""
+        pieces = flat.split([parameter.numel() for parameter in self.parameters])
+        return [
             piece.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-            for parameter, piece in zip(parameters, self.flat.split(sizes), strict=True)
+            for parameter, piece in zip(self.parameters, pieces, strict=True)
         ]
 
     @torch.no_grad()

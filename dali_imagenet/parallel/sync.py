@@ -1,7 +1,9 @@
 """The gradient-sync object: a bucket plan plus a reducer."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,9 +14,11 @@ from dali_imagenet.parallel.reducers import Dense, Reducer
 from dali_imagenet.parallel.watcher import GradientWatcher
 from dali_imagenet.parallel.world import World
 
+log = logging.getLogger(__name__)
+
 
 class GradientSync:
-    """Keeps the replicas equal. With one rank, or no process group, it does nothing."""
+    """Keeps the replicas equal. On one rank it does nothing, unless its reducer has a memory."""
 
     def __init__(self, plan: BucketPlan | None = None, reducer: Reducer | None = None) -> None:
         self.plan = plan or Delayed()
@@ -29,11 +33,11 @@ class GradientSync:
     def attach(self, model: nn.Module) -> None:
         """Give every rank the parameters of rank 0."""
         self._model = model
-        self._parameters = list(model.parameters())
-        self._watcher = GradientWatcher(
-            self._parameters if self.plan.overlaps_backward else [], self.note_gradient
-        )
-        self.active = World.current().size > 1
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+        self._parameters = list(self._names)
+        self._watcher = GradientWatcher(self._parameters if self._watches() else [], self.note_gradient)
+        self._has_peers = World.current().size > 1
+        self.active = self._has_peers or self.reducer.has_memory
         self._broadcast(self._parameters)
 
     def share_buffers(self, state: Mapping[str, Tensor] | None = None) -> None:
@@ -65,12 +69,14 @@ class GradientSync:
             self._awaited = [set(bucket.parameters) for bucket in self._buckets]
         self._in_flight = []
 
+    @torch.no_grad()
     def finish(self) -> None:
         for bucket in self._buckets[len(self._in_flight) :]:
             self._send(bucket)
         for bucket, complete in zip(self._buckets, self._in_flight, strict=True):
             complete()
             bucket.hand_back()
+        self.reducer.end_step(self._buckets)
         self._awaited = []
 
     def abandon(self) -> None:
@@ -84,6 +90,27 @@ class GradientSync:
         while (number := len(self._in_flight)) < len(self._buckets) and not self._awaited[number]:
             self._send(self._buckets[number])
 
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's, not copied."""
+        return self.reducer.state_dict(self._names)
+
+    def load_states(self, states: Mapping[int, Mapping[str, Any]]) -> None:
+        """By saved rank. On another number of ranks they are dealt out, so that the residuals' sum stays."""
+        world, first = World.current(), states[min(states)] if states else {}
+        own = [state for rank, state in states.items() if rank % world.size == world.rank]
+        if first.get("residuals") and not self.reducer.has_memory:
+            log.warning(
+                "The checkpoint holds gradients that were not yet sent. This --compressor drops them."
+            )
+        self.reducer.load({name: parameter for parameter, name in self._names.items()}, own, first)
+
+    def _watches(self) -> bool:
+        return self.plan.overlaps_backward
+
+    def _make_buckets(self, trainable: Sequence[Tensor]) -> list[Bucket]:
+        return [Bucket(group) for group in self.plan.group(trainable)]
+
+    @torch.no_grad()
     def _send(self, bucket: Bucket) -> None:
         bucket.collect()
         self._in_flight.append(self.reducer.start(bucket))
@@ -95,14 +122,14 @@ class GradientSync:
         if layout == self._layout:
             return
         self._layout = layout
-        self._buckets = [Bucket(group) for group in self.plan.group(trainable)]
+        self._buckets = self._make_buckets(trainable)
         self._bucket_number = {
             p: number for number, bucket in enumerate(self._buckets) for p in bucket.parameters
         }
 
     @torch.no_grad()
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
-        for group in by_dtype(list(tensors)) if self.active else []:
+        for group in by_dtype(list(tensors)) if self._has_peers else []:
             flat = torch.cat([tensor.reshape(-1) for tensor in group])
             dist.broadcast(flat.view(torch.uint8), src=0)  # as bytes: backends differ in their dtypes
             for tensor, piece in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):

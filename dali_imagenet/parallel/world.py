@@ -36,6 +36,16 @@ class World:
         """Every rank's value, in rank order."""
         return self._exchange(value, None)
 
+    def gather_at(self, value: T, wants: bool) -> list[T]:
+        """For large values: the ranks that do not want them get none."""
+        gathered: list[Any] = [value]
+        for rank, is_wanted in enumerate(self.gather(wants)):
+            if is_wanted and self.size > 1:
+                received: Any = [None] * self.size if rank == self.rank else None
+                dist.gather_object(value, received, dst=rank, group=self.group)
+                gathered = received or gathered
+        return gathered if wants else []
+
     def barrier(self) -> None:
         self.gather(None)
 

@@ -5,14 +5,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from dali_imagenet.config.displacing import DISPLACES
+from dali_imagenet.config.displacing import displaced_by
 from dali_imagenet.config.yaml_file import read_config
 from dali_imagenet.utils.errors import UserError, did_you_mean
 
 FILES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
-
-# A rate of the user's own is used as given.
-_DISPLACES = {**DISPLACES, "lr": ("lr_batch_size",)}
 
 
 def recipe_file(name: str) -> Path:
@@ -32,7 +29,8 @@ def with_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
     name, dataset = settings.get("recipe"), settings.get("dataset")
     if name is None and dataset in FILES:
         name = dataset
-    displaced = {other for given in _DISPLACES.keys() & settings.keys() for other in _DISPLACES[given]}
+    displaced = {other for given in settings.items() for other in displaced_by(*given)}
+    displaced |= {"lr_batch_size"} if "lr" in settings else set()  # a rate of the user's own is used as given
     published = recipe_settings(None if name is None else str(name))
     return {
         **{key: value for key, value in published.items() if key not in displaced},

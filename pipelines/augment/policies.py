@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Values = NDArray[np.float64]
@@ -21,13 +22,21 @@ def _signed(most: float) -> Callable[[Values, Values], Values]:
     return lambda strength, sign: most * strength * sign
 
 
+def _bin(first: float, last: float, strength: Values) -> Values:
+    """From torchvision's float32 table, whose rounding decides whole pixels and levels."""
+    table = torch.linspace(first, last, _TRIVIAL_BINS).double().numpy()
+    return table[np.rint(strength * (_TRIVIAL_BINS - 1)).astype(np.int64)]
+
+
 TRIVIAL_AMOUNTS: Amounts = {
     **dict.fromkeys(("identity", "autocontrast", "equalize"), _signed(0)),
     **dict.fromkeys(("shear_x", "shear_y", *_ENHANCEMENTS), _signed(0.99)),
-    **dict.fromkeys(("translate_x", "translate_y"), lambda strength, sign: np.floor(32 * strength) * sign),
+    **dict.fromkeys(
+        ("translate_x", "translate_y"), lambda strength, sign: np.floor(_bin(0, 32, strength)) * sign
+    ),
     "rotate": _signed(135),
     "posterize": lambda strength, _: np.rint(8 - 6 * strength),
-    "solarize": lambda strength, _: 255 * (1 - strength),
+    "solarize": lambda strength, _: np.ceil(255 * _bin(1, 0, strength)),
 }
 
 

@@ -7,6 +7,7 @@ from dali_imagenet.cli.choosing import run_command
 _COMMANDS = {
     "loader": "our loaders and packs beside NVIDIA's stock CPU pipeline and torchvision's",
     "step": "our training step beside plain PyTorch loops",
+    "comm": "each way of sending gradients, over the real link between the ranks",
 }
 
 

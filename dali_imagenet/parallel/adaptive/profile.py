@@ -1,0 +1,56 @@
+"""When backward finishes each gradient, and how long the rest of a step takes."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+WARM_UP_STEPS, PROFILED_STEPS = 3, 7
+
+
+class Profile:
+    """On a GPU the marks are events in its stream, since the host runs ahead."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._steps: list[dict[Tensor | str, Any]] = []
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self._steps) >= WARM_UP_STEPS + PROFILED_STEPS
+
+    def begin_backward(self) -> None:
+        self._steps.append({})
+        self.mark("begin")
+
+    def mark(self, what: Tensor | str) -> None:
+        """A parameter; the "end" of backward; or the moment when all has been "sent"."""
+        if self._device.type == "cuda":
+            self._steps[-1][what] = torch.cuda.Event(enable_timing=True)
+            self._steps[-1][what].record(torch.cuda.current_stream(self._device))
+        else:
+            self._steps[-1][what] = time.perf_counter()
+
+    def ready(self, parameters: Sequence[Tensor]) -> NDArray[np.float64]:
+        """Seconds into backward. One that got no gradient is known to be complete only at the end."""
+        steps = self._steps[WARM_UP_STEPS:]
+        return np.median(
+            [[self._between(s["begin"], s.get(p, s["end"])) for p in parameters] for s in steps], axis=0
+        )
+
+    def rest(self) -> float:
+        """From one step's last message to the next one's backward: update, data, forward and accumulation."""
+        pairs = zip(self._steps[WARM_UP_STEPS - 1 :], self._steps[WARM_UP_STEPS:], strict=False)
+        return float(
+            np.median([self._between(last["sent"], step["begin"]) for last, step in pairs if "sent" in last])
+        )
+
+    def _between(self, start: Any, end: Any) -> float:
+        if self._device.type != "cuda":
+            return end - start
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
