@@ -1,7 +1,8 @@
-"""The three names that the older scripts took from NVIDIA apex, on plain torch."""
+"""The names that the older scripts took from NVIDIA apex, on plain torch."""
 
+from dali_imagenet.precision import amp
 from dali_imagenet.parallel.ddp import DistributedDataParallel
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.half import network_to_half
 
-__all__ = ["DistributedDataParallel", "FP16_Optimizer", "network_to_half"]
+__all__ = ["DistributedDataParallel", "FP16_Optimizer", "amp", "network_to_half"]

@@ -29,6 +29,7 @@ class Phase:
         self.batch: Any = None
         self.figures: dict[str, float] = {}
         self.stages = Stages(device)
+        self.shares: dict[str, float] = {}  # of this rank's time, by stage
         self.is_resumed = False  # some of its batches were taken before a checkpoint
         self.is_abandoned = False  # a hook's way to end validation early; at the end, true for all ranks
         self.uses_ema = False  # an epoch's second validation, of the moving average
@@ -77,8 +78,9 @@ class Phase:
 
     def finish(self, world: World) -> None:
         """Pool the sums of all ranks, including any that had no batch."""
+        self.shares = self.stages.finish()
         totals, seconds, shares, abandoned = zip(
-            *world.gather((self.totals(), self.seconds, self.stages.finish(), self.is_abandoned)), strict=True
+            *world.gather((self.totals(), self.seconds, self.shares, self.is_abandoned)), strict=True
         )
         pooled = _pooled(totals)
         self.is_abandoned = any(abandoned)

@@ -46,10 +46,13 @@ class Trainer:
         hooks: Sequence[Hook] = (),
         seed: int = 0,
         compile: str = "off",
+        accumulate: int = 1,
         clip_grad: float = 0.0,
         ema: MovingAverage | None = None,
     ) -> None:
-        self.model, self.optimizer = model, optimizer
+        if accumulate < 1 or (accumulate > 1 and hasattr(train_loader, "loss_weights")):
+            raise UserError("accumulate must be at least 1. With one of our loaders, give it to the loader.")
+        self.model, self.optimizer, self._accumulate = model, optimizer, accumulate
         self.train_loader, self.val_loader = train_loader, val_loader
         self.device = next(model.parameters()).device
         self.world = World.current()
@@ -103,6 +106,8 @@ class Trainer:
             return resumed["progress"]["figures"]
         weights = self._loss_weights()
         steps = len(self.train_loader) // len(weights)
+        if not steps:
+            raise UserError(f"A step takes {len(weights)} batch(es), but the train_loader has fewer.")
         self.model.train()
         phase, batches = self._begin_training(max_steps, resumed)
         for batch, (part, weight) in zip(batches, cycle(enumerate(weights))):
@@ -201,7 +206,7 @@ class Trainer:
 
     def _loss_weights(self) -> list[float]:
         """An optimizer step takes one batch for each."""
-        return getattr(self.train_loader, "loss_weights", [1.0])
+        return getattr(self.train_loader, "loss_weights", [1 / self._accumulate] * self._accumulate)
 
     def _prepare_step(self, progress: float) -> None:
         self.precision.zero_grad()
@@ -229,7 +234,9 @@ class Trainer:
         loader, batches_in_a_step = self.train_loader, len(self._loss_weights())
         self._position, done = place_in_epoch(loader, resumed["progress"]["position"] if resumed else 0)
         limit = max_steps and max_steps * batches_in_a_step
-        batches = min(len(loader), done + (limit or len(loader)))
+        if left_over := len(loader) % batches_in_a_step:
+            limit = min(limit or len(loader), len(loader) - left_over - done)
+        batches = min(len(loader), len(loader) if limit is None else done + limit)
         phase = self._training = Phase("train", batches, self.device, self.precision.scaler is not None)
         if resumed:  # with another number of ranks, the saved sums are dealt out among them
             own = [

@@ -78,7 +78,7 @@ def test_all_ranks_use_one_plan_and_a_resumed_run_keeps_it(data):
         data, "run", "-a", "resnet20", "-b", 2, "--density", 0.1, "--merge", "adaptive", "--fp16"
     )
     flags += ["--resume", "auto", "--lr", 0.01, "--crop-size", 8]
-    assert command_on_ranks(2, signal.SIGTERM, 12, *flags, function=signalled)[0] == [143] * 2
+    assert command_on_ranks(2, signal.SIGTERM, 17, *flags, function=signalled)[0] == [143] * 2
     plan = saved("run")["ranks"][0]["sync"]["plan"]
     assert plan == saved("run")["ranks"][1]["sync"]["plan"] and plan["buckets"][0][0].startswith("classifier")
     train_on_ranks(3, *flags, "--epochs", 3)

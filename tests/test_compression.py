@@ -39,7 +39,7 @@ def batch_of(rank, step):
     return torch.randn(4, 3, 16, 16, generator=random), torch.randint(3, (4,), generator=random)
 
 
-def trainer_with(flags, steps=14, factory=tiny, **options):
+def trainer_with(flags, steps=19, factory=tiny, **options):
     torch.manual_seed(0)
     model, config = factory().to(memory_format=torch.channels_last), config_of(f"--lr 0.02 {flags}")
     batches = [batch_of(World.current().rank, step) for step in range(steps)]
@@ -78,8 +78,8 @@ def _conservation(flags):
     reference.load_state_dict(model.state_dict())
     (sync := make_sync(config_of(flags))).attach(model)
     applied = 0
-    for step in range(14):
-        if step == 12:  # the buckets change
+    for step in range(19):
+        if step == 17:  # the buckets change
             for one in (model, reference):
                 one[0].bias.requires_grad_(False)
         model.zero_grad()

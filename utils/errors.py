@@ -8,6 +8,10 @@ class UserError(ValueError):
     """A fault in the input. Commands print its message, with no traceback, and exit with status 2."""
 
 
+class WorkerLostError(RuntimeError):
+    """A worker's process or machine has gone. Unlike an exception in its code, that is worth a retry."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known words; empty if none is near."""
     nearest = difflib.get_close_matches(word.lower(), list(known), n=3)

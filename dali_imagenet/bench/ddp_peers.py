@@ -1,5 +1,7 @@
 """torch's DistributedDataParallel, plain and with its compression hooks."""
 
+import warnings
+from typing import Any
 import time
 from collections.abc import Callable
 
@@ -28,13 +30,9 @@ def ddp_peers(workload: Workload) -> dict[str, Callable[[int], float]]:
 
 def _wrapped(workload: Workload, bucket_megabytes: int | None) -> DistributedDataParallel:
     model = workload.model().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return DistributedDataParallel(
-        model,
-        broadcast_buffers=False,
-        init_sync=False,
-        bucket_cap_mb=bucket_megabytes,
-        gradient_as_bucket_view=True,
-    )
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name needs a newer torch
+        options: dict[str, Any] = {"broadcast_buffers": False, "init_sync": False, "gradient_as_bucket_view": True}
+        return DistributedDataParallel(model, bucket_cap_mb=bucket_megabytes, **options)
 
 
 def _stepping(model: DistributedDataParallel, workload: Workload) -> Callable[[int], float]:

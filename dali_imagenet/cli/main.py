@@ -4,7 +4,8 @@ import sys
 from collections.abc import Sequence
 
 from dali_imagenet.cli.choosing import run_command
-from dali_imagenet.cli.messages import INTERRUPTED, USER_ERROR, report_once_per_node, show_log_messages
+from dali_imagenet.cli.messages import INTERRUPTED, USER_ERROR, report_once_per_node
+from dali_imagenet.launch.console import show_log_messages
 from dali_imagenet.launch.environment import is_launched
 from dali_imagenet.utils.errors import UserError
 
@@ -14,6 +15,7 @@ _COMMANDS = {
     "plot": "draw the curves of one run or several",
     "predict": "name the classes of images",
     "export": "write a model as plain weights and ONNX",
+    "openset": "score how well a model rejects classes that it was not trained on",
     "demo": "draw a small dataset and train on it, with no download",
     "doctor": "check this machine before a long run, and suggest flags",
     "data": "check, prepare, import or pack a dataset",

@@ -1,4 +1,4 @@
-"""What commands say, on which stream, and from which rank."""
+"""How commands report errors, and from which rank."""
 
 import io
 import logging
@@ -11,31 +11,6 @@ from dali_imagenet.launch.environment import speaks_for_all, speaks_for_its_node
 
 FAILURE, USER_ERROR, INTERRUPTED = 1, 2, 130
 _WAIT_FOR_FIRST_RANK_SECONDS = 10
-
-
-class _Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
-        else:
-            print(record.getMessage(), flush=True)
-
-
-@contextmanager
-def show_log_messages() -> Iterator[None]:
-    """Rank 0 speaks for all."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a path that the locale cannot print must not end a run
-        sys.stdout.reconfigure(errors="backslashreplace")
-    logger = logging.getLogger("dali_imagenet")
-    handler = _Console() if speaks_for_all() else logging.NullHandler()
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
 
 
 def report(message: object) -> None:

@@ -10,15 +10,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from dali_imagenet.cli.messages import FAILURE, INTERRUPTED, USER_ERROR, report
-from dali_imagenet.launch.environment import Placement
+from dali_imagenet.launch.environment import Placement, is_lost_peer
 from dali_imagenet.launch.signals import Stopped
 from dali_imagenet.utils.errors import UserError
 
 if TYPE_CHECKING:
     from dali_imagenet.parallel.world import World
-
-# gloo has no exception type for it.
-_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*Broken pipe")
 
 
 def on_this_rank(
@@ -53,7 +50,7 @@ def _fail_alone(error: BaseException, rank: int) -> NoReturn:
     elif isinstance(error, UserError):
         report(f"On rank {rank}: {error}")
         status = USER_ERROR
-    elif isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+    elif is_lost_peer(error):
         report(f"Rank {rank} stops, because another rank has ended.")
     else:
         report(f"Rank {rank} failed.\n{''.join(traceback.format_exception(error))}")

@@ -23,8 +23,3 @@ def rate(spread: Mapping[str, float]) -> str:
 
 def ratio(spread: Mapping[str, float]) -> str:
     return "{median:.2f}x ({min:.2f} to {max:.2f})".format(**spread)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
-    return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)

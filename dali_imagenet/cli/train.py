@@ -1,5 +1,6 @@
 """`dali-imagenet train`."""
 
+from dali_imagenet.utils.importing import require
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -16,9 +17,16 @@ from dali_imagenet.utils.errors import UserError
 
 def main(argv: Sequence[str]) -> int:
     flags = parse_train_flags(argv)
-    nproc, settings_file = flags.pop("nproc", None), flags.pop("config", None)
+    nproc, settings_file, address = (flags.pop(name, None) for name in ("nproc", "config", "ray"))
     layers = Layers(flags, {} if settings_file is None else read_config(Path(settings_file).expanduser()))
     config = layers.merge()
+    if address is not None:
+        if is_launched():
+            raise UserError("--ray starts its own ranks. Run it without a launcher.")
+        require("ray", "--ray", "ray")
+        from dali_imagenet.cluster.job import train_on_ray
+
+        return train_on_ray(layers, address or None, nproc)
     if nproc not in (None, 1) and not is_launched():
         return spawn_ranks(nproc, ["train", *argv])
     placement = read_placement(config.local_rank)

@@ -44,7 +44,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_train_flags(argv: Sequence[str]) -> dict[str, Any]:
-    """Only what was typed: settings by name, and perhaps `config` and `nproc`."""
+    """Only what was typed: settings by name, and perhaps `config`, `nproc` and `ray`."""
     given = vars(_train_parser().parse(argv))
     if given.pop("fp16", False) and given.setdefault("precision", "fp16") != "fp16":
         raise UserError(f"--fp16 contradicts --precision {given['precision']}. Give one of them.")
@@ -72,6 +72,9 @@ def _train_parser() -> Parser:
     )
     groups[HARDWARE].add_argument(
         "--nproc", type=int, metavar="N", help="start N local ranks without a launcher"
+    )
+    groups[HARDWARE].add_argument(
+        "--ray", nargs="?", const="", metavar="ADDRESS", help="run the --nproc ranks on Ray (default: a local one)"
     )
     return parser
 

@@ -21,7 +21,8 @@ REPORT = "bad_files.txt"
 class BadFiles(Hook):
     """For every rank, and last among the hooks: an epoch is saved before their number stops the run."""
 
-    def __init__(self, folder: Path, limit: BadFileLimit, is_writer: bool) -> None:
+    def __init__(self, folder: Path, limit: BadFileLimit, is_writer: bool, val_name: str = "val") -> None:
+        self._names = {"train": "train", "val": val_name}
         self._report, self._limit, self._is_writer = folder / REPORT, limit, is_writer
         self._failed: dict[str, list[BadFile]] = {"train": [], "val": []}  # in mid-run, on any rank
         self._listed = 0
@@ -54,7 +55,7 @@ class BadFiles(Hook):
     def _write(self, trainer: Trainer) -> None:
         """Lines are only ever added, so those of the run before a resume, or an evaluation, stay."""
         lines = [
-            f"{name}\t{_on_one_line(path)}\t{reason}\n"
+            f"{self._names[name]}\t{_on_one_line(path)}\t{reason}\n"
             for name, loader in _loaders(trainer).items()
             for path, reason in (*loader.index.bad_files, *self._failed[name])
         ]

@@ -1,5 +1,10 @@
 """Finding and opening the run's data."""
 
+import numpy as np
+from dataclasses import replace
+from unicodedata import normalize
+from dali_imagenet.models.weights import head_width
+from dali_imagenet.pipelines.index import numbering
 import logging
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +32,8 @@ class Dataset:
     train: DatasetIndex | None  # None when only evaluating
     val: DatasetIndex
     left_out_classes: list[str]  # those past --train-class-num
-    num_classes: int  # the head's width
+    num_classes: int  # the head's width, and in an open set, the label of unknown images
+    fitting: DatasetIndex | None = None  # an open set's training images
 
     @property
     def classes(self) -> list[str]:
@@ -41,7 +47,7 @@ def find_data(config: Config, resumed: Checkpoint | None) -> Path:
             f"There is no data folder {data}. Give -d DIR or set IMAGENET_DIR to a folder that holds train/ "
             "and val/. To try things out without a dataset, run `dali-imagenet demo`."
         )
-    for name in [config.val] if config.evaluate else ["train", config.val]:
+    for name in [config.val] if config.evaluate and not config.openset else ["train", config.val]:
         if find_place(data / name) is None:
             raise UserError(
                 f"{why_absent(data, name)} -d names the folder above train/ and val/, and -v renames val/."
@@ -63,7 +69,7 @@ def open_dataset(
     """Rank 0 lists the files and decides on the classes for all, so that ranks cannot disagree on them."""
     indexing = Indexing(cache_folder(config.index_cache), config.max_bad_files, world)
     val = open_index(data / config.val, None, indexing)
-    train = None if config.evaluate else open_index(data / "train", None, indexing)
+    train = None if config.evaluate and not config.openset else open_index(data / "train", None, indexing)
     needs_labels = val.is_numbered or not (source and source.classes)
     trained = train or world.from_leader(
         lambda: training_labels(data, indexing.cache) if needs_labels else None
@@ -72,10 +78,15 @@ def open_dataset(
     stored = stored_classes(source) if resumes or config.evaluate else None
     was_mapped = source is not None and source.settings.get("class_map")
     val = name_numbers(val, trained, mapped or (stored if was_mapped else None))
-    classes, origin = world.from_leader(lambda: choose_classes(config, mapped, stored, trained, val, source))
+    named = train if train and config.openset else val  # whose classes the model must know
+    classes, origin = world.from_leader(lambda: choose_classes(config, mapped, stored, trained, named, source))
     width = config.train_class_num or len(classes)
     if source and source.classes and config.evaluate and classes[: len(source.classes)] == source.classes:
         width = config.train_class_num or source.content["num_classes"]
+    if config.openset:
+        assert train is not None and source is not None
+        width = width if source.classes else config.train_class_num or head_width(source.weights) or width
+        return _open_set(_staged(train, config, world), _staged(val, config, world), classes, width)
 
     val, train = val.with_classes(classes, origin), train and train.with_classes(classes, origin)
     if train:
@@ -85,7 +96,21 @@ def open_dataset(
         log.info("Using the first %d of %d classes.", width, len(classes))
     if train and (empty := sorted(set(train.classes) - set(train.used_classes()))):
         log.warning("These classes have a label but no training image: %s.", first_few(empty))
-    if config.stage_to:
-        scratch = Path(config.stage_to).expanduser()
-        val, train = stage(val, scratch, world), train and stage(train, scratch, world)
-    return Dataset(train, val, classes[width:], width)
+    return Dataset(train and _staged(train, config, world), _staged(val, config, world), classes[width:], width)
+
+
+def _staged(index: DatasetIndex, config: Config, world: World) -> DatasetIndex:
+    return stage(index, Path(config.stage_to).expanduser(), world) if config.stage_to else index
+
+
+def _open_set(train: DatasetIndex, val: DatasetIndex, classes: list[str], width: int) -> Dataset:
+    known = classes[:width]
+
+    def relabelled(index: DatasetIndex) -> DatasetIndex:
+        index = index.with_names(numbering(classes)) if index.is_numbered else index
+        spellings = {normalize("NFC", name) for name in known}
+        others = [name for name in index.classes if normalize("NFC", name) not in spellings]
+        labels = index.with_classes([*known, *others]).labels
+        return replace(index, classes=tuple(known), labels=np.where(labels < len(known), labels, width))
+
+    return Dataset(None, relabelled(val), classes[width:], width, relabelled(train).first_classes(len(known)))

@@ -12,6 +12,7 @@ from dali_imagenet.utils.files import explaining_os_errors
 
 SETTINGS = "config.yaml"
 EVALUATION, PER_CLASS, CONFUSIONS = "evaluation.json", "per_class.csv", "confusions.csv"
+OPEN_SET_FIGURES, OPEN_SET_PICTURE, OPEN_SET_MODEL = "openset.json", "openset.png", "openset.pth"
 CURVES, TENSORBOARD = "curves.png", "tensorboard"
 FINAL, FINAL_EMA = "model_final", "model_final_ema"  # each as .pth, with .json beside it
 _HOME = Path("checkpoints/imagenet")

@@ -1,5 +1,6 @@
 """The run's loaders: which backend, where it decodes, and with how many threads."""
 
+from functools import partial
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
@@ -26,6 +27,7 @@ class Loaders:
     val: Loader
     backend: str
     threads: int
+    fitting: Loader | None = None  # an open set's training images, cut as for validation
 
 
 def make_loaders(
@@ -44,7 +46,7 @@ def make_loaders(
         return _synthetic(config, dataset, world, batch)
 
     backend = choose_backend(config.loader)
-    is_raw = dataset.val.is_raw and (dataset.train is None or dataset.train.is_raw)
+    is_raw = all(index.is_raw for index in (dataset.val, dataset.train, dataset.fitting) if index)
     decodes_on_gpu = device.type == "cuda" and not (config.dali_cpu or is_raw)
     mode = DecodingMode(backend, region=config.gpu_region_decode and backend == "dali")
     decodes_on_gpu = trusts_decoder(mode if decodes_on_gpu else None, device, world)
@@ -79,10 +81,9 @@ def make_loaders(
             region_decode=config.gpu_region_decode or None,
             **shared,
         )
-    val = val_loader(
-        dataset.val, crop=config.val_crop_size or images.crop_size, size=images.val_size, **shared
-    )
-    return Loaders(training, val, backend, threads)
+    centred = partial(val_loader, crop=config.val_crop_size or images.crop_size, size=images.val_size, **shared)
+    fitting = None if dataset.fitting is None else centred(dataset.fitting)
+    return Loaders(training, centred(dataset.val), backend, threads, fitting)
 
 
 def _crop_sizes(config: Config, last: int) -> int | Callable[[int], int]:

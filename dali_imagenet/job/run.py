@@ -1,5 +1,6 @@
 """Running the job: training or evaluation, on one rank or as one of many."""
 
+from dali_imagenet.openset.evaluation import evaluate_open_set
 import logging
 import signal
 import time
@@ -66,7 +67,8 @@ def run_as_rank(layers: Layers, world: World, started: float, hooks: Sequence[Ho
             job = set_up(layers, world, lasting, started, hooks)
         if world.is_leader:
             describe(job, world)
-        action = _profile if job.config.prof else _evaluate if job.config.evaluate else train
+        scoring = evaluate_open_set if job.config.openset else _evaluate
+        action = _profile if job.config.prof else scoring if job.config.evaluate else train
         top1, top5, images_per_s = action(job, world)
     if world.is_leader:
         print(f"##Top-1 {top1:.6f}\n##Top-5 {top5:.6f}\n##Perf {images_per_s:.2f}", flush=True)

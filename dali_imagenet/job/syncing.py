@@ -1,5 +1,8 @@
 """The run's gradient sync."""
 
+from typing import Any
+from dali_imagenet.config.options import GRADIENTS, OPTIONS
+from dali_imagenet.utils.errors import UserError, did_you_mean
 from functools import partial
 
 import torch
@@ -14,6 +17,14 @@ from dali_imagenet.parallel.topk import TopK
 
 USUAL_THRESHOLD = 5_000_000
 _AUTO_DENSITIES = (1.0, 0.1, 0.01, 0.001)
+
+
+def gradient_sync(**settings: Any) -> GradientSync:
+    """For a Trainer's `sync`, from the flags of that group: `gradient_sync(density=0.01, merge="adaptive")`."""
+    known = [name for name, option in OPTIONS.items() if option.group == GRADIENTS] + ["momentum"]
+    for name in settings.keys() - known:
+        raise UserError(f"gradient_sync has no setting {name!r}.{did_you_mean(name, known)}")
+    return make_sync(Config(**settings))
 
 
 def make_sync(config: Config) -> GradientSync:

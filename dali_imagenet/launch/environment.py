@@ -11,6 +11,8 @@ from dali_imagenet.utils.errors import UserError
 LOOPBACK, LOOPBACK_INTERFACE = "127.0.0.1", "lo" if sys.platform == "linux" else "lo0"
 _PORTS = range(20_000, 32_000)  # below those that the kernel hands out
 _NAMES_OF_A_LAUNCH = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+# Neither gloo nor NCCL has an exception type for it.
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*Broken pipe|ncclRemoteError|remote process exited")
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,10 @@ def meeting_point(placement: Placement) -> tuple[str, int]:
     job = "/".join(os.environ.get(name, "") for name in _NAMES_OF_A_LAUNCH).encode()
     port = _number("MASTER_PORT") if os.environ.get("MASTER_PORT") else _PORTS[zlib.crc32(job) % len(_PORTS)]
     return os.environ.get("MASTER_ADDR") or _first_node(placement), port
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
 
 
 def first_host(node_list: str) -> str:

@@ -12,6 +12,7 @@ OUT_OF_TIME = 124  # the status of timeout(1)
 SPAWNED_BY = "DALI_IMAGENET_SPAWNED_BY"
 
 _FIRST_PARENT = os.getppid()
+passed_on: list[int] = []  # the signals of a launcher that cannot send any, as Ray's driver
 
 
 class Stopped(SystemExit):
@@ -28,8 +29,8 @@ class StopRequests:
 
     def status(self) -> int:
         """The exit status that the first request calls for, or 0."""
-        if self._received:
-            return 128 + self._received[0]
+        if received := self._received or passed_on:
+            return 128 + received[0]
         return 128 + signal.SIGTERM if _has_lost_its_launcher() else 0
 
     @contextmanager

@@ -85,10 +85,14 @@ class FP16_Optimizer:
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
         """Several calls before a step add up."""
-        self._restore_scale()
-        (loss.float() * self.loss_scaler.scale).backward(retain_graph=retain_graph)
+        self.scaled(loss).backward(retain_graph=retain_graph)
         if update_master_grads:
             self.update_master_grads()
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        """For a backward pass that follows at once."""
+        self._restore_scale()
+        return loss.float() * self.loss_scaler.scale
 
     def update_master_grads(self) -> None:
         """Give the masters the model's gradients, unscaled, and check them for overflow."""

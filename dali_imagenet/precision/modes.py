@@ -28,6 +28,11 @@ class Precision:
         self._optimizer: Any = optimizer
         self._device = next(model.parameters()).device
 
+    @property
+    def optimizer(self) -> Any:
+        """The attached one, or with a loss scale, the FP16_Optimizer around it."""
+        return self._optimizer
+
     def autocast(self) -> AbstractContextManager[object]:
         return nullcontext()
 

@@ -1,5 +1,6 @@
 """Making a run's folder stand at the checkpoint that it goes on from. Other results move to a subfolder."""
 
+from dali_imagenet.job.folder import OPEN_SET_FIGURES, OPEN_SET_PICTURE, OPEN_SET_MODEL
 import filecmp
 import logging
 import shutil
@@ -29,7 +30,8 @@ from dali_imagenet.utils.files import explaining_os_errors, remove_partial_files
 log = logging.getLogger(__name__)
 
 _FINAL_FILES = [stem + ending for stem in (FINAL, FINAL_EMA) for ending in (".pth", ".json")]
-_ALONGSIDE = (SETTINGS, EVALUATION, PER_CLASS, CONFUSIONS, REPORT, CURVES, TENSORBOARD, *_FINAL_FILES)
+_EVALUATIONS = (EVALUATION, PER_CLASS, CONFUSIONS, OPEN_SET_FIGURES, OPEN_SET_PICTURE, OPEN_SET_MODEL)
+_ALONGSIDE = (SETTINGS, *_EVALUATIONS, REPORT, CURVES, TENSORBOARD, *_FINAL_FILES)
 
 
 def prepare_folder(

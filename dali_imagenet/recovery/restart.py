@@ -13,6 +13,7 @@ from dali_imagenet.config.options import Config
 from dali_imagenet.parallel.world import World
 from dali_imagenet.recovery.consensus import common_settings
 
+RAY_JOB, RAY_ATTEMPT = "DALI_IMAGENET_RAY_JOB", "DALI_IMAGENET_RAY_ATTEMPT"
 _MAY_CHANGE = ("epochs", "resume", "start_epoch", "test", "time_limit")
 
 
@@ -78,6 +79,7 @@ def _attempts() -> dict[str, int]:
     variables = {
         "torchrun": ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
         "slurm": ("SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
+        "ray": (RAY_JOB, RAY_ATTEMPT),
     }
     return {
         f"{launcher} {os.environ[name]}": int(os.environ.get(count) or 0)

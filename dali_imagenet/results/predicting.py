@@ -1,5 +1,7 @@
 """A trained model's logits for loose image files, made as validation makes them."""
 
+from dali_imagenet.job.folder import OPEN_SET_MODEL
+from dali_imagenet.openset.methods import OpenSetModel
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -36,6 +38,15 @@ def image_files(names: Sequence[str]) -> list[str]:
             raise UserError(f"There are no images in {path}.")
         files += found
     return files
+
+
+def open_set_model(place: str, trained: Trained) -> OpenSetModel:
+    """`place` is the file, or the folder that `openset` wrote it to."""
+    path = Path(place).expanduser()
+    path = path / OPEN_SET_MODEL if path.is_dir() else path
+    if not path.is_file():
+        raise UserError(f"There is no {path}. `dali-imagenet openset` writes it.")
+    return OpenSetModel.load(path, trained.model)
 
 
 def logits_of_files(trained: Trained, files: Sequence[str]) -> Iterator[tuple[str, Tensor | str]]:

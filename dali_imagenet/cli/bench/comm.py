@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Sequence
 
 from dali_imagenet.cli.ranks import on_this_rank
-from dali_imagenet.cli.report import Results, run_and_print, table
+from dali_imagenet.cli.report import Results, run_and_print
+from dali_imagenet.utils.tables import table
 from dali_imagenet.config.flags import Parser, parse_train_flags
 from dali_imagenet.config.options import OPTIONS, Config
 from dali_imagenet.launch.environment import is_launched, read_placement

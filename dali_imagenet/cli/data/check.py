@@ -9,7 +9,8 @@ import numpy as np
 from tqdm import tqdm
 
 from dali_imagenet.cli.data.opening import add_dataset_flags, find_splits, open_splits
-from dali_imagenet.cli.report import Results, run_and_print, table
+from dali_imagenet.cli.report import Results, run_and_print
+from dali_imagenet.utils.tables import table
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.pipelines.agreement import check_agreement
 from dali_imagenet.pipelines.bad_files import check_bad_files

@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-WARM_UP_STEPS, PROFILED_STEPS = 3, 7
+WARM_UP_STEPS, PROFILED_STEPS = 3, 12
+_TYPICAL = 0.3  # a quantile below the median, since other work on a machine only ever adds time
 
 
 class Profile:
@@ -38,16 +39,14 @@ class Profile:
     def ready(self, parameters: Sequence[Tensor]) -> NDArray[np.float64]:
         """Seconds into backward. One that got no gradient is known to be complete only at the end."""
         steps = self._steps[WARM_UP_STEPS:]
-        return np.median(
-            [[self._between(s["begin"], s.get(p, s["end"])) for p in parameters] for s in steps], axis=0
-        )
+        seconds = [[self._between(step["begin"], step.get(p, step["end"])) for p in parameters] for step in steps]
+        return np.quantile(seconds, _TYPICAL, axis=0)
 
     def rest(self) -> float:
         """From one step's last message to the next one's backward: update, data, forward and accumulation."""
         pairs = zip(self._steps[WARM_UP_STEPS - 1 :], self._steps[WARM_UP_STEPS:], strict=False)
-        return float(
-            np.median([self._between(last["sent"], step["begin"]) for last, step in pairs if "sent" in last])
-        )
+        seconds = [self._between(last["sent"], step["begin"]) for last, step in pairs if "sent" in last]
+        return float(np.quantile(seconds, _TYPICAL))
 
     def _between(self, start: Any, end: Any) -> float:
         if self._device.type != "cuda":

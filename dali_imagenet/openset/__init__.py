@@ -1,0 +1,1 @@
+"""How well a model rejects classes that it was not trained on."""

@@ -1,0 +1,104 @@
+"""From logits to each method's answer, and to how known an image looks."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from xxhash import xxh3_64
+
+from dali_imagenet.openset.weibull import Weibulls
+from dali_imagenet.utils.checkpoint import dump, load_checkpoint
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.files import replacing
+
+_FORMAT = 1
+_EUCLIDEAN_SHARE = 1 / 200  # in the sum of both distances, as in Bendale and Boult's code
+
+
+class Verdicts(NamedTuple):
+    """For each image. The label for unknown is the number of classes; -1 means logits that are not finite."""
+
+    prediction: Tensor
+    best_known: Tensor
+    score: Tensor  # a probability is given as its log-odds: they rank alike, and do not round to 1
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Where OpenMax measures."""
+
+    distance: str
+    centers: bool
+
+    def points(self, logits: Tensor) -> Tensor:
+        return logits.double() - logits.double().mean(1, keepdim=True) if self.centers else logits.double()
+
+    def between(self, points: Tensor, means: Tensor) -> Tensor:
+        euclidean = torch.linalg.vector_norm(points - means, dim=-1)
+        if self.distance == "euclidean":
+            return euclidean
+        cosine = (1 - nn.functional.cosine_similarity(points, means, dim=-1)).clamp(min=0)
+        return cosine if self.distance == "cosine" else _EUCLIDEAN_SHARE * euclidean + cosine
+
+
+@dataclass(frozen=True)
+class OpenSetModel:
+    geometry: Geometry
+    means: Tensor
+    weibulls: Weibulls
+    alpha: int
+    threshold: float  # of the top probability
+    cutoffs: dict[str, float]  # of the scores that are no probabilities
+    weights_digest: str
+
+    def judge(self, logits: Tensor) -> dict[str, Verdicts]:
+        """By method."""
+        is_finite = logits.isfinite().all(1)
+        logits, unknown = logits.double().where(is_finite[:, None], 0), logits.shape[1]
+        top, best = logits.max(1)
+        odds = top - logits.scatter(1, best[:, None], -torch.inf).logsumexp(1)
+        verdicts = {
+            "softmax": Verdicts(best, best, odds),
+            "threshold": Verdicts(best.masked_fill(odds.sigmoid() < self.threshold, unknown), best, odds),
+            "openmax": self._openmax(self.geometry.points(logits)),
+        }
+        for name, score in {"max_logit": top, "energy": top + nn.functional.softplus(-odds, threshold=40)}.items():
+            verdicts[name] = Verdicts(best.masked_fill(score < self.cutoffs[name], unknown), best, score)
+        return {
+            name: Verdicts(prediction.where(is_finite, -1), known.where(is_finite, -1), score.where(is_finite, -torch.inf))
+            for name, (prediction, known, score) in verdicts.items()
+        }
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as scratch:
+            dump({**asdict(self), "weibulls": self.weibulls._asdict(), "openset_version": _FORMAT}, scratch)
+
+    @classmethod
+    def load(cls, path: Path, model: nn.Module) -> Self:
+        content = load_checkpoint(path)
+        if not isinstance(content, dict) or content.pop("openset_version", None) != _FORMAT:
+            raise UserError(f"{path} is not a model that `dali-imagenet openset` of this release has fitted.")
+        if content["weights_digest"] != digest_of(model):
+            raise UserError(f"{path} was fitted to other weights. Run `dali-imagenet openset` on these.")
+        parts = {"geometry": Geometry(**content["geometry"]), "weibulls": Weibulls(**content["weibulls"])}
+        return cls(**{**content, **parts})
+
+    def _openmax(self, points: Tensor) -> Verdicts:
+        """Only the top ranks are revised, so only their distances are taken."""
+        top, classes = points.topk(min(self.alpha, points.shape[1]), dim=1)
+        distances = torch.stack([self.geometry.between(points, self.means[rank]) for rank in classes.T], 1)
+        shares = 1 - torch.arange(top.shape[1], dtype=torch.float64) / self.alpha
+        lost = top * self.weibulls.cdf(classes, distances) * shares
+        revised, unknown = points.scatter(1, classes, top - lost), lost.sum(1)
+        (highest, best), known = revised.max(1), revised.logsumexp(1)
+        is_rejected = (unknown > highest) | ((highest - torch.logaddexp(known, unknown)).exp() < self.threshold)
+        return Verdicts(best.masked_fill(is_rejected, points.shape[1]), best, known - unknown)
+
+
+def digest_of(model: nn.Module) -> str:
+    digest = xxh3_64()
+    for parameter in model.parameters():
+        digest.update(parameter.detach().float().cpu().contiguous().numpy())
+    return digest.hexdigest()

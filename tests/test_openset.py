@@ -1,0 +1,209 @@
+"""Open-set evaluation, against SciPy, scikit-learn and OpenMax written out as a loop."""
+
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import special, stats
+from scipy.spatial import distance
+from sklearn import metrics
+from support import command, saved, tiny_flags, train_on_ranks, write_split
+
+from dali_imagenet import Config
+from dali_imagenet.cli.main import main
+from dali_imagenet.openset.fitting import Fitter
+from dali_imagenet.openset.metrics import curves_of, figures_of
+from dali_imagenet.openset.weibull import fit_high
+from dali_imagenet.parallel.world import World
+
+METHODS = ["softmax", "threshold", "openmax", "max_logit", "energy"]
+FIGURES = ["accuracy", "f1_micro", "f1_macro", "f1_weighted", "auroc", "fpr_at_95_tpr", "oscr"]
+
+
+def scipys_cdf(tail):
+    """libMR's translation. A Weibull's logarithm is a Gumbel, which SciPy can fit at any shape."""
+    def moved(values):
+        return 1e4 * np.log1p((np.asarray(values) - min(tail)) / 1e4)
+
+    fitted = stats.gumbel_l(*stats.gumbel_l.fit(moved(tail)))
+    return lambda values: fitted.cdf(moved(values))
+
+
+@pytest.mark.parametrize("spread", [0.01, 3, 5000])
+def test_the_weibull_fit_is_scipys(spread):
+    tails = np.random.default_rng(0).gumbel(20 * spread, spread, (6, 20))
+    padded = torch.tensor(tails)
+    padded[0, 5:] = -torch.inf
+    fits, probes = fit_high(padded), np.linspace(15, 30, 50) * spread
+    for label, tail in enumerate([tails[0, :5], *tails[1:]]):
+        inside = probes[probes > tail.min() - 1e4]
+        own = fits.cdf(torch.tensor(label), torch.tensor(inside))
+        np.testing.assert_allclose(own, scipys_cdf(tail)(inside), atol=1e-6)
+        if spread == 5000:
+            shape, _, scale = stats.weibull_min.fit(tail - tail.min() + 1e4, floc=0)
+            assert [fits.shape[label].item(), 1e4 * fits.log_scale[label].exp().item()] == pytest.approx([shape, scale], 1e-3)
+
+
+def sample(count, classes=5, seed=0):
+    random = torch.Generator().manual_seed(seed)
+    labels = torch.randint(classes, (count,), generator=random)
+    return 2 * torch.randn(count, classes, generator=random) + 4 * torch.eye(classes)[labels], labels
+
+
+def fitted(logits, labels, **settings):
+    fitter = Fitter(Config(**settings), logits.shape[1], io.BytesIO())
+    for batch in zip(logits.split(70), labels.split(70), strict=True):
+        fitter.add(*batch)
+    return fitter.finish("abcde", "", World())
+
+
+DISTANCES = {"euclidean": distance.euclidean, "cosine": distance.cosine}
+DISTANCES["both"] = lambda a, b: distance.euclidean(a, b) / 200 + distance.cosine(a, b)
+
+
+@pytest.mark.parametrize(("kind", "alpha", "centred"), [("euclidean", 3, False), ("cosine", 2, True), ("both", 9, False)])
+def test_every_method_is_its_definition(kind, alpha, centred):
+    (train, labels), (test, _) = sample(3000), sample(200, seed=1)
+    test *= 1.5
+    settings = {"weibull_distance": kind, "weibull_alpha": alpha, "center_logits": centred, "weibull_threshold": 0.6}
+    verdicts = fitted(train, labels, **settings).judge(test)
+    train, test, apart = train.double().numpy(), test.double().numpy(), DISTANCES[kind]
+    points = train - centred * train.mean(1, keepdims=True)
+    right = [points[(labels.numpy() == label) & (train.argmax(1) == label)] for label in range(5)]
+    cdfs = [scipys_cdf(sorted(apart(row, own.mean(0)) for row in own)[-20:]) for own in right]
+    probabilities = []
+    for row in test - centred * test.mean(1, keepdims=True):
+        revised = np.append(row, 0)
+        for rank, label in enumerate(np.argsort(-row)[:alpha]):
+            lost = row[label] * cdfs[label](apart(row, right[label].mean(0))) * (alpha - rank) / alpha
+            revised[[label, 5]] += [-lost, lost]
+        probabilities.append(special.softmax(revised))
+    openmax, top, best = np.array(probabilities), special.softmax(test, 1).max(1), test.argmax(1)
+    energies = [special.logsumexp(logits, 1) for logits in (test, train)]
+    expected = {
+        "softmax": (best, top),
+        "threshold": (np.where(top < 0.6, 5, best), top),
+        "openmax": (np.where(openmax.max(1) < 0.6, 5, openmax.argmax(1)), 1 - openmax[:, 5]),
+        "max_logit": (np.where(test.max(1) < np.quantile(train.max(1), 0.05), 5, best), test.max(1)),
+        "energy": (np.where(energies[0] < np.quantile(energies[1], 0.05), 5, best), energies[0]),
+    }
+    for name, (predictions, scores) in expected.items():
+        own = verdicts[name].score
+        np.testing.assert_allclose(own if name in METHODS[3:] else own.sigmoid(), scores, atol=1e-5)
+        assert verdicts[name].prediction.tolist() == predictions.tolist() and (5 in predictions) == (name != "softmax")
+
+
+def scikit_learns(labels, predictions, scores, unknown):
+    false, true, _ = metrics.roc_curve(labels != unknown, scores, drop_intermediate=False)
+    return {
+        "accuracy": metrics.accuracy_score(labels, predictions),
+        **{f"f1_{how}": metrics.f1_score(labels, predictions, average=how) for how in ("micro", "macro", "weighted")},
+        "auroc": metrics.roc_auc_score(labels != unknown, scores),
+        "fpr_at_95_tpr": false[true >= 0.95].min(),
+    }
+
+
+@pytest.mark.parametrize("decimals", [0, 9])
+def test_the_figures_are_scikit_learns_with_ties_and_absent_classes(decimals):
+    random = np.random.default_rng(0)
+    labels = random.choice([0, 1, 2, 4, 6], 500)
+    best = np.where(random.random(500) < 0.7, np.minimum(labels, 4), random.integers(0, 5, 500))
+    scores = (random.normal(size=500) + (labels != 6) + (best == labels)).round(decimals)
+    predictions = np.where(scores < 0.5, 6, best)
+    # The area under the OSCR curve is the accuracy on known images, times the AUROC of the right ones.
+    is_right, is_unknown = best == labels, labels == 6
+    oscr = is_right[~is_unknown].mean() * metrics.roc_auc_score(is_right[is_right | is_unknown], scores[is_right | is_unknown])
+    own = figures_of(labels, predictions, curves_of(labels, best, scores, 6))
+    assert own == pytest.approx({**scikit_learns(labels, predictions, scores, 6), "oscr": oscr})
+
+
+def test_thin_classes_get_a_defined_result_and_a_message(caplog):
+    logits, labels = sample(600)
+    logits[labels == 0, 0] = -50  # never right
+    logits[labels == 1] = torch.tensor([0.0, 9, 0, 0, 0])  # all alike
+    logits[(labels == 2).nonzero()[4:, 0], 2] = -50
+    model = fitted(logits, labels, weibull_alpha=1)
+    for message in ("no training image that the model gets right", "identical distances", "fewer right training"):
+        assert message in caplog.text
+    assert [record.message[-3:] for record in caplog.records] == [" a.", " c.", " b."]
+    test = torch.tensor([[30.0, 0, 0, 0, 0], [0, 9, 0, 0, 0], [0, 9, 1, 0, 0]])
+    assert model.judge(test)["openmax"].prediction.tolist() == [0, 1, 5]
+
+
+def test_huge_logits_still_rank_and_those_that_are_not_finite_count_as_wrong():
+    (logits, labels), (test, _) = sample(600), sample(50, seed=1)
+    test[:2, 0] = torch.tensor([torch.nan, torch.inf])
+    for name, verdicts in fitted(1e6 * logits, labels).judge(1e6 * test).items():
+        assert verdicts.prediction[:2].tolist() == [-1, -1] and verdicts.score[:2].tolist() == [-torch.inf] * 2
+        assert len(verdicts.score[2:].unique()) == 48 and verdicts.score[2:].isfinite().all(), name
+
+
+def test_negative_logits_turn_openmax_over_and_centring_turns_it_back(caplog):
+    (logits, labels), known = sample(2000), torch.eye(5)[:1] * 4
+    pair = torch.cat([known, known + torch.tensor([5.0, 8, -9, -9, 5])]) - 30
+    upside_down = fitted(logits - 30, labels).judge(pair)["openmax"].score
+    assert "--center-logits" in caplog.text and upside_down[0] < upside_down[1]
+    caplog.clear()
+    centred = fitted(logits - 30, labels, center_logits=True).judge(pair)["openmax"].score
+    assert not caplog.text and centred[0] > centred[1]
+
+
+@pytest.fixture
+def trained(data):
+    """On blue and green. Red is past --train-class-num, and n99999999 is only in val/."""
+    shutil.copytree(data, "data")
+    write_split(Path("data/val"), {"n99999999": 4}, seed=2)
+    assert command(*tiny_flags(data, "run", "--train_class_num", 2, "--epochs", 4)) == 0
+    assert saved("run")["classes"] == ["blue", "green"]
+
+
+def results(folder):
+    return json.loads(Path(folder, "openset.json").read_text())
+
+
+def test_the_command_its_files_and_predict(trained, capsys):
+    flags = ["-d", "data", "--resume", "run/checkpoint.pth.tar", "--weibull_tail", "5"]
+    assert main(["openset", *flags, "-c", "out", "--predictions", "p.csv"]) == 0
+    printed = capsys.readouterr().out
+    assert "18 known and 12 unknown" in printed and f"{results('out')['energy']['oscr']:.4f}" in printed
+    assert {name: list(own) for name, own in results("out").items()} == dict.fromkeys(METHODS, FIGURES)
+    assert sorted(path.name for path in Path("out").iterdir()) == ["openset.json", "openset.png", "openset.pth"]
+    rows = list(csv.DictReader(Path("p.csv").read_text().splitlines()))
+    for method in METHODS:
+        names = ("label", f"{method}_prediction", f"{method}_score")
+        columns = [np.array([float(row[name]) for row in rows]) for name in names]
+        assert results("out")[method] == pytest.approx({**results("out")[method], **scikit_learns(*columns, 2)})
+        capsys.readouterr()
+        assert main(["predict", "run", "data/val", "--openset", "out", "--method", method, "--json"]) == 0
+        answers = [json.loads(line)["answer"] for line in capsys.readouterr().out.splitlines()]
+        assert answers == [["blue", "green", "unknown"][int(label)] for label in columns[1]]
+    assert "unknown" in answers
+    torch.save(saved("run")["state_dict"], "bare.pth")
+    bare = ["-a", "tiny", "--weights", "bare.pth", "--crop-size", 16, "-b", 8, "--weibull-tail", 5]
+    assert command("--evaluate", "--openset", "-d", "data", *bare, "-c", "bare") == 0
+    assert results("bare") == results("out")
+    assert main(["predict", "run/checkpoint.previous.pth.tar", "data/val", "--openset", "out"]) == 2
+    assert "fitted to other weights" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_any_number_of_ranks_gives_the_same_result(trained):
+    flags = ["-e", "--openset", "-d", "data", "--resume", "run", "--weibull-tail", 5]
+    assert command(*flags, "-c", "one") == 0
+    train_on_ranks(4, *flags, "-c", "four", "-b", 3)
+    assert results("four") == results("one")
+    for part in ("means", "weibulls"):
+        torch.testing.assert_close(*(saved(out, "openset.pth")[part] for out in ("one", "four")), rtol=1e-3, atol=1e-5)
+
+
+def test_with_no_unknown_images_the_curves_figures_are_null(data, capsys):
+    assert command(*tiny_flags(data, "run")) == main(["openset", "--resume", "run"]) == 0
+    assert "no unknown validation images" in capsys.readouterr().err
+    assert results("run")["softmax"]["accuracy"] == pytest.approx(saved("run")["history"][-1]["val_top1"] / 100)
+    assert {results("run")[method][name] for method in METHODS for name in FIGURES[4:]} == {None}
+    assert command("--openset") == 2 and "needs --evaluate" in capsys.readouterr().err

@@ -1,0 +1,66 @@
+"""Real Ray. Left alone it contacts a cloud metadata address, so it runs only where loopback is all there is."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from support import REPOSITORY, SCRIPT
+
+pytestmark = pytest.mark.slow
+
+UNSHARE = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+SCENARIOS = Path(__file__).with_name("ray_scenarios.py")
+
+
+def isolated(*arguments, status=0):
+    if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare and iproute2, for a network namespace")
+    with tempfile.TemporaryDirectory(dir="/tmp") as home, Path("output.txt").open("w+") as output:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        Path(home, "tmp").mkdir()
+        quiet = {"HOME": home, "RAY_TMPDIR": f"{home}/tmp", "RAY_USAGE_STATS_ENABLED": "0"}
+        environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | quiet
+        command = [*UNSHARE, sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(480)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    printed = "".join(path.read_text() for path in sorted(Path().glob("*.txt")))
+    assert process.wait() == status, printed[-8000:]
+    return printed
+
+
+def test_two_workers_equal_torchrun_through_kills_and_leave_nothing():
+    isolated(SCENARIOS, "creators_on_a_local_ray")
+
+
+def test_the_job_equals_torchrun_through_a_kill_and_a_signal(data):
+    isolated(SCENARIOS, "job_on_a_local_ray", data)
+
+
+def test_a_cluster_loses_a_node_goes_on_and_grows_back(data):
+    isolated(SCENARIOS, "two_nodes", data)
+
+
+def test_an_address_with_no_cluster_is_refused_at_once():
+    assert "Cannot reach a Ray cluster" in isolated(SCRIPT, "--ray", "127.0.0.1:6399", status=2)
+
+
+def test_the_classifier_example_learns(data):
+    printed = isolated(REPOSITORY / "examples/creator_classifier.py", data, "--replicas", 2, "--epochs", 15)
+    assert float(re.findall(r"accuracy ([\d.]+)", printed)[-1]) > 0.9 and Path("classifier.pth").exists()
+
+
+def test_the_tune_example_finds_the_rate_that_learns(data):
+    printed = isolated(REPOSITORY / "examples/tune_learning_rate.py", data, "--epochs", 12, "--rates", 1e-7, 0.02)
+    assert "The best rate is 0.02" in printed
