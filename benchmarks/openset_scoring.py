@@ -23,7 +23,9 @@ CLASSES, IMAGES, BATCH, LOOPED_IMAGES = 1000, 50_000, 250, 250
 
 def logits_and_labels(boost: float = 9) -> tuple[torch.Tensor, torch.Tensor]:
     labels = torch.randint(CLASSES, (BATCH,))
-    return torch.randn(BATCH, CLASSES).scatter_add_(1, labels[:, None], boost * torch.rand(BATCH, 1) + 3), labels
+    return torch.randn(BATCH, CLASSES).scatter_add_(
+        1, labels[:, None], boost * torch.rand(BATCH, 1) + 3
+    ), labels
 
 
 def looped_openmax(model: OpenSetModel, logits: np.ndarray) -> list[float]:
@@ -66,7 +68,7 @@ def main(training_images: int) -> None:
     expected = looped_openmax(model, batches[0][:LOOPED_IMAGES].double().numpy())
     loop = (time.perf_counter() - started) * IMAGES / LOOPED_IMAGES
     np.testing.assert_allclose(verdicts[0]["openmax"].score.sigmoid()[:LOOPED_IMAGES], expected, rtol=1e-9)
-    print(f"Scoring: {ours:.1f} s. The loop, scaled from {LOOPED_IMAGES} images: {loop:.0f} s, {loop / ours:.0f}x.")
+    print(f"Scoring: {ours:.1f} s. The loop, scaled from {LOOPED_IMAGES}: {loop:.0f} s, {loop / ours:.0f}x.")
 
 
 if __name__ == "__main__":

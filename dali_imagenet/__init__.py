@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dali_imagenet.creators.trainer import PyTorchTrainer
-    from dali_imagenet.job.syncing import gradient_sync
-    from dali_imagenet.task import StepResult
     from dali_imagenet.config.options import Config
+    from dali_imagenet.creators.trainer import PyTorchTrainer
     from dali_imagenet.hooks.base import Hook
     from dali_imagenet.job.run import run
+    from dali_imagenet.job.syncing import gradient_sync
+    from dali_imagenet.task import StepResult
     from dali_imagenet.trainer import Trainer
     from dali_imagenet.utils.errors import UserError
 

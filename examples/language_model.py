@@ -78,7 +78,9 @@ def batches_of(numbers: list[int], streams: int, length: int, rank: int, ranks: 
     """The text is cut into streams. Each batch continues those of the last, and overlaps it by a word."""
     columns = len(numbers) // (streams * ranks)
     if columns < 2:
-        raise SystemExit(f"{len(numbers)} words are too few for {streams * ranks} streams. Lower --batch-size.")
+        raise SystemExit(
+            f"{len(numbers)} words are too few for {streams * ranks} streams. Lower --batch-size."
+        )
     own = torch.tensor(numbers[: columns * streams * ranks]).view(ranks, streams, columns)[rank]
     return [own[:, start : start + length + 1] for start in range(0, columns - 1, length)]
 

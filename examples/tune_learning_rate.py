@@ -26,7 +26,11 @@ if __name__ == "__main__":
     ray.init(include_dashboard=False)
     search = tune.Tuner(
         trial,
-        param_space={"data": given.data.absolute(), "epochs": given.epochs, "lr": tune.grid_search(given.rates)},
+        param_space={
+            "data": given.data.absolute(),
+            "epochs": given.epochs,
+            "lr": tune.grid_search(given.rates),
+        },
         tune_config=tune.TuneConfig(
             metric="validation_loss", mode="min", scheduler=tune.schedulers.ASHAScheduler(grace_period=4)
         ),

@@ -1,7 +1,7 @@
 """Creators that Ray's workers can import."""
 
-import time
 import os
+import time
 from pathlib import Path
 
 import torch

@@ -62,7 +62,9 @@ def creators_on_a_local_ray():
         trainer_from(num_replicas=1000, batch_size=1000)
 
     with pytest.warns(UserWarning, match="17 is rounded down to 16"):
-        custom = trainer_from(num_replicas=2, batch_size=17, train_function=plain_epoch, validation_function=plain_validation)
+        custom = trainer_from(
+            num_replicas=2, batch_size=17, train_function=plain_epoch, validation_function=plain_validation
+        )
     trainer.shutdown()
     assert [custom.train()["note"] for _ in range(3)] == ["mine"] * 3
     torch.testing.assert_close(weights(custom), expected, rtol=0, atol=0)
@@ -70,11 +72,29 @@ def creators_on_a_local_ray():
     assert len(workers()) == 2
     custom.shutdown()
     assert not workers() and not ray.is_initialized()
-    assert (set(Path(os.environ["RAY_TMPDIR"]).iterdir()), set(Path(tempfile.gettempdir()).glob("ray*"))) == before
+    assert (
+        set(Path(os.environ["RAY_TMPDIR"]).iterdir()),
+        set(Path(tempfile.gettempdir()).glob("ray*")),
+    ) == before
 
 
 def job_flags(data, folder, *more):
-    return ["-m", "dali_imagenet", "train", "-d", data, "-c", folder, "-a", MODEL, "--crop-size", 16, "-b", 4, *more]
+    return [
+        "-m",
+        "dali_imagenet",
+        "train",
+        "-d",
+        data,
+        "-c",
+        folder,
+        "-a",
+        MODEL,
+        "--crop-size",
+        16,
+        "-b",
+        4,
+        *more,
+    ]
 
 
 def start_job(*flags):
@@ -99,7 +119,10 @@ def job_on_a_local_ray(data):
     assert job.wait(60) == 143 and not workers()
     Path("slow").unlink()
     done = python(*job_flags(data, "run", *settings, "--ray", "--nproc", 2, "--resume", "auto"))
-    assert re.search(r"^##Top-1 .*\n##Top-5 .*\n##Perf", done.stdout, re.MULTILINE) and "DALI thread" in done.stdout
+    assert (
+        re.search(r"^##Top-1 .*\n##Top-5 .*\n##Perf", done.stdout, re.MULTILINE)
+        and "DALI thread" in done.stdout
+    )
     python(*launcher(2), *job_flags(data, "whole", *settings))
     assert_same_training("whole", "run")
     assert "This is a restart" in Path("job.txt").read_text()
@@ -123,7 +146,9 @@ def two_nodes(data):
         assert ray.is_initialized() and not workers()
 
         failed = python(*job_flags("nowhere", "run", "--ray", cluster.address, "--nproc", 2), check=False)
-        assert failed.returncode == 2 and "no data folder" in failed.stderr and "Traceback" not in failed.stderr
+        assert (
+            failed.returncode == 2 and "no data folder" in failed.stderr and "Traceback" not in failed.stderr
+        )
         Path("slow").touch()
         settings = ["--epochs", 150, "--checkpoint-every", 2, "--lr", 0.002, "--loader", "torch"]
         job = start_job(*job_flags(data, "run", *settings, "--ray", cluster.address, "--nproc", 2))

@@ -9,7 +9,7 @@ import creators
 import pytest
 import torch
 from creators import plain_epoch, plain_validation, reference, trainer_from
-from support import REPOSITORY, command, launcher, python, trainer_of
+from support import REPOSITORY, command, launcher, python, tiny_plain, trainer_of
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -26,20 +26,30 @@ def weights(trainer):
     return trainer.get_model().state_dict()
 
 
-@pytest.mark.parametrize("functions", [{}, {"train_function": plain_epoch, "validation_function": plain_validation}])
+@pytest.mark.parametrize(
+    "functions", [{}, {"train_function": plain_epoch, "validation_function": plain_validation}]
+)
 def test_it_learns_what_a_plain_loop_does_and_reports_the_same(functions):
     trainer, (model, expected) = trainer_from(**functions), reference(3)
     stats = [trainer.train() for _ in range(3)][-1]
     torch.testing.assert_close(weights(trainer), model.state_dict())
-    assert (stats["train_loss"], stats["num_samples"], stats["epoch"]) == pytest.approx((expected["train_loss"], 64, 3))
+    assert (stats["train_loss"], stats["num_samples"], stats["epoch"]) == pytest.approx(
+        (expected["train_loss"], 64, 3)
+    )
     features, labels = creators.data_creator({})[1].tensors
     scored = trainer.validate()
-    assert scored["mean_accuracy"] == pytest.approx((model(features).argmax(1) == labels).float().mean().item())
+    assert scored["mean_accuracy"] == pytest.approx(
+        (model(features).argmax(1) == labels).float().mean().item()
+    )
     if not functions:
         loss = nn.functional.cross_entropy(model(features), labels).item()
         assert scored["validation_loss"] == scored["mean_loss"] == pytest.approx(loss)
         timers = [stats[name] for name in ("data_time", "d2h", "fwd", "grad", "apply")]
-        assert stats["batch_processed"] == 4 and min(timers) > 0 and sum(timers) == pytest.approx(stats["batch_time"])
+        assert (
+            stats["batch_processed"] == 4
+            and min(timers) > 0
+            and sum(timers) == pytest.approx(stats["batch_time"])
+        )
 
 
 def scaled_epoch(config, model, iterator, criterion, optimizer, scheduler):
@@ -55,14 +65,21 @@ def scaled_epoch(config, model, iterator, criterion, optimizer, scheduler):
 @pytest.mark.parametrize("function", [None, plain_epoch, scaled_epoch])
 @pytest.mark.parametrize("level", ["O0", "O1", "O2"])
 def test_every_precision_follows_fp32_and_restores_exactly(level, function):
-    options = {"use_fp16": True, "apex_args": {"opt_level": level, "loss_scale": "128"}, "train_function": function}
+    options = {
+        "use_fp16": True,
+        "apex_args": {"opt_level": level, "loss_scale": "128"},
+        "train_function": function,
+    }
     trainer, other = trainer_from(**options), trainer_from(**options)
     trainer.train()
     other.restore(trainer.save("folder/saved.pth"))
     stats = trainer.train()
     assert other.train()["epoch"] == 2 and other.validate()["mean_loss"] == trainer.validate()["mean_loss"]
     torch.testing.assert_close(weights(other), weights(trainer), rtol=0, atol=0)
-    apart = max((a - b).abs().max() for a, b in zip(weights(trainer).values(), reference(2)[0].parameters(), strict=True))
+    apart = max(
+        (a - b).abs().max()
+        for a, b in zip(weights(trainer).values(), reference(2)[0].parameters(), strict=True)
+    )
     assert apart == 0 if level == "O0" else 0 < apart < 5e-3
     if function is scaled_epoch:
         assert (stats["scale"] > 100) == (level != "O0")
@@ -84,12 +101,18 @@ def test_schedulers_step_by_batch_by_epoch_or_on_request(freq, steps):
 
 def test_several_models_and_optimizers():
     def both(config, models, iterator, criterion, optimizers, schedulers):
-        return [plain_epoch(config, models[n], iterator, criterion, optimizers[n], schedulers[n]) for n in (0, 1)][0]  # noqa: RUF015
+        for model, optimizer, scheduler in zip(models, optimizers, schedulers, strict=True):
+            stats = plain_epoch(config, model, iterator, criterion, optimizer, scheduler)
+        return stats
 
     options = {
         "model_creator": lambda config: [creators.model_creator(config) for _ in range(2)],
-        "optimizer_creator": lambda models, _: [creators.optimizer_creator(m, {"lr": lr}) for m, lr in zip(models, (0.1, 0), strict=True)],
-        "scheduler_creator": lambda optimizers, config: [creators.scheduler_creator(one, config) for one in optimizers],
+        "optimizer_creator": lambda models, _: [
+            creators.optimizer_creator(m, {"lr": lr}) for m, lr in zip(models, (0.1, 0), strict=True)
+        ],
+        "scheduler_creator": lambda optimizers, config: [
+            creators.scheduler_creator(one, config) for one in optimizers
+        ],
     }
     trainer = trainer_from(**options, train_function=both)
     trainer.train()
@@ -153,10 +176,10 @@ def test_train_says_that_ray_is_missing(capsys):
 
 
 def test_accumulation_over_any_loader_is_one_larger_batch():
-    from support import tiny_plain
-
     split, whole = trainer_of(tiny_plain, (4,) * 5, accumulate=2), trainer_of(tiny_plain)
-    whole.train_loader = [[torch.cat(pair) for pair in zip(*split.train_loader[n : n + 2], strict=True)] for n in (0, 2)]
+    whole.train_loader = [
+        [torch.cat(pair) for pair in zip(*split.train_loader[n : n + 2], strict=True)] for n in (0, 2)
+    ]
     assert split.train_epoch()["samples"] == whole.train_epoch()["samples"] == 16
     torch.testing.assert_close(split.model.state_dict(), whole.model.state_dict())
 
@@ -164,11 +187,13 @@ def test_accumulation_over_any_loader_is_one_larger_batch():
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["a file on two ranks", "Penn Treebank"])
 def test_the_language_model_carries_its_state_across_steps(layout):
-    # After "and", only the word before tells what follows. A batch is one word, so that takes the carried state.
+    # After "and", only the word before tells what follows. In one-word batches, that takes a carried state.
     text = "up and down and " * 500
     for name in ("any.txt", "ptb.train.txt", "ptb.valid.txt"):
         Path(name).write_text(text)
     start, source = ([], ".") if layout == "Penn Treebank" else (launcher(2), "any.txt")
     flags = ["--length", 1, "--width", 16, "--epochs", 10, "--batch-size", 5, "--lr", 2, "--density", 0.2]
     printed = python(*start, REPOSITORY / "examples/language_model.py", source, *flags).stdout
-    assert float(re.findall(r"([\d.]+) in validation", printed)[-1]) < 1.25  # without it, the square root of 2
+    assert (
+        float(re.findall(r"([\d.]+) in validation", printed)[-1]) < 1.25
+    )  # without it, the square root of 2

@@ -27,6 +27,7 @@ FIGURES = ["accuracy", "f1_micro", "f1_macro", "f1_weighted", "auroc", "fpr_at_9
 
 def scipys_cdf(tail):
     """libMR's translation. A Weibull's logarithm is a Gumbel, which SciPy can fit at any shape."""
+
     def moved(values):
         return 1e4 * np.log1p((np.asarray(values) - min(tail)) / 1e4)
 
@@ -46,7 +47,9 @@ def test_the_weibull_fit_is_scipys(spread):
         np.testing.assert_allclose(own, scipys_cdf(tail)(inside), atol=1e-6)
         if spread == 5000:
             shape, _, scale = stats.weibull_min.fit(tail - tail.min() + 1e4, floc=0)
-            assert [fits.shape[label].item(), 1e4 * fits.log_scale[label].exp().item()] == pytest.approx([shape, scale], 1e-3)
+            assert [fits.shape[label].item(), 1e4 * fits.log_scale[label].exp().item()] == pytest.approx(
+                [shape, scale], 1e-3
+            )
 
 
 def sample(count, classes=5, seed=0):
@@ -66,11 +69,18 @@ DISTANCES = {"euclidean": distance.euclidean, "cosine": distance.cosine}
 DISTANCES["both"] = lambda a, b: distance.euclidean(a, b) / 200 + distance.cosine(a, b)
 
 
-@pytest.mark.parametrize(("kind", "alpha", "centred"), [("euclidean", 3, False), ("cosine", 2, True), ("both", 9, False)])
+@pytest.mark.parametrize(
+    ("kind", "alpha", "centred"), [("euclidean", 3, False), ("cosine", 2, True), ("both", 9, False)]
+)
 def test_every_method_is_its_definition(kind, alpha, centred):
     (train, labels), (test, _) = sample(3000), sample(200, seed=1)
     test *= 1.5
-    settings = {"weibull_distance": kind, "weibull_alpha": alpha, "center_logits": centred, "weibull_threshold": 0.6}
+    settings = {
+        "weibull_distance": kind,
+        "weibull_alpha": alpha,
+        "center_logits": centred,
+        "weibull_threshold": 0.6,
+    }
     verdicts = fitted(train, labels, **settings).judge(test)
     train, test, apart = train.double().numpy(), test.double().numpy(), DISTANCES[kind]
     points = train - centred * train.mean(1, keepdims=True)
@@ -95,14 +105,19 @@ def test_every_method_is_its_definition(kind, alpha, centred):
     for name, (predictions, scores) in expected.items():
         own = verdicts[name].score
         np.testing.assert_allclose(own if name in METHODS[3:] else own.sigmoid(), scores, atol=1e-5)
-        assert verdicts[name].prediction.tolist() == predictions.tolist() and (5 in predictions) == (name != "softmax")
+        assert verdicts[name].prediction.tolist() == predictions.tolist() and (5 in predictions) == (
+            name != "softmax"
+        )
 
 
 def scikit_learns(labels, predictions, scores, unknown):
     false, true, _ = metrics.roc_curve(labels != unknown, scores, drop_intermediate=False)
     return {
         "accuracy": metrics.accuracy_score(labels, predictions),
-        **{f"f1_{how}": metrics.f1_score(labels, predictions, average=how) for how in ("micro", "macro", "weighted")},
+        **{
+            f"f1_{how}": metrics.f1_score(labels, predictions, average=how)
+            for how in ("micro", "macro", "weighted")
+        },
         "auroc": metrics.roc_auc_score(labels != unknown, scores),
         "fpr_at_95_tpr": false[true >= 0.95].min(),
     }
@@ -117,7 +132,9 @@ def test_the_figures_are_scikit_learns_with_ties_and_absent_classes(decimals):
     predictions = np.where(scores < 0.5, 6, best)
     # The area under the OSCR curve is the accuracy on known images, times the AUROC of the right ones.
     is_right, is_unknown = best == labels, labels == 6
-    oscr = is_right[~is_unknown].mean() * metrics.roc_auc_score(is_right[is_right | is_unknown], scores[is_right | is_unknown])
+    oscr = is_right[~is_unknown].mean() * metrics.roc_auc_score(
+        is_right[is_right | is_unknown], scores[is_right | is_unknown]
+    )
     own = figures_of(labels, predictions, curves_of(labels, best, scores, 6))
     assert own == pytest.approx({**scikit_learns(labels, predictions, scores, 6), "oscr": oscr})
 
@@ -126,9 +143,13 @@ def test_thin_classes_get_a_defined_result_and_a_message(caplog):
     logits, labels = sample(600)
     logits[labels == 0, 0] = -50  # never right
     logits[labels == 1] = torch.tensor([0.0, 9, 0, 0, 0])  # all alike
-    logits[(labels == 2).nonzero()[4:, 0], 2] = -50
+    logits[labels == 2, 2] = torch.where(torch.arange((labels == 2).sum()) < 4, 20.0, -50)
     model = fitted(logits, labels, weibull_alpha=1)
-    for message in ("no training image that the model gets right", "identical distances", "fewer right training"):
+    for message in (
+        "no training image that the model gets right",
+        "identical distances",
+        "fewer right training",
+    ):
         assert message in caplog.text
     assert [record.message[-3:] for record in caplog.records] == [" a.", " c.", " b."]
     test = torch.tensor([[30.0, 0, 0, 0, 0], [0, 9, 0, 0, 0], [0, 9, 1, 0, 0]])
@@ -139,7 +160,9 @@ def test_huge_logits_still_rank_and_those_that_are_not_finite_count_as_wrong():
     (logits, labels), (test, _) = sample(600), sample(50, seed=1)
     test[:2, 0] = torch.tensor([torch.nan, torch.inf])
     for name, verdicts in fitted(1e6 * logits, labels).judge(1e6 * test).items():
-        assert verdicts.prediction[:2].tolist() == [-1, -1] and verdicts.score[:2].tolist() == [-torch.inf] * 2
+        assert (
+            verdicts.prediction[:2].tolist() == [-1, -1] and verdicts.score[:2].tolist() == [-torch.inf] * 2
+        )
         assert len(verdicts.score[2:].unique()) == 48 and verdicts.score[2:].isfinite().all(), name
 
 
@@ -172,12 +195,18 @@ def test_the_command_its_files_and_predict(trained, capsys):
     printed = capsys.readouterr().out
     assert "18 known and 12 unknown" in printed and f"{results('out')['energy']['oscr']:.4f}" in printed
     assert {name: list(own) for name, own in results("out").items()} == dict.fromkeys(METHODS, FIGURES)
-    assert sorted(path.name for path in Path("out").iterdir()) == ["openset.json", "openset.png", "openset.pth"]
+    assert sorted(path.name for path in Path("out").iterdir()) == [
+        "openset.json",
+        "openset.png",
+        "openset.pth",
+    ]
     rows = list(csv.DictReader(Path("p.csv").read_text().splitlines()))
     for method in METHODS:
         names = ("label", f"{method}_prediction", f"{method}_score")
         columns = [np.array([float(row[name]) for row in rows]) for name in names]
-        assert results("out")[method] == pytest.approx({**results("out")[method], **scikit_learns(*columns, 2)})
+        assert results("out")[method] == pytest.approx(
+            {**results("out")[method], **scikit_learns(*columns, 2)}
+        )
         capsys.readouterr()
         assert main(["predict", "run", "data/val", "--openset", "out", "--method", method, "--json"]) == 0
         answers = [json.loads(line)["answer"] for line in capsys.readouterr().out.splitlines()]
@@ -198,12 +227,16 @@ def test_any_number_of_ranks_gives_the_same_result(trained):
     train_on_ranks(4, *flags, "-c", "four", "-b", 3)
     assert results("four") == results("one")
     for part in ("means", "weibulls"):
-        torch.testing.assert_close(*(saved(out, "openset.pth")[part] for out in ("one", "four")), rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(
+            *(saved(out, "openset.pth")[part] for out in ("one", "four")), rtol=1e-3, atol=1e-5
+        )
 
 
 def test_with_no_unknown_images_the_curves_figures_are_null(data, capsys):
     assert command(*tiny_flags(data, "run")) == main(["openset", "--resume", "run"]) == 0
     assert "no unknown validation images" in capsys.readouterr().err
-    assert results("run")["softmax"]["accuracy"] == pytest.approx(saved("run")["history"][-1]["val_top1"] / 100)
+    assert results("run")["softmax"]["accuracy"] == pytest.approx(
+        saved("run")["history"][-1]["val_top1"] / 100
+    )
     assert {results("run")[method][name] for method in METHODS for name in FIGURES[4:]} == {None}
     assert command("--openset") == 2 and "needs --evaluate" in capsys.readouterr().err

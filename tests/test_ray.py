@@ -1,4 +1,4 @@
-"""Real Ray. Left alone it contacts a cloud metadata address, so it runs only where loopback is all there is."""
+"""Real Ray. Left alone it contacts a cloud metadata address, so it gets a loopback and nothing else."""
 
 import os
 import re
@@ -15,7 +15,14 @@ from support import REPOSITORY, SCRIPT
 
 pytestmark = pytest.mark.slow
 
-UNSHARE = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+UNSHARE = [
+    "unshare",
+    "-n" if os.geteuid() == 0 else "-rn",
+    "sh",
+    "-c",
+    'ip link set lo up && exec "$@"',
+    "sh",
+]
 SCENARIOS = Path(__file__).with_name("ray_scenarios.py")
 
 
@@ -28,7 +35,9 @@ def isolated(*arguments, status=0):
         quiet = {"HOME": home, "RAY_TMPDIR": f"{home}/tmp", "RAY_USAGE_STATS_ENABLED": "0"}
         environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | quiet
         command = [*UNSHARE, sys.executable, *map(str, arguments)]
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
+        process = subprocess.Popen(
+            command, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
         try:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(480)
@@ -62,5 +71,7 @@ def test_the_classifier_example_learns(data):
 
 
 def test_the_tune_example_finds_the_rate_that_learns(data):
-    printed = isolated(REPOSITORY / "examples/tune_learning_rate.py", data, "--epochs", 12, "--rates", 1e-7, 0.02)
+    printed = isolated(
+        REPOSITORY / "examples/tune_learning_rate.py", data, "--epochs", 12, "--rates", 1e-7, 0.02
+    )
     assert "The best rate is 0.02" in printed

@@ -1,9 +1,9 @@
 """torch's DistributedDataParallel, plain and with its compression hooks."""
 
-import warnings
-from typing import Any
 import time
+import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -31,7 +31,11 @@ def ddp_peers(workload: Workload) -> dict[str, Callable[[int], float]]:
 def _wrapped(workload: Workload, bucket_megabytes: int | None) -> DistributedDataParallel:
     model = workload.model().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name needs a newer torch
-        options: dict[str, Any] = {"broadcast_buffers": False, "init_sync": False, "gradient_as_bucket_view": True}
+        options: dict[str, Any] = {
+            "broadcast_buffers": False,
+            "init_sync": False,
+            "gradient_as_bucket_view": True,
+        }
         return DistributedDataParallel(model, bucket_cap_mb=bucket_megabytes, **options)
 
 

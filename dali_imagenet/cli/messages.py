@@ -1,13 +1,9 @@
 """How commands report errors, and from which rank."""
 
-import io
-import logging
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from dali_imagenet.launch.environment import speaks_for_all, speaks_for_its_node
+from dali_imagenet.launch.environment import speaks_for_its_node
 
 FAILURE, USER_ERROR, INTERRUPTED = 1, 2, 130
 _WAIT_FOR_FIRST_RANK_SECONDS = 10

@@ -6,7 +6,18 @@ from dali_imagenet.cli import train
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.config.options import OPEN_SET, OPTIONS
 
-_SHOWN = ("data", "val", "resume", "arch", "weights", "train_class_num", "use_ema", "checkpoint", "batch_size", "predictions")
+_SHOWN = (
+    "data",
+    "val",
+    "resume",
+    "arch",
+    "weights",
+    "train_class_num",
+    "use_ema",
+    "checkpoint",
+    "batch_size",
+    "predictions",
+)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -15,6 +26,8 @@ def main(argv: Sequence[str]) -> int:
         "Score how well a model rejects the validation classes that it was not trained on. This is "
         "`train --evaluate --openset`, and takes the other flags of `train` too, such as --nproc.",
     )
-    parser.add_settings(*_SHOWN, *(name for name, option in OPTIONS.items() if option.group == OPEN_SET and name != "openset"))
+    parser.add_settings(
+        *_SHOWN, *(name for name, option in OPTIONS.items() if option.group == OPEN_SET and name != "openset")
+    )
     parser.parse_leaving_rest(argv)
     return train.main(["--evaluate", "--openset", *argv])

@@ -1,11 +1,11 @@
 """`dali-imagenet predict`."""
 
-from dali_imagenet.config.options import OPEN_SET_METHODS
 import json
 from collections.abc import Sequence
 
 from dali_imagenet.cli.messages import USER_ERROR, report
 from dali_imagenet.config.flags import Parser, settings_in
+from dali_imagenet.config.options import OPEN_SET_METHODS
 
 
 def main(argv: Sequence[str]) -> int:

@@ -1,6 +1,5 @@
 """`dali-imagenet train`."""
 
-from dali_imagenet.utils.importing import require
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -13,6 +12,7 @@ from dali_imagenet.config.yaml_file import read_config
 from dali_imagenet.launch.environment import is_launched, read_placement
 from dali_imagenet.launch.spawn import spawn_ranks
 from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.importing import require
 
 
 def main(argv: Sequence[str]) -> int:

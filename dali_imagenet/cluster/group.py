@@ -60,7 +60,9 @@ class Group:
         except Exception as error:  # pickling runs the user's code
             raise UserError(f"This cannot be sent to the workers: {first_line(error)}.") from error
         try:
-            results, failures = self._collect([worker.call.remote(pickled) for worker in self._workers], meanwhile)
+            results, failures = self._collect(
+                [worker.call.remote(pickled) for worker in self._workers], meanwhile
+            )
         except BaseException:
             self.end()
             raise
@@ -91,13 +93,23 @@ class Group:
 
     def _start(self, use_gpu: bool, threads: int) -> None:
         actor = ray.remote(Worker).options(num_cpus=1, num_gpus=int(use_gpu), max_concurrency=threads)
-        strategies = (PlacementGroupSchedulingStrategy(self._placement, number) for number in range(self.size))
+        strategies = (
+            PlacementGroupSchedulingStrategy(self._placement, number) for number in range(self.size)
+        )
         self._workers = [actor.options(scheduling_strategy=strategy).remote() for strategy in strategies]
         found = _get([worker.whereabouts.remote() for worker in self._workers])
         order = sorted(range(self.size), key=lambda number: found[number][0])
-        self._workers, found = [self._workers[number] for number in order], [found[number] for number in order]
+        self._workers, found = (
+            [self._workers[number] for number in order],
+            [found[number] for number in order],
+        )
         places = (str(Path.home()), str(Path.cwd()), [str(Path(path).absolute()) for path in sys.path])
-        _get([worker.settle.remote(_environment(rank, found), *places) for rank, worker in enumerate(self._workers)])
+        _get(
+            [
+                worker.settle.remote(_environment(rank, found), *places)
+                for rank, worker in enumerate(self._workers)
+            ]
+        )
 
     def _collect(
         self, calls: list[Any], meanwhile: Callable[[], object] | None

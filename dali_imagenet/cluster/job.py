@@ -14,12 +14,12 @@ from typing import Any
 
 import ray
 
-from dali_imagenet.launch.console import show_log_messages
 from dali_imagenet.cluster.connection import connected
 from dali_imagenet.cluster.group import Group, free_room, room
 from dali_imagenet.cluster.worker import Worker
 from dali_imagenet.config.layers import Layers
 from dali_imagenet.launch import signals
+from dali_imagenet.launch.console import show_log_messages
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.utils.errors import UserError, WorkerLostError
 
@@ -42,7 +42,9 @@ def train_on_ray(layers: Layers, address: str | None, wanted: int | None) -> int
         for attempt in count():
             began = time.monotonic()
             try:
-                supervision = _Supervision(wanted, use_gpu, attempt > 0, trains=not (config.evaluate or config.prof))
+                supervision = _Supervision(
+                    wanted, use_gpu, attempt > 0, trains=not (config.evaluate or config.prof)
+                )
                 status = supervision.run(partial(_run_rank, layers, started, name, attempt))
                 if status is not None:
                     return status
@@ -142,7 +144,10 @@ def _run_rank(layers: Layers, started: float, name: str, attempt: int, _: Worker
     os.environ.update({RAY_JOB: name, RAY_ATTEMPT: str(attempt)})
     sys.stdout, sys.stderr = _Printing(1), _Printing(2)
     config = layers.merge()
-    with show_log_messages(), joined(read_placement(), config.device != "cpu", config.seconds("timeout")) as world:
+    with (
+        show_log_messages(),
+        joined(read_placement(), config.device != "cpu", config.seconds("timeout")) as world,
+    ):
         try:
             run_as_rank(layers, world, started)
         except signals.Stopped as stop:

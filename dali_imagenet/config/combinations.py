@@ -39,7 +39,8 @@ def _contradictions(config: Config) -> dict[str, object]:
         "--pretrained and --weights both say where to start. Give one of them.": (
             config.pretrained and config.weights
         ),
-        "--openset needs --evaluate, and does not go with --prof.": config.openset and (config.prof or not config.evaluate),
+        "--openset needs --evaluate, and does not go with --prof.": config.openset
+        and (config.prof or not config.evaluate),
         "--predictions needs --evaluate.": config.predictions and not config.evaluate,
         "--compile max-autotune picks kernels by timing, so it cannot be --deterministic.": (
             config.deterministic and config.compile == "max-autotune"

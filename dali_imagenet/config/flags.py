@@ -74,7 +74,11 @@ def _train_parser() -> Parser:
         "--nproc", type=int, metavar="N", help="start N local ranks without a launcher"
     )
     groups[HARDWARE].add_argument(
-        "--ray", nargs="?", const="", metavar="ADDRESS", help="run the --nproc ranks on Ray (default: a local one)"
+        "--ray",
+        nargs="?",
+        const="",
+        metavar="ADDRESS",
+        help="run the --nproc ranks on Ray (default: a local one)",
     )
     return parser
 

@@ -262,16 +262,27 @@ class Config(metaclass=_FilledFromRecipe):
     prof: bool = option(False, RUN, "10 iterations only; writes trace.json, and no other file", scope=COMMAND)
 
     openset: bool = option(False, OPEN_SET, "with --evaluate: take other classes as unknown", scope=COMMAND)
-    weibull_tail: int = option(20, OPEN_SET, "the largest distances to fit, for each class", scope=COMMAND, at_least=1)
+    weibull_tail: int = option(
+        20, OPEN_SET, "the largest distances to fit, for each class", scope=COMMAND, at_least=1
+    )
     weibull_alpha: int = option(3, OPEN_SET, "the top logits that OpenMax revises", scope=COMMAND, at_least=1)
     weibull_threshold: float = option(
         0.1, OPEN_SET, "a lower top probability means unknown", scope=COMMAND, at_least=0, at_most=1
     )
     weibull_distance: str = option(
-        "euclidean", OPEN_SET, "both is cosine + euclidean / 200", "--distance", scope=COMMAND, choices=("euclidean", "cosine", "both")
+        "euclidean",
+        OPEN_SET,
+        "both is cosine + euclidean / 200",
+        "--distance",
+        scope=COMMAND,
+        choices=("euclidean", "cosine", "both"),
     )
     center_logits: bool = option(
-        False, OPEN_SET, "for OpenMax on BCE weights: take each image's mean logit away", "--centre-logits", scope=COMMAND
+        False,
+        OPEN_SET,
+        "for OpenMax on BCE weights: take each image's mean logit away",
+        "--centre-logits",
+        scope=COMMAND,
     )
 
     checkpoint_every: int | None = option(None, RELIABILITY, "also save every N optimizer steps", at_least=1)

@@ -40,9 +40,13 @@ class Creators:
             if is_function and (is_made_already or not (callable(value) or (is_optional and not value))):
                 raise UserError(f"{name} must be a function or a class, not {_kind(value)}.")
         if self.scheduler_step_freq not in ("batch", "epoch", None):
-            raise UserError(f"scheduler_step_freq must be 'batch', 'epoch' or None, not {self.scheduler_step_freq!r}.")
+            raise UserError(
+                f"scheduler_step_freq must be 'batch', 'epoch' or None, not {self.scheduler_step_freq!r}."
+            )
         if taken := self.dataloader_config.keys() & {"batch_size", "batch_sampler", "dataset"}:
-            raise UserError(f"dataloader_config cannot set {', '.join(taken)}. Give batch_size to the trainer.")
+            raise UserError(
+                f"dataloader_config cannot set {', '.join(taken)}. Give batch_size to the trainer."
+            )
 
     def models(self) -> list[nn.Module]:
         made = self.model_creator(self.config)
@@ -72,7 +76,9 @@ class Creators:
         for dataset in [train] if val is None else [train, val]:
             if not _is_dataset(dataset):
                 hint = " The trainer makes the loaders itself." * isinstance(dataset, DataLoader)
-                raise UserError(f"data_creator must return a Dataset with a length, or two, not {_kind(dataset)}.{hint}")
+                raise UserError(
+                    f"data_creator must return a Dataset with a length, or two, not {_kind(dataset)}.{hint}"
+                )
             if not len(dataset):
                 raise UserError("data_creator returns a dataset that is empty.")
         return train, val
@@ -85,9 +91,13 @@ def read_apex_args(use_fp16: bool, apex_args: Mapping[str, Any] | None) -> tuple
     if unknown := given.keys() - {"verbosity", "num_losses"}:
         raise UserError(f"apex_args takes opt_level and loss_scale, not {', '.join(sorted(unknown))}.")
     if level not in _PRECISIONS:
-        raise UserError(f"opt_level must be one of {', '.join(_PRECISIONS)}, with the letter O; not {level!r}.")
+        raise UserError(
+            f"opt_level must be one of {', '.join(_PRECISIONS)}, with the letter O; not {level!r}."
+        )
     try:
-        return _PRECISIONS[level] if use_fp16 else "fp32", None if scale in (None, "dynamic") else float(scale)
+        return _PRECISIONS[level] if use_fp16 else "fp32", None if scale in (None, "dynamic") else float(
+            scale
+        )
     except (TypeError, ValueError):
         raise UserError(f"loss_scale must be a number or 'dynamic', not {scale!r}.") from None
 
@@ -106,7 +116,11 @@ def _several(made: Any, creator: str, wanted: str, fits: Callable[[Any], bool]) 
 
 def _is_dataset(value: Any) -> bool:
     is_indexed = hasattr(value, "__getitem__") and not isinstance(value, tuple | list | dict | str)
-    return (isinstance(value, Dataset | IterableDataset) or is_indexed) and hasattr(value, "__len__") and not hasattr(value, "dtype")
+    return (
+        (isinstance(value, Dataset | IterableDataset) or is_indexed)
+        and hasattr(value, "__len__")
+        and not hasattr(value, "dtype")
+    )
 
 
 def _kind(value: Any) -> str:

@@ -3,15 +3,17 @@
 import math
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler
 
+from dali_imagenet.creators.loading import make_loaders, own_samples
 from dali_imagenet.creators.making import Creators, one_or_all
+from dali_imagenet.creators.pooling import pooled
 from dali_imagenet.creators.steps import Supervised
 from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.parallel.ddp import DistributedDataParallel
@@ -31,8 +33,8 @@ class Replica:
     """The Trainer does whatever the user has given no function for."""
 
     def __init__(self, creators: Creators, batch_size: int, shuffles: bool) -> None:
-        self._creators, self._world, self.epoch = creators, World.current(), 0
         local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self._creators, self._world, self.epoch = creators, replace(World.current(), local_rank=local_rank), 0
         device = claim_device("cuda" if creators.use_gpu else "cpu", World(local_rank=local_rank))
         self.models = [model.to(device) for model in creators.models()]
         self._optimizers = creators.optimizers(self.models)
@@ -42,7 +44,7 @@ class Replica:
         if not creators.train_function and max(len(self.models), len(self._optimizers)) > 1:
             raise UserError("Several models or optimizers need a train_function.")
         self._steps = Supervised(self._criterion, self.schedulers, creators.scheduler_step_freq)
-        self._make_loaders(batch_size, shuffles, local_rank)
+        self._train_loader, self._val_loader = make_loaders(creators, batch_size, shuffles, self._world)
         self._attach(device)
 
     def train(self) -> dict[str, Any]:
@@ -82,24 +84,35 @@ class Replica:
                 "epoch": self.epoch,
                 "step": self._trainer.step,
                 "models": [
-                    {key: _as_float(masters.get(value, value)) for key, value in model.state_dict(keep_vars=True).items()}
+                    {
+                        key: _as_float(masters.get(value, value))
+                        for key, value in model.state_dict(keep_vars=True).items()
+                    }
                     for model in self.models
                 ],
                 "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
                 "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
-                "amp": {f"loss_scaler{number}": one.state_dict() for number, one in enumerate(self._scalers())},
+                "amp": {
+                    f"loss_scaler{number}": one.state_dict() for number, one in enumerate(self._scalers())
+                },
             }
         )
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        parts = {"models": self.models, "optimizers": self._optimizers, "schedulers": self.schedulers}
+        parts: dict[str, list[Any]] = {
+            "models": self.models,
+            "optimizers": self._optimizers,
+            "schedulers": self.schedulers,
+        }
         for name, own in parts.items():
             if len(state.get(name, [])) != len(own):
-                raise UserError(f"The checkpoint has {len(state.get(name, []))} {name}, and this trainer {len(own)}.")
+                raise UserError(
+                    f"The checkpoint has {len(state.get(name, []))} {name}, and this trainer {len(own)}."
+                )
         masters = self._masters()
         for name, own in parts.items():
-            for part, saved in zip(own, state.get(name, []), strict=True):  # type: ignore[call-overload]
+            for part, saved in zip(own, state.get(name, []), strict=True):
                 part.load_state_dict(host_copy(saved))
         for model, weights in zip(self.models, state["models"], strict=True):
             for key, parameter in model.named_parameters():
@@ -112,27 +125,12 @@ class Replica:
         self.epoch = self._trainer.epoch = state["epoch"]
         self._trainer.step = state.get("step", self.epoch * len(self._train_loader))
 
-    def _make_loaders(self, batch_size: int, shuffles: bool, local_rank: int) -> None:
-        world, options = self._world, dict(self._creators.dataloader_config)
-        for has_its_turn in (local_rank == 0, local_rank > 0):  # so that a node downloads its data once
-            if has_its_turn:
-                train, val = self._creators.datasets()
-            world.barrier()
-        is_own_order = "sampler" in options or isinstance(train, IterableDataset) or isinstance(val, IterableDataset)
-        if is_own_order and world.size > 1:
-            raise UserError("Several replicas need datasets that can be indexed, and no sampler of your own.")
-        shuffles = options.pop("shuffle", shuffles)
-        sampler = {} if is_own_order else {"sampler": DistributedSampler(train, world.size, world.rank, shuffles)}
-        self._train_loader = DataLoader(train, batch_size, **options, **sampler)
-        self._val_loader: DataLoader | None = None
-        if val is not None:  # each sample once
-            share = None if isinstance(val, IterableDataset) else range(world.rank, len(val), world.size)
-            self._val_loader = DataLoader(val, batch_size, **{**options, "sampler": share, "drop_last": False})
-
     def _attach(self, device: torch.device) -> None:
         creators, is_custom = self._creators, bool(self._creators.train_function)
         # Wrapping comes first, so that masters are made from rank 0's values.
-        self._given = [DistributedDataParallel(model) for model in self.models] if self._world.size > 1 else self.models
+        self._given = (
+            [DistributedDataParallel(model) for model in self.models] if self._world.size > 1 else self.models
+        )
         for wrapper in self._given if self._world.size > 1 and not is_custom else ():
             wrapper.disable_allreduce()  # type: ignore[operator]
         precisions = [choose_precision(creators.precision, device, creators.loss_scale) for _ in self.models]
@@ -146,7 +144,9 @@ class Replica:
             hooks=[self._steps],
         )
         self._buffer_sharers = [self._trainer.sync, *(GradientSync() for _ in self.models[1:])]
-        for model, precision, sync in list(zip(self.models, precisions, self._buffer_sharers, strict=True))[1:]:
+        for model, precision, sync in list(zip(self.models, precisions, self._buffer_sharers, strict=True))[
+            1:
+        ]:
             sync.attach(model)
             precision.attach(model, None)
         self._stepping: list[Any] = list(self._optimizers) if is_custom else [precisions[0].optimizer]
@@ -154,17 +154,24 @@ class Replica:
             for model, precision in zip(self.models, precisions, strict=True):
                 model.forward = partial(_in_precision, precision, model.forward)  # type: ignore[method-assign]
             if is_custom:
-                self._stepping = [ScaledOnRequest(optimizer, creators.loss_scale) for optimizer in self._optimizers]
+                self._stepping = [
+                    ScaledOnRequest(optimizer, creators.loss_scale) for optimizer in self._optimizers
+                ]
 
-    def _run(self, function: Callable[..., Any], name: str, loader: DataLoader, *optimizers: Any) -> dict[str, Any]:
-        creators, samples = self._creators, len(loader.sampler if hasattr(loader.sampler, "__len__") else loader.dataset)  # type: ignore[arg-type]
-        config = {**creators.config, "scheduler_step": creators.scheduler_step_freq, "__use_fp16__": creators.precision != "fp32"}
+    def _run(
+        self, function: Callable[..., Any], name: str, loader: DataLoader, *optimizers: Any
+    ) -> dict[str, Any]:
+        creators, samples = self._creators, own_samples(loader)
+        config = {
+            **creators.config,
+            "scheduler_step": creators.scheduler_step_freq,
+            "__use_fp16__": creators.precision != "fp32",
+        }
         parts = (one_or_all(self._given), loader, self._criterion, *optimizers, one_or_all(self.schedulers))
         stats = function(config, *parts) if samples else {}
         if not isinstance(stats, Mapping):
             raise UserError(f"{name} must return a dict, not {type(stats).__name__}.")
-        plain = {key: value.item() if isinstance(value, Tensor) and value.numel() == 1 else value for key, value in stats.items()}
-        return _pooled(self._world.gather({"num_samples": samples, **host_copy(plain)}))
+        return pooled(stats, samples, self._world)
 
     def _masters(self) -> dict[Tensor, Tensor]:
         wrapped = [one.masters for one in self._stepping if isinstance(one, FP16_Optimizer)]
@@ -178,7 +185,7 @@ class Replica:
 
 
 def _in_precision(precision: Precision, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
-    """Around each call, not around the user's loop: autocast would keep its half weights across their updates."""
+    """Around each call: around the user's loop, autocast would keep its half weights across updates."""
     with precision.autocast():
         return _as_float(forward(*inputs, **named))
 
@@ -187,13 +194,3 @@ def _as_float(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_as_float, value))
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
-
-
-def _pooled(ranks: list[dict[str, Any]]) -> dict[str, Any]:
-    """Numbers are weighted by samples. Anything else is rank 0's."""
-    pooled = {key: value for stats in reversed(ranks) for key, value in stats.items()}
-    for key in pooled:
-        having = [stats for stats in ranks if isinstance(stats.get(key), Real) and stats["num_samples"]]
-        if len({stats[key] for stats in having}) > 1:
-            pooled[key] = sum(stats[key] * stats["num_samples"] for stats in having) / sum(s["num_samples"] for s in having)
-    return {**pooled, "num_samples": sum(stats["num_samples"] for stats in ranks)}

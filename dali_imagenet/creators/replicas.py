@@ -47,7 +47,12 @@ class OnRay:
     """The driver keeps the latest state, so a worker that is lost between two calls costs nothing."""
 
     def __init__(
-        self, creators: Creators, batch_size: int, hook: Callable[[], object] | None, wanted: int, backend: str
+        self,
+        creators: Creators,
+        batch_size: int,
+        hook: Callable[[], object] | None,
+        wanted: int,
+        backend: str,
     ) -> None:
         require("ray", "More than one replica", "ray")
         from dali_imagenet.cluster.connection import connected
@@ -108,8 +113,8 @@ class OnRay:
         if self.size < self._wanted:
             log.warning("Going on with %d of %d replicas.", self.size, self._wanted)
         if each * self.size != self._batch_size:
-            message = f"batch_size {self._batch_size} is rounded down to {each * self.size}, for {self.size} replicas."
-            warnings.warn(message, stacklevel=4)
+            rounded = f"batch_size {self._batch_size} is rounded down to {each * self.size}"
+            warnings.warn(f"{rounded}, for {self.size} replicas.", stacklevel=4)
         try:
             self._group.call(partial(self._set_up, each, self._state))
         except BaseException:
@@ -124,7 +129,12 @@ def choose_backend(backend: str, use_gpu: bool) -> str:
 
 
 def _set_up(
-    creators: Creators, hook: Callable[[], object] | None, backend: str, batch_size: int, state: State, worker: Any
+    creators: Creators,
+    hook: Callable[[], object] | None,
+    backend: str,
+    batch_size: int,
+    state: State,
+    worker: Any,
 ) -> None:
     if hook:  # first, since it may set NCCL's variables
         hook()

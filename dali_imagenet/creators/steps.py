@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -13,7 +12,13 @@ from dali_imagenet.stages import COMMUNICATION, DATA
 from dali_imagenet.task import StepResult, logits_of
 from dali_imagenet.trainer import Trainer
 
-_TIMERS = {"data_time": [DATA], "d2h": ["transfer"], "fwd": ["forward"], "grad": ["backward", COMMUNICATION], "apply": ["update"]}
+_TIMERS = {
+    "data_time": [DATA],
+    "d2h": ["transfer"],
+    "fwd": ["forward"],
+    "grad": ["backward", COMMUNICATION],
+    "apply": ["update"],
+}
 
 
 class Supervised(Hook):
@@ -21,7 +26,9 @@ class Supervised(Hook):
 
     def __init__(self, criterion: Any, schedulers: Sequence[Any], step_freq: str | None) -> None:
         self._criterion, self._step_freq = criterion, step_freq
-        self._schedulers = [one for one in schedulers if not isinstance(one, ReduceLROnPlateau)]  # needs a metric
+        self._schedulers = [
+            one for one in schedulers if not isinstance(one, ReduceLROnPlateau)
+        ]  # needs a metric
 
     def step(self, model: nn.Module, batch: Sequence[Any]) -> StepResult:
         self._phase.stages.enter("transfer")
@@ -40,7 +47,10 @@ class Supervised(Hook):
     def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
         self._step_schedulers(phase, "epoch")
         each = phase.seconds / max(phase.batches_done, 1)
-        timers = {name: each * sum(phase.shares.get(stage, 0) for stage in stages) for name, stages in _TIMERS.items()}
+        timers = {
+            name: each * sum(phase.shares.get(stage, 0) for stage in stages)
+            for name, stages in _TIMERS.items()
+        }
         self.timings = {"batch_processed": phase.batches_done, "batch_time": each, **timers}
 
     def _step_schedulers(self, phase: Phase, occasion: str) -> None:
@@ -52,6 +62,10 @@ def _accuracy(output: Any, target: Any) -> dict[str, Tensor]:
     if not isinstance(target, Tensor) or target.is_floating_point() or not isinstance(output, Tensor | tuple):
         return {}
     logits = logits_of(output)
-    if not isinstance(logits, Tensor) or logits.dim() < 2 or logits.shape[:1] + logits.shape[2:] != target.shape:
+    if (
+        not isinstance(logits, Tensor)
+        or logits.dim() < 2
+        or logits.shape[:1] + logits.shape[2:] != target.shape
+    ):
         return {}
     return {"accuracy": (logits.argmax(1) == target).float().mean() * len(target)}

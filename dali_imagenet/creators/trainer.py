@@ -46,7 +46,10 @@ class PyTorchTrainer:
             *read_apex_args(use_fp16, apex_args),
             scheduler_step_freq,
         )
-        arguments, backend = (self._creators, batch_size, initialization_hook), choose_backend(backend, use_gpu)
+        arguments, backend = (
+            (self._creators, batch_size, initialization_hook),
+            choose_backend(backend, use_gpu),
+        )
         self._running: Local | OnRay | None = (
             Local(*arguments) if num_replicas == 1 else OnRay(*arguments, num_replicas, backend)
         )
@@ -63,10 +66,12 @@ class PyTorchTrainer:
         return self._replicas.size
 
     def train(self, max_retries: int = 0, checkpoint: PathLike | None = "auto") -> dict[str, Any]:
-        """One epoch. After a lost worker it starts again from its beginning, or from the file `checkpoint`."""
+        """One epoch. After a lost worker it starts again, from the file `checkpoint` if one is named."""
         if max_retries < 0 or (max_retries and not checkpoint):
             raise UserError("max_retries must be 0, or above that with a checkpoint or 'auto'.")
-        return self._replicas.train(max_retries, None if checkpoint in ("auto", None) else lambda: _read(checkpoint))
+        return self._replicas.train(
+            max_retries, None if checkpoint in ("auto", None) else lambda: _read(checkpoint)
+        )
 
     def validate(self) -> dict[str, Any]:
         if self._creators.validation_function is False:  # type: ignore[comparison-overlap]
@@ -91,7 +96,9 @@ class PyTorchTrainer:
         return one_or_all(models)
 
     def save(self, checkpoint: PathLike) -> PathLike:
-        save_checkpoint(self._replicas.state(), checkpoint=Path(checkpoint).parent, filename=Path(checkpoint).name)
+        save_checkpoint(
+            self._replicas.state(), checkpoint=Path(checkpoint).parent, filename=Path(checkpoint).name
+        )
         return checkpoint
 
     def restore(self, checkpoint: PathLike) -> None:

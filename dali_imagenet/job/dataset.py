@@ -1,21 +1,20 @@
 """Finding and opening the run's data."""
 
-import numpy as np
-from dataclasses import replace
-from unicodedata import normalize
-from dali_imagenet.models.weights import head_width
-from dali_imagenet.pipelines.index import numbering
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from unicodedata import normalize
+
+import numpy as np
 
 from dali_imagenet.config.data_folder import data_folder
 from dali_imagenet.config.options import Config
 from dali_imagenet.job.classes import choose_classes, mapped_classes, stored_classes
+from dali_imagenet.models.weights import head_width
 from dali_imagenet.parallel.world import World
 from dali_imagenet.pipelines.agreement import check_agreement
-from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.index import DatasetIndex, numbering
 from dali_imagenet.pipelines.layouts.finding import find_place, why_absent
 from dali_imagenet.pipelines.splits import Indexing, name_numbers, open_index, training_labels
 from dali_imagenet.pipelines.staging import stage
@@ -79,7 +78,9 @@ def open_dataset(
     was_mapped = source is not None and source.settings.get("class_map")
     val = name_numbers(val, trained, mapped or (stored if was_mapped else None))
     named = train if train and config.openset else val  # whose classes the model must know
-    classes, origin = world.from_leader(lambda: choose_classes(config, mapped, stored, trained, named, source))
+    classes, origin = world.from_leader(
+        lambda: choose_classes(config, mapped, stored, trained, named, source)
+    )
     width = config.train_class_num or len(classes)
     if source and source.classes and config.evaluate and classes[: len(source.classes)] == source.classes:
         width = config.train_class_num or source.content["num_classes"]
@@ -96,7 +97,9 @@ def open_dataset(
         log.info("Using the first %d of %d classes.", width, len(classes))
     if train and (empty := sorted(set(train.classes) - set(train.used_classes()))):
         log.warning("These classes have a label but no training image: %s.", first_few(empty))
-    return Dataset(train and _staged(train, config, world), _staged(val, config, world), classes[width:], width)
+    return Dataset(
+        train and _staged(train, config, world), _staged(val, config, world), classes[width:], width
+    )
 
 
 def _staged(index: DatasetIndex, config: Config, world: World) -> DatasetIndex:

@@ -1,8 +1,8 @@
 """The run's loaders: which backend, where it decodes, and with how many threads."""
 
-from functools import partial
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,9 +81,11 @@ def make_loaders(
             region_decode=config.gpu_region_decode or None,
             **shared,
         )
-    centred = partial(val_loader, crop=config.val_crop_size or images.crop_size, size=images.val_size, **shared)
-    fitting = None if dataset.fitting is None else centred(dataset.fitting)
-    return Loaders(training, centred(dataset.val), backend, threads, fitting)
+    centred = partial(
+        val_loader, crop=config.val_crop_size or images.crop_size, size=images.val_size, **shared
+    )
+    fitting = None if dataset.fitting is None else centred(data_dir=dataset.fitting)
+    return Loaders(training, centred(data_dir=dataset.val), backend, threads, fitting)
 
 
 def _crop_sizes(config: Config, last: int) -> int | Callable[[int], int]:

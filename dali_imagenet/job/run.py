@@ -1,6 +1,5 @@
 """Running the job: training or evaluation, on one rank or as one of many."""
 
-from dali_imagenet.openset.evaluation import evaluate_open_set
 import logging
 import signal
 import time
@@ -25,6 +24,7 @@ from dali_imagenet.job.training import make_trainer, starting_state, take_up, tr
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.process_group import joined
 from dali_imagenet.launch.signals import Stopped
+from dali_imagenet.openset.evaluation import evaluate_open_set
 from dali_imagenet.parallel.world import World
 from dali_imagenet.results.reports import write_class_reports, write_predictions
 from dali_imagenet.trainer import Trainer

@@ -1,26 +1,25 @@
 """The run's gradient sync."""
 
-from typing import Any
-from dali_imagenet.config.options import GRADIENTS, OPTIONS
-from dali_imagenet.utils.errors import UserError, did_you_mean
 from functools import partial
+from typing import Any
 
 import torch
 
-from dali_imagenet.config.options import Config
+from dali_imagenet.config.options import GRADIENTS, OPTIONS, Config
 from dali_imagenet.parallel.adaptive.sync import AdaptiveSync
 from dali_imagenet.parallel.buckets import BucketPlan, Delayed, Overlapped
 from dali_imagenet.parallel.powersgd import PowerSGD
 from dali_imagenet.parallel.reducers import Dense, Narrowed, Reducer
 from dali_imagenet.parallel.sync import GradientSync
 from dali_imagenet.parallel.topk import TopK
+from dali_imagenet.utils.errors import UserError, did_you_mean
 
 USUAL_THRESHOLD = 5_000_000
 _AUTO_DENSITIES = (1.0, 0.1, 0.01, 0.001)
 
 
 def gradient_sync(**settings: Any) -> GradientSync:
-    """For a Trainer's `sync`, from the flags of that group: `gradient_sync(density=0.01, merge="adaptive")`."""
+    """A Trainer's `sync`, from that group of flags: `gradient_sync(density=0.01, merge="adaptive")`."""
     known = [name for name, option in OPTIONS.items() if option.group == GRADIENTS] + ["momentum"]
     for name in settings.keys() - known:
         raise UserError(f"gradient_sync has no setting {name!r}.{did_you_mean(name, known)}")

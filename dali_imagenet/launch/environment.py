@@ -12,7 +12,9 @@ LOOPBACK, LOOPBACK_INTERFACE = "127.0.0.1", "lo" if sys.platform == "linux" else
 _PORTS = range(20_000, 32_000)  # below those that the kernel hands out
 _NAMES_OF_A_LAUNCH = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 # Neither gloo nor NCCL has an exception type for it.
-_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*Broken pipe|ncclRemoteError|remote process exited")
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|gloo.*Broken pipe|ncclRemoteError|remote process exited"
+)
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,9 @@ class _Scoring(Hook):
     def step(self, model: nn.Module, batch: Any) -> StepResult:
         images, labels, _ = batch
         logits = scores(model, images, self._flip_average)
-        loss = nn.functional.cross_entropy(logits, labels, ignore_index=logits.shape[1], reduction="none").mean()
+        loss = nn.functional.cross_entropy(
+            logits, labels, ignore_index=logits.shape[1], reduction="none"
+        ).mean()
         top1, top5 = count_correct(logits, labels, (1, 5))
         return StepResult(loss, len(labels), {"top1": 100 * top1, "top5": 100 * top5}, logits)
 
@@ -84,7 +86,9 @@ def _fit(job: Job, trainer: Trainer, scoring: _Scoring, digest: str, world: Worl
     width, images = job.dataset.num_classes, len(job.loaders.fitting.index)
     with world.sharing_errors(), explaining_os_errors(f"write in {job.folder}"):
         job.folder.mkdir(parents=True, exist_ok=True)
-        check_free_space(job.folder, 4 * width * images // world.size, "Fitting", "Name another folder with -c.")
+        check_free_space(
+            job.folder, 4 * width * images // world.size, "Fitting", "Name another folder with -c."
+        )
     log.info("Fitting to %d training images of the known classes.", images)
     with tempfile.TemporaryFile(dir=job.folder) as spool:
         fitter = Fitter(job.config, width, spool)
@@ -115,16 +119,23 @@ def _report(job: Job, columns: Columns) -> None:
     _warn_of_odd_cases(columns, unknown)
     own_scores = {method: columns[f"{method}_score"] for method in METHODS}
     curves = {m: curves_of(labels, columns[f"{m}_best_known"], own_scores[m], unknown) for m in METHODS}
-    results = {method: figures_of(labels, columns[f"{method}_prediction"], curves[method]) for method in METHODS}
+    results = {
+        method: figures_of(labels, columns[f"{method}_prediction"], curves[method]) for method in METHODS
+    }
     write_whole(job.folder / OPEN_SET_FIGURES, json.dumps(results, indent=2) + "\n")
     draw_open_set(own_scores, curves, labels != unknown, job.folder / OPEN_SET_PICTURE)
     if job.config.predictions:
         names = ["label", *(f"{method}_{name}" for method in METHODS for name in ("prediction", "score"))]
-        rows = zip(map(job.loaders.val.path, columns["id"]), *(columns[name].tolist() for name in names), strict=True)
+        rows = zip(
+            map(job.loaders.val.path, columns["id"]), *(columns[name].tolist() for name in names), strict=True
+        )
         write_csv(Path(job.config.predictions).expanduser(), ["path", *names], rows)
     log.info("Scored %d known and %d unknown images.", (labels != unknown).sum(), (labels == unknown).sum())
     lines: list[Sequence[str]] = [["method", *results["softmax"]]]
-    lines += [[m, *("-" if value is None else f"{value:.4f}" for value in own.values())] for m, own in results.items()]
+    lines += [
+        [m, *("-" if value is None else f"{value:.4f}" for value in own.values())]
+        for m, own in results.items()
+    ]
     print(table(lines), flush=True)
 
 
@@ -136,4 +147,6 @@ def _warn_of_odd_cases(columns: Columns, unknown: int) -> None:
     if not is_finite.all():
         log.warning("%d image(s) have logits that are not finite. They count as wrong.", (~is_finite).sum())
     if (largest := columns["largest"][is_finite].max(initial=0)) > _OVERFLOWS_FLOAT32:
-        log.warning("Logits reach %.3g, so probabilities round to 1. Images are ranked by their log-odds.", largest)
+        log.warning(
+            "Logits reach %.3g, so probabilities round to 1. Images are ranked by their log-odds.", largest
+        )

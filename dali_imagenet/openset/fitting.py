@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 2048
 
 
 class Fitter:
-    """Distances need the means first. So the right images' logits wait in `spool`, and the model runs once."""
+    """Distances need the means first. The right images' logits wait in `spool`, so the model runs once."""
 
     def __init__(self, config: Config, num_classes: int, spool: IO[bytes]) -> None:
         self._config, self._width, self._spool = config, num_classes, spool
@@ -35,7 +35,9 @@ class Fitter:
     def add(self, logits: Tensor, labels: Tensor) -> None:
         is_finite = logits.isfinite().all(1)
         logits, labels = logits[is_finite].float(), labels[is_finite]
-        self._scores += torch.stack([logits.amax(1).double(), logits.double().logsumexp(1)], 1).numpy().tobytes()
+        self._scores += (
+            torch.stack([logits.amax(1).double(), logits.double().logsumexp(1)], 1).numpy().tobytes()
+        )
         right = logits[logits.argmax(1) == labels]
         self._sums.index_add_(0, right.argmax(1), self._geometry.points(right))
         self._counts += torch.bincount(right.argmax(1), minlength=self._width)
@@ -52,25 +54,32 @@ class Fitter:
         for logits in self._spooled():
             labels = logits.argmax(1)
             distances = self._geometry.between(self._geometry.points(logits), means[labels])
-            spread = tails.new_full((self._width, len(labels)), -torch.inf).scatter_(0, labels[None], distances[None])
+            spread = tails.new_full((self._width, len(labels)), -torch.inf).scatter_(
+                0, labels[None], distances[None]
+            )
             tails = _merged(tails, spread)
         weibulls = fit_high(reduce(_merged, world.gather(tails)))
         _warn_of_thin_classes(classes, counts, weibulls, config.weibull_tail)
         settings = (config.weibull_alpha, config.weibull_threshold, cutoffs, weights_digest)
         return OpenSetModel(self._geometry, means, weibulls, *settings)
 
-    def _pool(self, shares: Sequence[tuple[Tensor, Tensor, bytearray]]) -> tuple[Tensor, Tensor, dict[str, float]]:
+    def _pool(
+        self, shares: Sequence[tuple[Tensor, Tensor, bytearray]]
+    ) -> tuple[Tensor, Tensor, dict[str, float]]:
         sums, counts, scores = zip(*shares, strict=True)
         top, energy = np.frombuffer(b"".join(scores)).reshape(-1, 2).T
         if not len(top):
             raise UserError("The model's logits are not finite for any training image.")
         if (top < 0).mean() > 0.5 and not self._geometry.centers:
             log.warning(
-                "%.0f%% of the top logits are negative, as after training with BCE. OpenMax then makes far images "
-                "look more known. Add --center-logits, which takes each image's mean logit away first.",
+                "%.0f%% of the top logits are negative, as after training with BCE. OpenMax then makes "
+                "far images look more known. Add --center-logits, to take each image's mean logit away.",
                 100 * (top < 0).mean(),
             )
-        cutoffs = {name: float(np.quantile(s, _REJECTED_SHARE)) for name, s in (("max_logit", top), ("energy", energy))}
+        cutoffs = {
+            name: float(np.quantile(s, _REJECTED_SHARE))
+            for name, s in (("max_logit", top), ("energy", energy))
+        }
         total = reduce(torch.add, counts)
         return reduce(torch.add, sums) / total.clamp(min=1)[:, None], total, cutoffs
 
@@ -86,8 +95,10 @@ def _merged(tails: Tensor, more: Tensor) -> Tensor:
 
 def _warn_of_thin_classes(classes: Sequence[str], counts: Tensor, weibulls: Weibulls, tail: int) -> None:
     cases = {
-        "no training image that the model gets right, so OpenMax leaves their logits as they are": counts == 0,
-        f"fewer right training images than --weibull-tail ({tail}), and are fitted to those": (counts > 0) & (counts < tail),
+        "no training image that the model gets right, so OpenMax leaves their logits as they are": counts
+        == 0,
+        f"fewer right training images than --weibull-tail ({tail}), and are fitted to those": (counts > 0)
+        & (counts < tail),
         "identical distances, so any larger one counts as fully unknown": weibulls.shape.isinf(),
     }
     for case, applies in cases.items():

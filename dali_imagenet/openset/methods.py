@@ -64,10 +64,17 @@ class OpenSetModel:
             "threshold": Verdicts(best.masked_fill(odds.sigmoid() < self.threshold, unknown), best, odds),
             "openmax": self._openmax(self.geometry.points(logits)),
         }
-        for name, score in {"max_logit": top, "energy": top + nn.functional.softplus(-odds, threshold=40)}.items():
+        for name, score in {
+            "max_logit": top,
+            "energy": top + nn.functional.softplus(-odds, threshold=40),
+        }.items():
             verdicts[name] = Verdicts(best.masked_fill(score < self.cutoffs[name], unknown), best, score)
         return {
-            name: Verdicts(prediction.where(is_finite, -1), known.where(is_finite, -1), score.where(is_finite, -torch.inf))
+            name: Verdicts(
+                prediction.where(is_finite, -1),
+                known.where(is_finite, -1),
+                score.where(is_finite, -torch.inf),
+            )
             for name, (prediction, known, score) in verdicts.items()
         }
 
@@ -93,12 +100,14 @@ class OpenSetModel:
         lost = top * self.weibulls.cdf(classes, distances) * shares
         revised, unknown = points.scatter(1, classes, top - lost), lost.sum(1)
         (highest, best), known = revised.max(1), revised.logsumexp(1)
-        is_rejected = (unknown > highest) | ((highest - torch.logaddexp(known, unknown)).exp() < self.threshold)
+        is_rejected = (unknown > highest) | (
+            (highest - torch.logaddexp(known, unknown)).exp() < self.threshold
+        )
         return Verdicts(best.masked_fill(is_rejected, points.shape[1]), best, known - unknown)
 
 
 def digest_of(model: nn.Module) -> str:
     digest = xxh3_64()
     for parameter in model.parameters():
-        digest.update(parameter.detach().float().cpu().contiguous().numpy())
+        digest.update(parameter.detach().float().cpu().contiguous().numpy().data)
     return digest.hexdigest()

@@ -9,7 +9,7 @@ _TRUE_POSITIVE_RATE = 0.95
 
 
 class Curves(NamedTuple):
-    """As the threshold falls: the shares of unknown images accepted, of known ones, and of those also right."""
+    """As the threshold falls, the shares accepted: of unknown images, known ones, and known and right."""
 
     false_positives: NDArray
     true_positives: NDArray
@@ -34,7 +34,9 @@ def figures_of(labels: NDArray, predictions: NDArray, curves: Curves | None) -> 
     """F1 is over the labels that occur or are predicted, with unknown as one more class."""
     names, codes = np.unique(np.concatenate([labels, predictions]), return_inverse=True)
     true, predicted = np.split(codes, 2)
-    hits, support, claims = (np.bincount(c, minlength=len(names)) for c in (true[true == predicted], true, predicted))
+    hits, support, claims = (
+        np.bincount(c, minlength=len(names)) for c in (true[true == predicted], true, predicted)
+    )
     f1, accuracy = 2 * hits / (support + claims), float(hits.sum() / len(labels))
     figures: dict[str, float | None] = {
         **dict.fromkeys(("accuracy", "f1_micro"), accuracy),
@@ -44,6 +46,8 @@ def figures_of(labels: NDArray, predictions: NDArray, curves: Curves | None) -> 
     }
     if curves is not None:
         false, found, correct = curves
-        figures["auroc"], figures["oscr"] = (float(np.diff(false) @ (y[1:] + y[:-1]) / 2) for y in (found, correct))
+        figures["auroc"], figures["oscr"] = (
+            float(np.diff(false) @ (y[1:] + y[:-1]) / 2) for y in (found, correct)
+        )
         figures["fpr_at_95_tpr"] = float(false[np.searchsorted(found, _TRUE_POSITIVE_RATE)])
     return figures

@@ -18,7 +18,9 @@ _SCORES = {
 }
 
 
-def draw_open_set(scores: Mapping[str, NDArray], curves: Mapping[str, Curves | None], is_known: NDArray, path: Path) -> None:
+def draw_open_set(
+    scores: Mapping[str, NDArray], curves: Mapping[str, Curves | None], is_known: NDArray, path: Path
+) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(13, 8), layout="constrained")
@@ -36,7 +38,9 @@ def draw_open_set(scores: Mapping[str, NDArray], curves: Mapping[str, Curves | N
     panels["softmax"].set(ylabel="images")
     panels["softmax"].legend()
     for title, meaning in (("ROC", "known images accepted"), ("OSCR", "known images accepted and right")):
-        panels[title].set(title=title, xlabel="unknown images accepted", ylabel=meaning, xlim=(0, 1), ylim=(0, 1.01))
+        panels[title].set(
+            title=title, xlabel="unknown images accepted", ylabel=meaning, xlim=(0, 1), ylim=(0, 1.01)
+        )
         panels[title].grid(alpha=0.3)
         if panels[title].lines:
             panels[title].legend(loc="lower right")

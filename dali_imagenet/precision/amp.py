@@ -32,7 +32,7 @@ class ScaledOnRequest(FP16_Optimizer):
 
 @contextmanager
 def scale_loss(loss: Tensor, optimizer: Any, loss_id: int = 0) -> Iterator[Tensor]:
-    """Call `backward` on what this yields. With an optimizer that has no loss scale, it is the loss itself."""
+    """Call `backward` on what this yields. Without a loss scale, that is the loss itself."""
     if not isinstance(optimizer, FP16_Optimizer):
         yield loss
         return

@@ -1,6 +1,5 @@
 """Making a run's folder stand at the checkpoint that it goes on from. Other results move to a subfolder."""
 
-from dali_imagenet.job.folder import OPEN_SET_FIGURES, OPEN_SET_PICTURE, OPEN_SET_MODEL
 import filecmp
 import logging
 import shutil
@@ -17,6 +16,9 @@ from dali_imagenet.job.folder import (
     EVALUATION,
     FINAL,
     FINAL_EMA,
+    OPEN_SET_FIGURES,
+    OPEN_SET_MODEL,
+    OPEN_SET_PICTURE,
     PER_CLASS,
     SETTINGS,
     TENSORBOARD,

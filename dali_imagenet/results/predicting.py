@@ -1,7 +1,5 @@
 """A trained model's logits for loose image files, made as validation makes them."""
 
-from dali_imagenet.job.folder import OPEN_SET_MODEL
-from dali_imagenet.openset.methods import OpenSetModel
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dali_imagenet.job.folder import OPEN_SET_MODEL
 from dali_imagenet.launch.devices import claim_device
+from dali_imagenet.openset.methods import OpenSetModel
 from dali_imagenet.parallel.world import World
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.layouts.tree import Tree

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from dali_imagenet.cli.ranks import on_this_rank
 from dali_imagenet.cli.report import Results, run_and_print
-from dali_imagenet.utils.tables import table
 from dali_imagenet.config.flags import Parser, parse_train_flags
 from dali_imagenet.config.options import OPTIONS, Config
 from dali_imagenet.launch.environment import is_launched, read_placement
 from dali_imagenet.launch.spawn import spawn_ranks
 from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.tables import table
 
 _CHOICES = (
     "--threshold 5000000",

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from dali_imagenet.cli.report import Results, rate, ratio, run_and_print
-from dali_imagenet.utils.tables import table
 from dali_imagenet.config.flags import Parser
+from dali_imagenet.utils.tables import table
 
 
 def main(argv: Sequence[str]) -> int:

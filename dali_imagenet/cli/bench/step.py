@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from dali_imagenet.cli.report import Results, rate, ratio, run_and_print
-from dali_imagenet.utils.tables import table
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.config.options import OPTIONS
+from dali_imagenet.utils.tables import table
 
 _Defaults = tuple[str, int, int, int, tuple[str, ...]]
 _GPU_DEFAULTS: _Defaults = ("resnet50", 256, 30, 9, ("default", "cudagraphs"))

@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from dali_imagenet.cli.data.opening import add_dataset_flags, find_splits, open_splits
 from dali_imagenet.cli.report import Results, run_and_print
-from dali_imagenet.utils.tables import table
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.pipelines.agreement import check_agreement
 from dali_imagenet.pipelines.bad_files import check_bad_files
@@ -19,6 +18,7 @@ from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.survey import find_duplicates, summarise, survey
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.limits import read_limit
+from dali_imagenet.utils.tables import table
 
 log = logging.getLogger(__name__)
 

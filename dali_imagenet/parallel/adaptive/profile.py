@@ -39,7 +39,9 @@ class Profile:
     def ready(self, parameters: Sequence[Tensor]) -> NDArray[np.float64]:
         """Seconds into backward. One that got no gradient is known to be complete only at the end."""
         steps = self._steps[WARM_UP_STEPS:]
-        seconds = [[self._between(step["begin"], step.get(p, step["end"])) for p in parameters] for step in steps]
+        seconds = [
+            [self._between(step["begin"], step.get(p, step["end"])) for p in parameters] for step in steps
+        ]
         return np.quantile(seconds, _TYPICAL, axis=0)
 
     def rest(self) -> float:
