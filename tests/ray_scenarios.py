@@ -72,6 +72,8 @@ def creators_on_a_local_ray():
     assert len(workers()) == 2
     custom.shutdown()
     assert not workers() and not ray.is_initialized()
+    with trainer_from(num_replicas=2) as on_a_second_ray:
+        assert on_a_second_ray.train()["epoch"] == 1
     assert (
         set(Path(os.environ["RAY_TMPDIR"]).iterdir()),
         set(Path(tempfile.gettempdir()).glob("ray*")),
@@ -154,7 +156,7 @@ def two_nodes(data):
         job = start_job(*job_flags(data, "run", *settings, "--ray", cluster.address, "--nproc", 2))
         wait_until(lambda: step_on(2) > 7, job)
         cluster.remove_node(second, allow_graceful=False)
-        wait_until(lambda: step_on(1), job)
+        wait_until(lambda: step_on(1) and metrics("run")[-1]["world_size"] == 1, job)
         cluster.add_node(num_cpus=1)
         wait_until(lambda: step_on(2), job)
         Path("slow").unlink()

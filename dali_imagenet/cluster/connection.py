@@ -16,9 +16,11 @@ import ray
 from dali_imagenet.utils.errors import UserError, first_line
 
 _PATIENCE_SECONDS = 5
+_TOKEN = ".ray/auth_token"
 
 _users: list[object] = []
 _ours = ExitStack()
+_token = bytearray()  # Ray remembers its first for the life of the process, so each later home needs that one
 
 
 @contextmanager
@@ -60,10 +62,16 @@ def _local_ray() -> Iterator[None]:
     place = os.environ.get("RAY_TMPDIR", "/tmp")
     with tempfile.TemporaryDirectory(prefix="ray-", dir=place, ignore_cleanup_errors=True) as scratch:
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        token, users_token = Path(scratch, _TOKEN), Path.home() / _TOKEN
+        if known := _token or (users_token.is_file() and users_token.read_bytes()):
+            token.parent.mkdir(0o700)
+            token.touch(0o600)
+            token.write_bytes(known)
         quiet = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
         try:
             with mock.patch.dict(os.environ, quiet):
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=scratch)
+            _token[:] = token.read_bytes() if token.is_file() else b""
             yield
         finally:
             ray.shutdown()

@@ -92,7 +92,7 @@ class Group:
         self._placement = None
 
     def _start(self, use_gpu: bool, threads: int) -> None:
-        actor = ray.remote(Worker).options(num_cpus=1, num_gpus=int(use_gpu), max_concurrency=threads)
+        actor = ray.remote(num_cpus=1, num_gpus=int(use_gpu), max_concurrency=threads)(Worker)
         strategies = (
             PlacementGroupSchedulingStrategy(self._placement, number) for number in range(self.size)
         )

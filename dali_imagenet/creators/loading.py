@@ -27,7 +27,8 @@ def make_loaders(
     if val is None:
         return training, None
     each_once = None if isinstance(val, IterableDataset) else range(world.rank, len(val), world.size)
-    return training, DataLoader(val, batch_size, **options | {"sampler": each_once, "drop_last": False})
+    options.update(sampler=each_once, drop_last=False)
+    return training, DataLoader(val, batch_size, **options)
 
 
 def own_samples(loader: Any) -> int:
