@@ -117,6 +117,8 @@ def _judged(model: OpenSetModel, logits: Tensor, labels: Tensor, ids: Tensor) ->
 def _report(job: Job, columns: Columns) -> None:
     labels, unknown = columns["label"], job.dataset.num_classes
     _warn_of_odd_cases(columns, unknown)
+    if job.config.weibull_threshold * unknown <= 1:
+        log.info("No top probability of %d classes is under --weibull-threshold. Raise it.", unknown)
     own_scores = {method: columns[f"{method}_score"] for method in METHODS}
     curves = {m: curves_of(labels, columns[f"{m}_best_known"], own_scores[m], unknown) for m in METHODS}
     results = {
