@@ -38,6 +38,13 @@ def _gpus_only_where_asked_for(request, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
+@pytest.fixture(autouse=True)
+def _curves_only_where_asked_for(request, monkeypatch):
+    """Drawing takes longer than most of these runs."""
+    if request.node.get_closest_marker("draws") is None:
+        monkeypatch.setattr("dali_imagenet.hooks.curves.draw_curves", lambda runs, path: None)
+
+
 def pytest_collection_modifyitems(items):
     if torch.cuda.is_available():
         torch.cuda.init()  # before any test hides the GPUs

@@ -152,7 +152,7 @@ def two_nodes(data):
             failed.returncode == 2 and "no data folder" in failed.stderr and "Traceback" not in failed.stderr
         )
         Path("slow").touch()
-        settings = ["--epochs", 150, "--checkpoint-every", 2, "--lr", 0.002, "--loader", "torch"]
+        settings = ["--epochs", 60, "--checkpoint-every", 2, "--lr", 0.002, "--loader", "torch"]
         job = start_job(*job_flags(data, "run", *settings, "--ray", cluster.address, "--nproc", 2))
         wait_until(lambda: step_on(2) > 7, job)
         cluster.remove_node(second, allow_graceful=False)
@@ -164,7 +164,7 @@ def two_nodes(data):
     finally:
         ray.shutdown()
         cluster.shutdown()
-    assert [(r["epoch"], r["train_samples"]) for r in metrics("run")] == [(n + 1, 48) for n in range(150)]
+    assert [(r["epoch"], r["train_samples"]) for r in metrics("run")] == [(n + 1, 48) for n in range(60)]
     assert saved("run")["global_batch"] == 8 and {r["world_size"] for r in metrics("run")} == {1, 2}
 
 

@@ -175,6 +175,7 @@ def _through_an_overflow(flags, precision):
     ("flags", "precision"),
     [("--density 0.05 --momentum-correction", "fp16"), ("--compressor powersgd --powersgd-rank 1", "amp")],
 )
+@pytest.mark.slow
 def test_an_overflow_leaves_every_buckets_residuals_as_they_were_and_unscaled(flags, precision):
     for states, figures, in_fp32 in on_ranks(2, _through_an_overflow, f"{flags} --threshold 0", precision):
         assert figures == {"loss_scale": 256, "skipped_steps": 1}

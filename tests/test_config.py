@@ -41,7 +41,10 @@ def test_the_older_defaults():
         ("--prof -t --local_rank=1", {"prof": True, "test": True, "local_rank": 1}),
         ("--dnn resnet20 --data_dir=a_b --max-epochs 3", {"arch": "resnet20", "data": "a_b", "epochs": 3}),
         ("--pretrain w --nsteps_update 2", {"weights": "w", "nsteps_update": 2}),
-        ("--compressor none --density 1 --threshold 0 --dataset imagenet", {"threshold": 0}),
+        (
+            "--compressor none --density 1 --threshold 0 --dataset imagenet",
+            {"threshold": 0, "compressor": "none"},
+        ),
         ("--nworkers 4 --nwpernode 2 --local-rank=3", {"nworkers": 4, "nwpernode": 2, "local_rank": 3}),
     ],
 )
@@ -64,8 +67,8 @@ def test_every_older_flag(line, settings):
         ("--predictions p.csv", "needs --evaluate"),
         ("--pretrained --weights w", "one of them"),
         ("--resume=", "--resume is empty"),
-        ("--density 0.01", "dense gradients only"),
-        ("--compressor topk", "--compressor must be"),
+        ("--density 0.01 --compressor none", "--density is for topk"),
+        ("--compressor gaussian", "--compressor must be"),
     ],
 )
 def test_bad_flags(line, message):

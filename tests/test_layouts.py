@@ -253,6 +253,7 @@ def test_labels_that_are_nearly_the_same_are_pointed_out(flat, caplog):
     assert len(open_index(flat / "val").classes) == 2 and "Sea_Lion and sea lion" in caplog.text
 
 
+@pytest.mark.draws
 def test_a_run_inside_the_datasets_folder_does_not_make_it_a_new_dataset(reference):
     root = written(layouts.csv_numbers_in_one_folder, reference)
     before = open_index(root / "train").fingerprint

@@ -38,6 +38,7 @@ def assert_agrees(predictions, rows):
     assert [entry["top"][0]["probability"] for entry in predictions] == pytest.approx(confidence, abs=1e-4)
 
 
+@pytest.mark.draws
 def test_curves_are_current_after_a_stop_and_at_the_end_and_plot_takes_several_runs(data, capsys):
     assert signalled(signal.SIGTERM, 8, *tiny_flags(data, "run")) == 143
     stopped = Path("run/curves.png").read_bytes()

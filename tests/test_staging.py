@@ -64,7 +64,7 @@ def test_a_staged_run_is_the_same_run_despite_passing_errors(data, monkeypatch):
         == command(*tiny_flags(data, "plain"))
         == 0
     )
-    assert len(failed) == len(snapshot("local")) == 74
+    assert len(snapshot("local")) == 74 and len(failed) == 74 + 2  # and each run's copy of its best epoch
     assert Path("staged/log.txt").read_text() == Path("plain/log.txt").read_text()
 
 

@@ -262,7 +262,7 @@ def test_waiting_for_a_rank_that_waits_for_data_is_not_communication():
     [
         (0.05, 0.05, None),
         (0.5, 0.2, "Data holds the run back. Try --loader torch, or a pack"),
-        (0.2, 0.5, "--threshold"),
+        (0.2, 0.5, "--merge adaptive"),
     ],
 )
 def test_each_epoch_reports_its_shares_with_at_most_one_line_of_advice(

@@ -9,7 +9,7 @@ from typing import Any
 
 from dali_imagenet.utils.description import DESCRIPTION_KEYS, read_description
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import PathLike, replacing
+from dali_imagenet.utils.files import PathLike, replacing, retrying
 from dali_imagenet.utils.unpickling import DamagedFileError, load_safely
 
 FORMAT_VERSION = 2
@@ -52,7 +52,7 @@ def dump(state: Mapping[str, Any], path: Path) -> None:
 
 def copy_whole(source: Path, target: Path) -> None:
     with replacing(target) as scratch:
-        shutil.copyfile(source, scratch)
+        retrying(lambda: shutil.copyfile(source, scratch))
 
 
 @dataclass(frozen=True)

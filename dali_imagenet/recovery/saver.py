@@ -11,7 +11,7 @@ from typing import Any
 from dali_imagenet.recovery.finding import snapshot_name, snapshots
 from dali_imagenet.utils.checkpoint import BEST, LATEST, PREVIOUS, copy_whole, dump
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import replacing
+from dali_imagenet.utils.files import replacing, retrying
 
 State = Mapping[str, Any]
 
@@ -46,7 +46,7 @@ class Saver:
     def _save(self, state: State) -> None:
         self._check_finite(state)
         try:
-            replace_latest(self._folder, lambda scratch: dump(state, scratch))
+            replace_latest(self._folder, lambda scratch: retrying(lambda: dump(state, scratch)))
             if state["progress"] is None:
                 if best_record(state) is state["history"][-1]:
                     copy_whole(self._folder / LATEST, self._folder / BEST)

@@ -13,6 +13,7 @@ from dali_imagenet.utils.files import explaining_os_errors, retrying
 
 _MOST_FILES_ASKED = 20_000  # asking for a million sizes takes seconds, or over a network, minutes
 _SEPARATOR = "\0"
+_PICTURES_OF_A_RUN = {"curves.png": "metrics.jsonl", "openset.png": "openset.json"}
 
 
 def is_litter(name: str) -> bool:
@@ -67,7 +68,8 @@ class Tree:
                 is_folder = False
             (subfolders if is_folder else names).append(entry.name)
         if self._images_only:  # so that a run's files in the same folder do not change the fingerprint
-            names = list(filter(is_image_name, names))
+            drawn = [picture for picture, beside in _PICTURES_OF_A_RUN.items() if beside in names]
+            names = [name for name in names if is_image_name(name) and name not in drawn]
         if names or not self._images_only:
             self._names[folder] = _SEPARATOR.join(sorted(names))
         self._count += len(names)
