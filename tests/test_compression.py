@@ -104,6 +104,7 @@ def _conservation(flags):
         "--compressor powersgd --powersgd-rank 1 --threshold 300",
     ],
 )
+@pytest.mark.slow
 def test_what_was_sent_plus_the_residuals_equals_the_gradients(flags):
     wanted, applied, residuals = zip(*on_ranks(3, _conservation, flags), strict=True)
     assert all(torch.equal(own, applied[0]) for own in applied) and sum(residuals).norm() > 0.01
@@ -213,6 +214,7 @@ def _messages_and_norms(data):
     return [len(call.args[1]) for call in gather.call_args_list], norms
 
 
+@pytest.mark.slow
 def test_accumulation_sends_once_a_step_and_clipping_follows(data):
     first, second = on_ranks(2, _messages_and_norms, data, join_group=False)
     assert first == second and first[0] == [2 * 27] * 4 and len(first[1]) == 4

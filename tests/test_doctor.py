@@ -73,6 +73,7 @@ def test_a_crash_an_error_and_a_hang_are_findings(monkeypatch, check, argument, 
 
 
 @pytest.mark.parametrize("fault", ["shifted", "one black image"])
+@pytest.mark.slow
 def test_wrong_pixels_fail_the_check(monkeypatch, fault):
     decode = host_images.HostImages._decode
 

@@ -140,6 +140,7 @@ def test_bad_arguments_are_explained(data, mistake, message):
 
 
 @pytest.mark.parametrize("batches_taken", [None, 1], ids=["whole epochs", "abandoned epochs"])
+@pytest.mark.slow
 def test_host_memory_stays_flat(data, batches_taken):
     loader = train_loader(data / "train", 16, 96, threads=2)
 
