@@ -1,10 +1,12 @@
 """The real thing. Tests that need DALI or a second GPU skip on their own."""
 
 import math
+import signal
 from pathlib import Path
 
 import pytest
 import torch
+from creators import reference, trainer_from
 from support import (
     command,
     command_on_ranks,
@@ -13,6 +15,7 @@ from support import (
     metrics,
     on_ranks,
     saved,
+    signalled,
     tiny_flags,
     tiny_plain,
 )
@@ -156,3 +159,27 @@ def test_more_ranks_than_gpus_is_refused(data):
     ranks = torch.cuda.device_count() + 1
     statuses, errors = command_on_ranks(ranks, *tiny_flags(data, "run"))
     assert statuses == [2] * ranks and "on the same GPU" in errors
+
+
+@pytest.mark.parametrize(
+    "more", ["--optimizer adamw --fp16", "--optimizer lamb --density 0.1 --precision amp"]
+)
+def test_an_augmented_run_resumes_in_mid_epoch_and_its_model_can_be_used(data, backend, more):
+    flags = "--auto-augment trivialaugment --mixup 0.2 --cutmix 1 --ema-decay 0.9 --clip-grad 1 --lr 0.01"
+    settings = [*flags.split(), *more.split(), "--loader", backend, "--deterministic", "--resume", "auto"]
+    assert command(*tiny_flags(data, "whole", *settings)) == 0
+    assert signalled(signal.SIGTERM, 8, *tiny_flags(data, "run", *settings)) == 143
+    assert command(*tiny_flags(data, "run", *settings)) == 0
+    for key in ("state_dict", "state_dict_ema"):
+        torch.testing.assert_close(saved("run")[key], saved("whole")[key], rtol=0, atol=1e-3)
+    assert main(["openset", "--resume", "run", "--loader", backend]) == 0
+    assert main(["predict", "run", str(data / "val"), "--openset", "run", "--loader", backend]) == 0
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_creators_train_in_half_precision(level):
+    trainer = trainer_from(use_gpu=True, use_fp16=True, apex_args={"opt_level": level, "loss_scale": 128})
+    trainer.train()
+    torch.testing.assert_close(
+        trainer.get_model().state_dict(), reference(1)[0].state_dict(), rtol=0, atol=5e-3
+    )

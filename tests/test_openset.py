@@ -181,8 +181,8 @@ def trained(data):
     """On blue and green. Red is past --train-class-num, and n99999999 is only in val/."""
     shutil.copytree(data, "data")
     write_split(Path("data/val"), {"n99999999": 4}, seed=2)
-    assert command(*tiny_flags(data, "run", "--train_class_num", 2, "--epochs", 4)) == 0
-    assert saved("run")["classes"] == ["blue", "green"]
+    assert command(*tiny_flags("data", "run", "--train_class_num", 2, "--epochs", 4)) == 0
+    assert saved("run")["classes"] == ["blue", "green"] and saved("run")["history"][0]["val_samples"] == 18
 
 
 def results(folder):

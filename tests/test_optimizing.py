@@ -276,3 +276,11 @@ def test_sync_bn_on_uneven_shares_is_batch_norm_on_the_whole(data):
     train_on_ranks(2, *tiny_flags(data, "two", *settings))
     assert command(*tiny_flags(data, "one", *settings)) == 0
     torch.testing.assert_close(saved("two")["state_dict"], saved("one")["state_dict"], atol=2e-3, rtol=0)
+
+
+def test_a_run_that_starts_from_an_average_resumes_with_the_same_command(data):
+    assert command(*tiny_flags(data, "first", "--ema-decay", 0.9)) == 0
+    flags = tiny_flags(data, "run", "--weights", "first/model_best.pth.tar", "--use-ema", "--lr", 0)
+    assert command(*flags, "--resume", "auto") == command(*flags, "--resume", "auto", "--epochs", 3) == 0
+    average = saved("first", "model_best.pth.tar")["state_dict_ema"]
+    assert torch.equal(saved("run")["state_dict"]["0.weight"], average["0.weight"])

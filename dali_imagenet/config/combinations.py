@@ -65,7 +65,7 @@ def _contradictions(config: Config) -> dict[str, object]:
         "--min-lr must not be above --lr.": config.min_lr > config.lr,
         "--bce-threshold needs --loss bce.": config.bce_threshold is not None and config.loss != "bce",
         "--use-ema goes with --evaluate or --weights. To keep an average in training, give --ema-decay.": (
-            config.use_ema and not (config.evaluate or (config.weights and not config.resume))
+            config.use_ema and not (config.evaluate or config.weights)
         ),
     }
 

@@ -25,6 +25,8 @@ from dali_imagenet.utils.files import cache_folder
 
 log = logging.getLogger(__name__)
 
+_UNKNOWN = "n99999999"  # the older scripts' folder for an open set
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -73,6 +75,10 @@ def open_dataset(
     trained = train or world.from_leader(
         lambda: training_labels(data, indexing.cache) if needs_labels else None
     )
+    if not config.openset and _UNKNOWN in val.classes and not (trained and _UNKNOWN in trained.classes):
+        log.info("The validation images in %s are of no class. Only `openset` scores them.", _UNKNOWN)
+        known = val.subset(np.flatnonzero(val.labels != val.classes.index(_UNKNOWN)))
+        val = known.with_classes([name for name in val.classes if name != _UNKNOWN])
     mapped = world.from_leader(lambda: mapped_classes(config, trained, val))
     stored = stored_classes(source) if resumes or config.evaluate else None
     was_mapped = source is not None and source.settings.get("class_map")

@@ -23,19 +23,10 @@ log = logging.getLogger(__name__)
 
 # What a model's weights presuppose, and so what --weights takes from one of our checkpoints.
 _TRAVELS_WITH_WEIGHTS = ("arch", "blurpool", "mean", "std")
-_SIZES = (
-    "crop_size",
-    "val_crop_size",
-    "val_size",
-    "interpolation",
-    "val_flip",
-)  # unless a recipe has its own
-_FIXED_FOR_A_RUN = (
-    "optimizer",
-    "no_decay",
-    "blurpool",
-    "momentum_correction",
-)  # the saved state has their shape
+# These too, unless a recipe has its own.
+_SIZES = ("crop_size", "val_crop_size", "val_size", "interpolation", "val_flip")
+# The saved state has their shape.
+_FIXED_FOR_A_RUN = ("optimizer", "no_decay", "blurpool", "momentum_correction")
 
 
 @dataclass(frozen=True)
@@ -78,7 +69,7 @@ def find_start(layers: Layers, world: World, lasting: ExitStack, started: float)
             config = without_unasked_code(config, given, source.origin)
         if resumed and resumed.is_ours and not config.evaluate:
             _check_same_run(config, resumed)
-        if source and config.use_ema:
+        if source and config.use_ema and (config.evaluate or not resumed):
             source = source.averaged()
         asked_folder = _folder_of(config, resumed, world)
         is_writer = claim(asked_folder)
@@ -119,7 +110,7 @@ def _as_asked(layers: Layers, world: World) -> tuple[Config, Checkpoint | None, 
     if stored.get("arch") != {**layers.file, **layers.flags}.get("arch", stored.get("arch")):
         stored = {}
     names = _TRAVELS_WITH_WEIGHTS + (() if given.recipe else _SIZES)
-    return layers.merge(beneath={name: stored[name] for name in names if name in stored}), None, source
+    return layers.merge(beneath={name: stored[name] for name in names if stored.get(name)}), None, source
 
 
 def _check_same_run(config: Config, resumed: Checkpoint) -> None:
