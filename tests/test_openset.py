@@ -240,3 +240,12 @@ def test_with_no_unknown_images_the_curves_figures_are_null(data, capsys):
     )
     assert {results("run")[method][name] for method in METHODS for name in FIGURES[4:]} == {None}
     assert command("--openset") == 2 and "needs --evaluate" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_real_bce_weights_get_the_warning_and_cross_entropy_does_not(real_images, trained, capsys):
+    flags = ["-d", real_images / "mini", "-a", "timm:resnet18.a1_in1k", "--pretrained", "-c", "out"]
+    assert command("-e", "--openset", *flags) == 0
+    assert "--center-logits" in capsys.readouterr().err
+    assert command("-e", "--openset", "--resume", "run") == 0
+    assert "--center-logits" not in capsys.readouterr().err

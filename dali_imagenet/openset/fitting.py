@@ -30,14 +30,16 @@ class Fitter:
         self._geometry = Geometry(config.weibull_distance, config.center_logits)
         self._sums = torch.zeros(num_classes, num_classes, dtype=torch.float64)
         self._counts = torch.zeros(num_classes, dtype=torch.int64)
-        self._scores = bytearray()  # each image's top logit and energy; small tensors would fragment the heap
+        self._scores = bytearray()  # three for each image; small tensors would fragment the heap
 
     def add(self, logits: Tensor, labels: Tensor) -> None:
         is_finite = logits.isfinite().all(1)
         logits, labels = logits[is_finite].float(), labels[is_finite]
-        self._scores += (
-            torch.stack([logits.amax(1).double(), logits.double().logsumexp(1)], 1).numpy().tobytes()
-        )
+        revised = logits.topk(min(self._config.weibull_alpha, self._width), dim=1).values
+        # With few classes, lower ranks are negative under any loss, so only those above the mean count.
+        is_negative = (revised < 0) & (revised > logits.mean(1, keepdim=True))
+        columns = revised[:, 0].double(), logits.double().logsumexp(1), is_negative.double().mean(1)
+        self._scores += torch.stack(columns, 1).numpy().tobytes()
         right = logits[logits.argmax(1) == labels]
         self._sums.index_add_(0, right.argmax(1), self._geometry.points(right))
         self._counts += torch.bincount(right.argmax(1), minlength=self._width)
@@ -67,14 +69,14 @@ class Fitter:
         self, shares: Sequence[tuple[Tensor, Tensor, bytearray]]
     ) -> tuple[Tensor, Tensor, dict[str, float]]:
         sums, counts, scores = zip(*shares, strict=True)
-        top, energy = np.frombuffer(b"".join(scores)).reshape(-1, 2).T
+        top, energy, negative = np.frombuffer(b"".join(scores)).reshape(-1, 3).T
         if not len(top):
             raise UserError("The model's logits are not finite for any training image.")
-        if (top < 0).mean() > 0.5 and not self._geometry.centers:
+        if (negative_share := max((top < 0).mean(), negative.mean())) > 0.5 and not self._geometry.centers:
             log.warning(
                 "%.0f%% of the top logits are negative, as after training with BCE. OpenMax then makes "
                 "far images look more known. Add --center-logits, to take each image's mean logit away.",
-                100 * (top < 0).mean(),
+                100 * negative_share,
             )
         cutoffs = {
             name: float(np.quantile(s, _REJECTED_SHARE))
