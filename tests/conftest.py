@@ -10,6 +10,7 @@ from support import REPOSITORY, write_split
 if not (find_spec("nvidia") and find_spec("nvidia.dali")):
     collect_ignore = ["test_gpu_graphs.py", "test_older_pipes.py"]
     collect_ignore += [] if find_spec("scipy") else ["test_archives.py"]
+    collect_ignore += [] if find_spec("sklearn") else ["test_openset.py"]
 
 
 @pytest.fixture(scope="session", autouse=True)

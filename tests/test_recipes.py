@@ -5,10 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 import yaml
 from support import command, metrics, saved, tiny_flags, train_on_ranks
 from torch import nn
+from torchvision.models import ResNet50_Weights
 
 from dali_imagenet import Config, UserError, run
 from dali_imagenet.cli.main import main
@@ -46,6 +48,16 @@ def test_every_recipe_trains_its_own_model_at_its_own_sizes_on_photographs(name,
     assert command("-d", "data", "-c", "run", "--recipe", name, "--epochs", 2, "--global-batch-size", 4) == 0
     assert saved("run")["step"] == 4 and saved("run")["arch"] == Config(recipe=name).arch
     assert all(math.isfinite(record["train_loss"]) for record in metrics("run"))
+
+
+def test_results_and_sizes_are_those_that_torchvision_and_timm_record():
+    for version in ("v1", "v2"):
+        weights, recipe = ResNet50_Weights[f"IMAGENET1K_{version.upper()}"], f"torchvision-{version}"
+        assert f"{weights.meta['_metrics']['ImageNet-1K']['acc@1']:.1f}%" in FILES[recipe].read_text()
+        assert [Config(recipe=recipe).val_size or 256] == weights.transforms().resize_size
+    a3, published = Config(recipe="timm-a3"), timm.get_pretrained_cfg("resnet50.a3_in1k")
+    assert (a3.crop_size, a3.val_crop_size) == (published.input_size[-1], published.test_input_size[-1])
+    assert (a3.val_size, a3.interpolation) == (int(224 / published.crop_pct), published.interpolation)
 
 
 def test_a_recipe_lies_under_the_file_the_checkpoint_and_the_flags(data):

@@ -1,5 +1,5 @@
 # ResNet-20 on Fashion-MNIST, in minutes on a CPU.
-# Source: this project. The model is that of He et al. (2016), and the schedule that of Smith and Topin (2017).
+# Source: this project. The model is that of He et al. (2016), and the rates are torch's OneCycleLR.
 # Published: nothing to reproduce; docs/performance.md has what was measured.
 arch: resnet20
 epochs: 10

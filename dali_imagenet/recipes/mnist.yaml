@@ -1,6 +1,6 @@
 # ResNet-20 on MNIST, in minutes on a CPU.
-# Source: this project. The model is that of He et al. (2016), and the schedule that of Smith and Topin (2017).
-# Published: nothing to reproduce; docs/performance.md has what was measured.
+# Source: this project. The model is that of He et al. (2016), and the rates are torch's OneCycleLR.
+# Published: nothing to reproduce. It has not been run on MNIST.
 arch: resnet20
 epochs: 5
 batch_size: 128

@@ -1,5 +1,5 @@
 # 100 epochs of ResNet-50 at 160 px, with LAMB and binary cross-entropy.
-# Source: procedure A3 of Wightman et al., "ResNet strikes back" (2021), by way of MMPreTrain's configs.
+# Source: procedure A3 of Wightman et al., "ResNet strikes back" (2021), as MMPreTrain and timm record it.
 # Published: 78.1% top-1 on ImageNet.
 # Reproduced: not by this project.
 # Differences: RandAugment's geometry is bilinear. The cosine starts after the warm-up, as in MMPreTrain.
