@@ -147,6 +147,8 @@ def test_a_description_of_other_weights_is_not_believed(data, capsys):
     (entry,) = predicted(capsys, "run/model_final.pth", data / "val/red/0.jpg", "-a", "tiny")
     assert {top["class"] for top in entry["top"]} == {"0", "1", "2"}
     assert main(["export", "run/model_final.pth", "-o", "run/model_final.pth"]) == 2
+    Path("mine.json").write_text("{}")
+    assert main(["export", "run", "-o", "mine.pth"]) == 2 and Path("mine.json").read_text() == "{}"
 
 
 @pytest.mark.slow

@@ -45,6 +45,8 @@ def main(argv: Sequence[str]) -> int:
             log.warning("ONNX is left out. It needs: pip install 'dali-imagenet[onnx]'")
     if any(Path(f"{stem}.{ending}").resolve() == source.resolve() for ending in formats):
         raise UserError(f"That would overwrite {source}. Name another place with -o.")
+    if (beside := Path(f"{stem}.json")).is_file() and b'"export_version"' not in beside.read_bytes():
+        raise UserError(f"The model's description would overwrite {beside}. Name another place with -o.")
 
     trained = open_trained(arguments.model, settings_in(arguments))
     config, plain = trained.config, [ending for ending in formats if ending != "onnx"]
