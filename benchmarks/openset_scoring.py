@@ -21,11 +21,9 @@ from dali_imagenet.parallel.world import World
 CLASSES, IMAGES, BATCH, LOOPED_IMAGES = 1000, 50_000, 250, 250
 
 
-def logits_and_labels(boost: float = 9) -> tuple[torch.Tensor, torch.Tensor]:
+def logits_and_labels() -> tuple[torch.Tensor, torch.Tensor]:
     labels = torch.randint(CLASSES, (BATCH,))
-    return torch.randn(BATCH, CLASSES).scatter_add_(
-        1, labels[:, None], boost * torch.rand(BATCH, 1) + 3
-    ), labels
+    return torch.randn(BATCH, CLASSES).scatter_add_(1, labels[:, None], 9 * torch.rand(BATCH, 1) + 3), labels
 
 
 def looped_openmax(model: OpenSetModel, logits: np.ndarray) -> list[float]:

@@ -30,7 +30,6 @@ class Phase:
         self.figures: dict[str, float] = {}
         self.stages = Stages(device)
         self.shares: dict[str, float] = {}  # of this rank's time, by stage
-        self.is_resumed = False  # some of its batches were taken before a checkpoint
         self.is_abandoned = False  # a hook's way to end validation early; at the end, true for all ranks
         self.uses_ema = False  # an epoch's second validation, of the moving average
         self._device, self._skips_overflows = device, skips_overflows
@@ -63,7 +62,7 @@ class Phase:
         return {**sums, _WITH_LOSS: sums.get(_WITH_LOSS, self.samples), "samples": self.samples}
 
     def resume(self, batches_done: int, seconds: float, totals: Iterable[Mapping[str, float]]) -> None:
-        self.is_resumed, self.batches_done = True, batches_done
+        self.batches_done = batches_done
         self._started -= seconds
         sums = _pooled(totals)
         self.samples = int(sums.pop("samples", 0))

@@ -69,18 +69,16 @@ class _Supervision:
 
     def run(self, rank: Any) -> int | None:
         """None if the workers have stopped so that more can join."""
-        earlier = {number: signal.signal(number, self._note) for number in signals.STOP_SIGNALS}
         try:
-            status = max(self._group.call(rank, self._meanwhile))
+            with signals.handling_stop_signals(self._note):
+                status = max(self._group.call(rank, self._meanwhile))
             return None if status > 128 and self._is_stopping and not self._signals else status
         except WorkerLostError:
             if self._signals:
                 return 128 + self._signals[0]
             raise
         finally:
-            for number, handler in earlier.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            self._show_lines(wait=True)
+            self._show_lines(wait=True)  # a fetch under way may have left before the last lines
             self._show_lines(wait=True)
             self._group.end()
 

@@ -99,7 +99,7 @@ def _as_asked(layers: Layers, world: World) -> tuple[Config, Checkpoint | None, 
         if found.is_ours or given.evaluate:
             return layers.merge(found.settings), found, found
         config = layers.merge(older_settings(found))
-        results = world.gather(earlier_results(found) if world.local_rank == 0 or world.is_leader else None)
+        results = world.gather(earlier_results(found) if world.looks_at_its_disk else None)
         earlier = max(filter(None, results), key=lambda result: len(result["rows"]))
         resumed = replace(found, content={**found.content, "earlier": earlier})
         return config, resumed, resumed

@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -21,6 +21,16 @@ class Stopped(SystemExit):
     def __init__(self, status: int) -> None:
         super().__init__(status)
         self.status = status
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    earlier = {number: signal.signal(number, handler) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, restored in earlier.items():
+            signal.signal(number, signal.SIG_DFL if restored is None else restored)
 
 
 class StopRequests:
@@ -44,12 +54,10 @@ class StopRequests:
         listener = threading.Thread(target=self._listen, args=(reader,), name="signals", daemon=True)
         listener.start()
         earlier_descriptor = signal.set_wakeup_fd(writer.fileno())
-        earlier = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
         try:
-            yield
+            with handling_stop_signals(self._note):
+                yield
         finally:
-            for number, handler in earlier.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
             signal.set_wakeup_fd(earlier_descriptor)
             writer.shutdown(socket.SHUT_WR)
             listener.join()

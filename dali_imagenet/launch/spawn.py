@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from dali_imagenet.launch.environment import LOOPBACK, LOOPBACK_INTERFACE
-from dali_imagenet.launch.signals import SPAWNED_BY, STOP_SIGNALS
+from dali_imagenet.launch.signals import SPAWNED_BY, STOP_SIGNALS, handling_stop_signals
 from dali_imagenet.utils.errors import UserError
 
 _GRACE_SECONDS = 3  # for the other ranks to say why they stop, and again after SIGTERM
@@ -33,19 +33,17 @@ def spawn_ranks(count: int, arguments: Sequence[str]) -> int:
         for rank in ranks:  # a terminal's Ctrl-C has reached them already, and must not count twice
             rank.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
 
-    earlier_handlers = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
-    try:
-        for environment in rank_environments(count):
-            if not received:
-                ranks.append(subprocess.Popen(command, env={**environment, SPAWNED_BY: str(os.getpid())}))
-        while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
-            time.sleep(0.1)
-        _wait(ranks)
-        return _job_status([rank.poll() or 0 for rank in ranks], received)
-    finally:
-        _end(ranks)
-        for number, handler in earlier_handlers.items():
-            signal.signal(number, handler)
+    with handling_stop_signals(pass_on):
+        try:
+            for environment in rank_environments(count):
+                if not received:
+                    ranks.append(subprocess.Popen(command, env={**environment, SPAWNED_BY: str(os.getpid())}))
+            while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
+                time.sleep(0.1)
+            _wait(ranks)
+            return _job_status([rank.poll() or 0 for rank in ranks], received)
+        finally:
+            _end(ranks)
 
 
 def rank_environments(count: int) -> list[dict[str, str]]:

@@ -32,6 +32,11 @@ class World:
     def is_leader(self) -> bool:
         return self.rank == 0
 
+    @property
+    def looks_at_its_disk(self) -> bool:
+        """One rank of each node does, and the leader always."""
+        return self.local_rank == 0 or self.is_leader
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
         return self._exchange(value, None)

@@ -30,7 +30,7 @@ def claimed(folder: Path, world: World, job: JobIdentity) -> Iterator[bool]:
     """For every rank. Yields whether this one writes. Folders that stay empty are removed again."""
     with ExitStack() as held:
         with explaining_os_errors(f"write in {folder} (name another place with -c)"):
-            if world.local_rank == 0 or world.is_leader:
+            if world.looks_at_its_disk:
                 held.enter_context(_existing(folder))
             is_writer = _is_first_to_see(folder, world)
             if is_writer:
@@ -56,7 +56,7 @@ def _is_first_to_see(folder: Path, world: World) -> bool:
     if world.size == 1:
         return True
     prefix = f".node-{world.from_leader(lambda: uuid.uuid4().hex[:8])}-"
-    mark = folder / f"{prefix}{world.rank}" if world.local_rank == 0 or world.is_leader else None
+    mark = folder / f"{prefix}{world.rank}" if world.looks_at_its_disk else None
     try:
         if mark:
             mark.touch()

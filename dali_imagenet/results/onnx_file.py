@@ -28,9 +28,8 @@ class _Scorer(nn.Module):
 
 def write_onnx(model: nn.Module, side: int, flip_average: bool, path: Path) -> float:
     """From normalised `images`, in a batch of any size, to `logits`. Returns onnxruntime's largest error."""
-    os.environ.setdefault(
-        "ORT_DISABLE_TELEMETRY", "1"
-    )  # before anything loads it, or it reports to its makers
+    # Before anything loads onnxruntime, or it reports to its makers.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     scorer = _Scorer(model, flip_average).eval()
     images = torch.randn(3, 3, side, side, generator=torch.Generator().manual_seed(0))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
