@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+SIMULATOR := PATH="$(abspath $(BIN)):$$PATH" tests/cuda_sim/run
 
-.PHONY: install demo lint test quick
+.PHONY: install demo lint test quick simulated gpu-check
 
 install: $(INSTALLED)
 
@@ -22,6 +23,18 @@ lint: install
 
 test: lint
 	$(BIN)/pytest
+	$(MAKE) simulated
+
+# The gpu tests, as part of gpu-check. Where the simulator cannot run, it says why.
+simulated: install
+	@if $(SIMULATOR) true; then $(SIMULATOR) $(BIN)/python tests/gpu_check.py gpu-check-simulated.md; \
+	else echo "Skipped the gpu tests on the simulator."; test -z "$$REQUIRE_CUDA_SIM"; fi
+
+# A machine that has torch already, as a container does, needs no .venv.
+gpu-check:
+	@if test ! -e $(INSTALLED) && $(PYTHON) -c "import pytest, timm, xxhash, numba" 2>/dev/null; \
+	then $(PYTHON) tests/gpu_check.py gpu-check.md; \
+	else $(MAKE) install && $(BIN)/python tests/gpu_check.py gpu-check.md; fi
 
 quick: install
 	$(BIN)/pytest -m "not slow"

@@ -1,6 +1,6 @@
 """An exponential moving average of a model's weights and statistics."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -24,13 +24,15 @@ class MovingAverage:
         for key, tensor in self.weights.items():
             tensor.copy_(weights[key])
 
+    def update(self, step: int, progress: float, blend: Callable[[bool], None] | None = None) -> None:
+        """After the optimizer's step number `step`, from 1. `blend` stands in for the method of that name."""
+        if (step - 1) % self._every == 0:
+            (blend or self.blend)(step == 1 or progress < self._start)
+
     @torch.no_grad()
-    def update(self, step: int, progress: float) -> None:
-        """After the optimizer's step number `step`, from 1."""
-        if (step - 1) % self._every:
-            return
+    def blend(self, follows: bool) -> None:
+        """Move towards the weights, or with `follows`, all the way."""
         current = self._precision.weights()
-        follows = step == 1 or progress < self._start
         averaged = [key for key, tensor in self.weights.items() if tensor.is_floating_point() and not follows]
         if copied := list(self.weights.keys() - averaged):
             torch._foreach_copy_([self.weights[key] for key in copied], [current[key] for key in copied])

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from dali_imagenet.parallel.world import World
-from dali_imagenet.stages import Stages, pool_shares
+from dali_imagenet.stages import HOST, Stages, pool_shares
 from dali_imagenet.task import StepResult
 
-TIMINGS = ("images_per_s", "data_share", "compute_share", "communication_share")
+TIMINGS = ("images_per_s", "data_share", "compute_share", "communication_share", "host_share")
 _WITH_LOSS = "samples with a loss"
 
 
 class Phase:
     """`name` is "train" or "val". `batch` and `result` are the latest; `figures` is filled in at the end."""
 
-    result: StepResult
+    _result: StepResult
 
     def __init__(self, name: str, batches: int, device: torch.device, skips_overflows: bool = False) -> None:
         self.name = name
@@ -34,17 +34,42 @@ class Phase:
         self.uses_ema = False  # an epoch's second validation, of the moving average
         self._device, self._skips_overflows = device, skips_overflows
         self._sums: dict[str, Tensor] = {}
+        self._is_borrowed = False
         self._started = time.perf_counter()
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
+    @property
+    def result(self) -> StepResult:
+        if self._is_borrowed:  # copied only if a hook asks, which may want to keep it
+            self._result, self._is_borrowed = self._result.cloned(), False
+        return self._result
+
+    @result.setter
+    def result(self, result: StepResult) -> None:
+        self._result, self._is_borrowed = result, False
+
     def add(self, batch: Any, result: StepResult) -> None:
-        """The sums stay on the device, in float64: float32 would drift over a million images."""
-        self.batch, self.result = batch, result
+        self.add_up(result)
+        self.count(batch, result)
+
+    def count(self, batch: Any, result: StepResult, is_borrowed: bool = False) -> None:
+        """The host's part of `add`. A borrowed result is a CUDA graph's, whose next replay overwrites it."""
+        self.batch, self._result, self._is_borrowed = batch, result, is_borrowed
         self.batches_done += 1
         self.samples += result.samples
+
+    def add_up_in(self, sums: dict[str, Tensor]) -> None:
+        """Keep the sums in an earlier phase's tensors, whose addresses a CUDA graph holds."""
+        for total in sums.values():
+            total.zero_()
+        own, self._sums = self._sums, sums
+        self._add_sums(own)
+
+    def add_up(self, result: StepResult) -> None:
+        """The device's part of `add`. The sums are float64: float32 would drift over a million images."""
         loss = result.loss.detach() * result.samples
         sums = {"loss": loss, **result.sums}
         if self._skips_overflows:  # or one such batch would make the epoch's loss NaN
@@ -77,7 +102,7 @@ class Phase:
 
     def finish(self, world: World) -> None:
         """Pool the sums of all ranks, including any that had no batch."""
-        self.shares = self.stages.finish()
+        self.shares = ({HOST: 0.0} if self._device.type == "cuda" else {}) | self.stages.finish()
         totals, seconds, shares, abandoned = zip(
             *world.gather((self.totals(), self.seconds, self.shares, self.is_abandoned)), strict=True
         )

@@ -1,12 +1,13 @@
 """What a batch means: its forward pass, loss and metrics."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from dali_imagenet.utils.meters import count_correct
 
@@ -22,6 +23,16 @@ class StepResult:
     samples: int
     sums: dict[str, Tensor] = field(default_factory=dict)  # metrics, each added up over the batch
     output: Any = None
+
+    def detached(self) -> "StepResult":
+        return self._mapped(Tensor.detach)
+
+    def cloned(self) -> "StepResult":
+        return self._mapped(Tensor.clone)
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "StepResult":
+        loss, sums, output = tree_map_only(Tensor, change, (self.loss, self.sums, self.output))
+        return replace(self, loss=loss, sums=sums, output=output)
 
 
 class Task(Protocol):
@@ -42,10 +53,21 @@ class ImageClassification:
     flip_average: bool = False  # in validation
 
     def step(self, model: nn.Module, batch: Sequence[Tensor]) -> StepResult:
+        return self.forward(model, self.prepare(model, batch))
+
+    def prepare(self, model: nn.Module, batch: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Images and labels on the device, and any mixed targets. Mixing draws on the host."""
         device = next(model.parameters()).device
         images, labels = (tensor.to(device, non_blocking=True) for tensor in batch[:2])
+        if not (self.mix and model.training):
+            return images, labels
+        images, targets = self.mix(images, labels)
+        return images.contiguous(memory_format=torch.channels_last), labels, targets
+
+    def forward(self, model: nn.Module, inputs: Sequence[Tensor]) -> StepResult:
+        images, labels, targets = inputs[0], inputs[1], inputs[-1]
         if model.training:
-            logits, loss = self._train(model, images, labels)
+            logits, loss = self._train(model, images, targets)
         else:
             logits = scores(model, images, self.flip_average)
             loss = functional.cross_entropy(logits, labels)
@@ -53,9 +75,6 @@ class ImageClassification:
         return StepResult(loss, len(labels), {"top1": 100 * top1, "top5": 100 * top5}, logits.detach())
 
     def _train(self, model: nn.Module, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        if self.mix:
-            images, targets = self.mix(images, targets)
-            images = images.contiguous(memory_format=torch.channels_last)
         output = model(images)
         logits = logits_of(output).float()
         loss = self.criterion(logits, targets)
@@ -63,6 +82,15 @@ class ImageClassification:
             if (auxiliary := getattr(output, name, None)) is not None:
                 loss = loss + weight * self.criterion(auxiliary.float(), targets)
         return logits, loss
+
+
+def prepare_batch(task: Task, model: nn.Module, batch: Any) -> Any:
+    """The start of a step, which a CUDA graph must leave to the host. `run_forward` does the rest."""
+    return task.prepare(model, batch) if type(task) is ImageClassification else batch
+
+
+def run_forward(task: Task, model: nn.Module, inputs: Any) -> StepResult:
+    return task.forward(model, inputs) if type(task) is ImageClassification else task.step(model, inputs)
 
 
 def scores(model: nn.Module, images: Tensor, flip_average: bool) -> Tensor:

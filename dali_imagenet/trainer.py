@@ -1,7 +1,7 @@
 """The one training loop."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import cycle, islice
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 
 from dali_imagenet.averaging import MovingAverage
 from dali_imagenet.compiling import Compiled
+from dali_imagenet.cuda_graph.step import GraphedStep
 from dali_imagenet.hooks.base import Hook
 from dali_imagenet.hooks.state import hook_states, restore_hooks
 from dali_imagenet.parallel.sync import GradientSync
@@ -18,8 +19,8 @@ from dali_imagenet.phase import TIMINGS, Phase
 from dali_imagenet.position import batches_from, place_in_epoch, step_length
 from dali_imagenet.precision.modes import Precision, choose_precision
 from dali_imagenet.precision.stepping import restore_optimizer
-from dali_imagenet.stages import COMMUNICATION
-from dali_imagenet.task import ImageClassification, Task
+from dali_imagenet.stages import COMMUNICATION, HOOKS
+from dali_imagenet.task import ImageClassification, StepResult, Task, prepare_batch, run_forward
 from dali_imagenet.utils.copying import host_copy
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.randomness import hash_coordinates
@@ -49,6 +50,7 @@ class Trainer:
         accumulate: int = 1,
         clip_grad: float = 0.0,
         ema: MovingAverage | None = None,
+        cuda_graph: bool = False,
     ) -> None:
         if accumulate < 1 or (accumulate > 1 and hasattr(train_loader, "loss_weights")):
             raise UserError("accumulate must be at least 1. With one of our loaders, give it to the loader.")
@@ -73,26 +75,35 @@ class Trainer:
         self.sync.reducer.loss_scale = self.precision.scaler.scale if self.precision.scaler else None
         if ema:
             ema.attach(self.precision)
+        self.loss_weights = self._loss_weights()
+        self.graphs = GraphedStep(self, optimizer) if cuda_graph and optimizer else None
+        self._is_training = False  # within fit or train_epoch
         # Validation stays eager: it then gives what --evaluate gives, and its short batch compiles nothing.
         self._training_model = (
-            model if compile == "off" else Compiled(model, compile, len(self._loss_weights()))
+            model if compile == "off" else Compiled(model, compile, len(self.loss_weights), cuda_graph)
         )
 
     @property
     def lr(self) -> float:
         return float(self.optimizer.param_groups[0]["lr"]) if self.optimizer else 0.0
 
+    @property
+    def is_replaying(self) -> bool:
+        """Whether steps are being replayed as CUDA graphs."""
+        return self.graphs is not None and self.graphs.is_replaying
+
     def fit(self, epochs: int) -> list[dict[str, Any]]:
         """Train and validate until `epochs` epochs are finished. Return a record for each."""
         if self.step == 0:
             self._notify("on_start")
-        while self.epoch < epochs:
-            train = self._awaiting_validation = self.train_epoch()
-            val = self.validate() if self.val_loader is not None else {}
-            ema = self.validate(use_ema=True) if val and self.ema else {}
-            self._awaiting_validation = None
-            self.history.append(self._record(train, val, ema))
-            self._notify("on_epoch_end", self.history[-1])
+        with self.keeping_graphs():
+            while self.epoch < epochs:
+                train = self._awaiting_validation = self.train_epoch()
+                val = self.validate() if self.val_loader is not None else {}
+                ema = self.validate(use_ema=True) if val and self.ema else {}
+                self._awaiting_validation = None
+                self.history.append(self._record(train, val, ema))
+                self._notify("on_epoch_end", self.history[-1])
         self._notify("on_end")
         return self.history
 
@@ -104,32 +115,52 @@ class Trainer:
         if resumed and "figures" in resumed["progress"]:
             self.epoch += 1
             return resumed["progress"]["figures"]
-        weights = self._loss_weights()
+        weights = self.loss_weights = self._loss_weights()
         steps = len(self.train_loader) // len(weights)
         if not steps:
             raise UserError(f"A step takes {len(weights)} batch(es), but the train_loader has fewer.")
         self.model.train()
         phase, batches = self._begin_training(max_steps, resumed)
-        for batch, (part, weight) in zip(batches, cycle(enumerate(weights))):
-            completes_step = part == len(weights) - 1
-            if part == 0:
-                progress = self.epoch + phase.batches_done // len(weights) / steps
-                self._prepare_step(progress)
-            with self.precision.autocast():
-                result = self.task.step(self._training_model, batch)
-            phase.stages.enter("backward")
-            with self.sync.backward(communicate=completes_step):
-                self.precision.backward(result.loss * weight)
-                if completes_step and self.sync.active:
-                    phase.stages.enter(COMMUNICATION)  # what backward has not hidden of it
-            phase.stages.enter("update")
-            phase.add(batch, result)
-            if completes_step:
-                self._update(progress)
-                self._position += step_length(self.train_loader, len(weights))
-                self._notify("on_step", phase)
+        with self.keeping_graphs():
+            for batch, part in zip(batches, cycle(range(len(weights)))):
+                if part == 0:
+                    progress = self.epoch + phase.batches_done // len(weights) / steps
+                    self._prepare_step(progress)
+                inputs = prepare_batch(self.task, self.model, batch)
+                if self.graphs:
+                    result = self.graphs.run(inputs, part, phase)
+                else:
+                    result = self.train_on(inputs, part, phase, phase.stages.enter)
+                phase.count(batch, result, is_borrowed=self.is_replaying)
+                if part == len(weights) - 1:
+                    self._finish_step(progress, phase)
+        if self.graphs:
+            self.graphs.end_epoch(phase)
         self.epoch, self._training = self.epoch + 1, None
         return self._end(phase)
+
+    def train_on(self, inputs: Any, part: int, phase: Phase, enter: Callable[[str], None]) -> StepResult:
+        """The device's work on a step's batch number `part`: what a CUDA graph captures.
+
+        `enter` is told of each stage as it begins.
+        """
+        completes_step = part == len(self.loss_weights) - 1
+        if part == 0:
+            self.precision.zero_grad()
+        with self.precision.autocast():
+            result = run_forward(self.task, self._training_model, inputs)
+        enter("backward")
+        with self.sync.backward(communicate=completes_step):
+            self.precision.backward(result.loss * self.loss_weights[part])
+            if completes_step and self.sync.active:
+                enter(COMMUNICATION)  # what backward has not hidden of it
+        enter("update")
+        phase.add_up(result)
+        if completes_step:
+            if self.clip_grad:
+                self.precision.clip(self.clip_grad)
+            self.precision.step()
+        return result
 
     @torch.no_grad()
     def validate(self, max_steps: int | None = None, *, use_ema: bool = False) -> dict[str, float]:
@@ -139,6 +170,8 @@ class Trainer:
         if use_ema and not self.ema:
             raise UserError("This trainer keeps no moving average.")
         ema = self.ema if use_ema else None
+        if self.graphs:
+            self.graphs.make_room()
         self.sync.share_buffers(ema.weights if ema else None)
         self.model.eval()
         phase = Phase("val", min(len(self.val_loader), max_steps or len(self.val_loader)), self.device)
@@ -150,6 +183,7 @@ class Trainer:
             ):
                 with self.precision.autocast():
                     phase.add(batch, self.task.step(self.model, batch))
+                phase.stages.enter(HOOKS)
                 self._notify("on_step", phase)
                 if phase.is_abandoned:
                     break
@@ -209,7 +243,6 @@ class Trainer:
         return getattr(self.train_loader, "loss_weights", [1 / self._accumulate] * self._accumulate)
 
     def _prepare_step(self, progress: float) -> None:
-        self.precision.zero_grad()
         self.sync.reducer.progress = progress
         if self.schedule and self.optimizer:
             for group in self.optimizer.param_groups:
@@ -220,18 +253,30 @@ class Trainer:
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
 
-    def _update(self, progress: float) -> None:
-        if self.clip_grad:
-            self.precision.clip(self.clip_grad)
-        self.precision.step()
+    def _finish_step(self, progress: float, phase: Phase) -> None:
         self.step += 1
+        self._position += step_length(self.train_loader, len(self.loss_weights))
         if self.ema:
-            self.ema.update(self.step, progress)
+            blend = self.graphs.replay_ema if self.graphs and self.is_replaying else None
+            self.ema.update(self.step, progress, blend)
+        phase.stages.enter(HOOKS)
+        self._notify("on_step", phase)
+
+    @contextmanager
+    def keeping_graphs(self) -> Iterator[None]:
+        """Graphs with an all-reduce end with the outermost call: NCCL does not shut down while one exists."""
+        is_outermost, self._is_training = not self._is_training, True
+        try:
+            yield
+        finally:
+            self._is_training = not is_outermost
+            if is_outermost and self.graphs and self.sync.active:
+                self.graphs.release()
 
     def _begin_training(
         self, max_steps: int | None, resumed: dict[str, Any] | None
     ) -> tuple[Phase, Iterator[Any]]:
-        loader, batches_in_a_step = self.train_loader, len(self._loss_weights())
+        loader, batches_in_a_step = self.train_loader, len(self.loss_weights)
         self._position, done = place_in_epoch(loader, resumed["progress"]["position"] if resumed else 0)
         limit = max_steps and max_steps * batches_in_a_step
         if left_over := len(loader) % batches_in_a_step:
@@ -243,6 +288,8 @@ class Trainer:
                 state for rank, state in resumed["ranks"].items() if rank % self.world.size == self.world.rank
             ]
             phase.resume(done, resumed["progress"]["seconds"], [state["totals"] for state in own])
+        if self.graphs:
+            self.graphs.begin_epoch(phase)
         self._notify("on_phase_start", phase)
         if resumed:  # hooks reset their counters there
             restore_hooks(self.hooks, resumed["ranks"], self.world.rank)
@@ -264,7 +311,7 @@ class Trainer:
             **{f"train_{name}": value for name, value in train.items() if name not in TIMINGS},
             **{f"val_{name}": value for name, value in val.items() if name not in TIMINGS},
             **{f"ema_{name}": value for name, value in ema.items() if name not in (*TIMINGS, "samples")},
-            **{name: train[name] for name in TIMINGS},
+            **{name: train[name] for name in TIMINGS if name in train},
             "world_size": self.world.size,
             **self.precision.figures(),
         }

@@ -18,6 +18,8 @@ Weights = dict[str, Tensor]
 
 
 class Architecture:
+    is_users = False  # from register_model or an import path
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -33,8 +35,15 @@ class Architecture:
 
 
 class Registered(Architecture):
-    def __init__(self, name: str, factory: Callable[..., nn.Module], preprocessing: Preprocessing) -> None:
+    def __init__(
+        self,
+        name: str,
+        factory: Callable[..., nn.Module],
+        preprocessing: Preprocessing,
+        is_users: bool = True,
+    ) -> None:
         super().__init__(name)
+        self.is_users = is_users
         self._factory = factory
         self._preprocessing = preprocessing
 

@@ -25,7 +25,9 @@ _ARCHITECTURES: dict[str, Architecture] = {
     **{name: Torchvision(name) for name in torchvision.models.list_models(torchvision.models)},
     **{name: OldResNet(name) for name in BACKBONES},
     **{
-        f"resnet{depth}": Registered(f"resnet{depth}", partial(SmallResNet, depth), Preprocessing(32, 36))
+        f"resnet{depth}": Registered(
+            f"resnet{depth}", partial(SmallResNet, depth), Preprocessing(32, 36), is_users=False
+        )
         for depth in DEPTHS
     },
 }

@@ -20,12 +20,13 @@ _FILTERS = {
 _MIXED_DECODER = {
     "device": "mixed",
     "hw_decoder_load": 0.65,
-    # ImageNet's largest width and height: the hardware decoder never has to reallocate in mid-run.
-    "preallocate_width_hint": 5980,
-    "preallocate_height_hint": 6430,
     "jpeg_fancy_upsampling": True,  # the same chroma as libjpeg and Pillow
     "affine": False,  # pinned, the threads of several ranks would land on the same cores
 }
+# ImageNet's largest width and height. The hint holds for a whole batch, so one giant image must not set it.
+_MOST_PREALLOCATED = (5980, 6430)
+# DALI has no bfloat16. The loader rounds to it, from float32.
+_TYPES = {torch.float16: types.FLOAT16, torch.uint8: types.UINT8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +48,10 @@ def define_graph(feed: Feed, options: GraphOptions) -> tuple[Any, Any]:
         images = (
             fn.slice(sources, **box)
             if is_raw
-            else fn.decoders.image_slice(sources, **box, **_decoder(options))
+            else fn.decoders.image_slice(sources, **box, **_decoder(feed, options))
         )
     else:
-        images = sources if feed.index.is_raw else fn.decoders.image(sources, **_decoder(options))
+        images = sources if feed.index.is_raw else fn.decoders.image(sources, **_decoder(feed, options))
         resize |= {"roi_start": start, "roi_end": end}
 
     is_cpu_default = options.channels_last and not (options.on_gpu or options.half)
@@ -59,15 +60,16 @@ def define_graph(feed: Feed, options: GraphOptions) -> tuple[Any, Any]:
     return images, labels.gpu() if options.labels_on_gpu else labels
 
 
-def _decoder(options: GraphOptions) -> dict[str, Any]:
+def _decoder(feed: Feed, options: GraphOptions) -> dict[str, Any]:
     decoder = {"output_type": types.RGB, "adjust_orientation": False}  # Pillow ignores EXIF rotation too
     if not options.decode_on_gpu:
         return decoder | {"device": "cpu"}
-    if (
-        torch.are_deterministic_algorithms_enabled()
-    ):  # with one decoder, it cannot matter which takes an image
-        return decoder | _MIXED_DECODER | {"hw_decoder_load": 0.0}
-    return decoder | _MIXED_DECODER
+    # With the largest sizes, the hardware decoder does not have to reallocate in mid-run.
+    width, height = np.minimum(feed.index.sizes.max(axis=0), _MOST_PREALLOCATED).tolist()
+    decoder |= _MIXED_DECODER | {"preallocate_width_hint": width, "preallocate_height_hint": height}
+    if torch.are_deterministic_algorithms_enabled():
+        decoder["hw_decoder_load"] = 0.0  # with one decoder, it cannot matter which takes an image
+    return decoder
 
 
 def _finish(images: Any, flips: Any, resize: dict[str, Any], options: GraphOptions) -> Any:
@@ -76,7 +78,7 @@ def _finish(images: Any, flips: Any, resize: dict[str, Any], options: GraphOptio
         mirror=flips,
         mean=[255 * value for value in options.mean],
         std=[255 * value for value in options.std],
-        dtype=types.FLOAT16 if options.half else types.FLOAT,
+        dtype=_TYPES.get(options.dtype, types.FLOAT),
         output_layout="HWC" if options.channels_last else "CHW",
     )
 
@@ -88,6 +90,8 @@ def _finish_by_rows(images: Any, flips: Any, resize: dict[str, Any], options: Gr
     """
     width = fn.lookup_table(flips, keys=[0, 1], values=[options.crop, -options.crop], dtype=types.FLOAT)
     images = fn.resize(images, resize_x=width, resize_y=options.crop, **resize)
+    if options.dtype == torch.uint8:
+        return images
     mean, std = (
         np.tile(np.float32(255) * row, (1, options.crop, 1))
         for row in np.array([options.mean, options.std], np.float32)

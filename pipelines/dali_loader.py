@@ -1,24 +1,28 @@
-"""Runs a planned pipe epoch by epoch, through a DALIClassificationIterator."""
+"""Runs a planned pipe epoch by epoch, in a thread of its own."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
+from typing import Any
 
 import torch
-from nvidia.dali.plugin.pytorch import DALIClassificationIterator
+from nvidia.dali import Pipeline
+from nvidia.dali.plugin.pytorch.torch_utils import to_torch_tensor
+from torch import Tensor
 
 from dali_imagenet.pipelines.bad_files import Casualties
 from dali_imagenet.pipelines.dali_feed import Inputs
 from dali_imagenet.pipelines.dali_pipes import PlannedPipe
+from dali_imagenet.pipelines.executing import Batch
 from dali_imagenet.pipelines.plan import Samples, plan_batches
+from dali_imagenet.pipelines.prefetch import BATCHES_AHEAD, hand_over, loader_threads, on_own_stream
 from dali_imagenet.pipelines.sharding import Positions
-from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.threads import map_ahead
-
-_Batches = Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
+from dali_imagenet.utils.errors import UserError, first_line
+from dali_imagenet.utils.threads import iterate_ahead, map_ahead
 
 
 @dataclass(eq=False)
@@ -30,13 +34,22 @@ class _Job:
 class DaliExecutor:
     """Keeps one pipe over the epochs. An epoch that is left unfinished takes its pipe with it."""
 
-    def __init__(self, make_pipe: Callable[[], PlannedPipe], casualties: Casualties) -> None:
-        self._make_pipe, self._casualties = make_pipe, casualties
-        self._idle: list[tuple[PlannedPipe, DALIClassificationIterator | None]] = [(make_pipe(), None)]
-        self._plan = self._idle[0][0].plan
+    def __init__(
+        self, make_pipe: Callable[[], PlannedPipe], casualties: Casualties, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self._make_pipe, self._casualties, self._dtype = make_pipe, casualties, dtype
+        self._idle = [make_pipe()]
+        self._plan, gpu = self._idle[0].plan, self._idle[0].device_id
+        self._device = torch.device("cuda", gpu) if self._idle[0].options.on_gpu else torch.device("cpu")
         self._preparer = ThreadPoolExecutor(1, "feed")
+        self._runner = loader_threads(1, "dali", self._device)
 
-    def run(self, epoch: int, batches: Iterator[Positions]) -> _Batches:
+    def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]:
+        for images, labels, ids in iterate_ahead(self._runner, self._run(epoch, batches), BATCHES_AHEAD):
+            hand_over(images, labels)
+            yield images, labels, ids
+
+    def _run(self, epoch: int, batches: Iterator[Positions]) -> Generator[Batch, None, None]:
         """DALI fails a whole batch without naming the image. Pillow then reads all that was under way."""
         jobs: Iterator[_Job] = map(_Job, plan_batches(self._plan, epoch, batches))
         while True:
@@ -51,8 +64,8 @@ class DaliExecutor:
                     raise
                 jobs = chain([_Job(job.samples, through_pillow=True) for job in under_way], jobs)
 
-    def _run_jobs(self, epoch: int, jobs: Iterator[_Job], under_way: deque[_Job]) -> _Batches:
-        pipe, iterator = self._idle.pop() if self._idle else (self._make_pipe(), None)
+    def _run_jobs(self, epoch: int, jobs: Iterator[_Job], under_way: deque[_Job]) -> Iterator[Batch]:
+        pipe = self._idle.pop() if self._idle else self._make_pipe()
         fed: deque[tuple[_Job, Inputs]] = deque()
 
         def taken() -> Iterator[_Job]:
@@ -75,16 +88,39 @@ class DaliExecutor:
         stream = prepared()
         if (first := next(stream, None)) is not None:  # DALI refuses an empty source
             pipe.feed.inputs = chain([first], stream)
-            if iterator is None:
-                iterator = DALIClassificationIterator(pipe, prepare_first_batch=False)
-            else:
-                iterator.reset()
-            while (outputs := next(iterator, None)) is not None:
+            self._build(pipe)
+            pipe.reset()
+            pipe.schedule_run()
+            while not pipe.empty():
+                # Not the pipe's own method: it would stop at the first bad image, and this loader goes on.
+                images, labels = self._as_tensors(Pipeline.share_outputs(pipe))
+                pipe.release_outputs()
+                pipe.schedule_run()
                 job, inputs = fed.popleft()
                 under_way.remove(job)
-                yield (
-                    outputs[0]["data"].permute(0, 3, 1, 2),
-                    outputs[0]["label"][:, 0],
-                    torch.from_numpy(inputs.ids),
-                )
-        self._idle = [(pipe, iterator)]
+                yield images.permute(0, 3, 1, 2), labels[:, 0], torch.from_numpy(inputs.ids)
+        self._idle = [pipe]
+
+    def _build(self, pipe: PlannedPipe) -> None:
+        try:
+            pipe.build()
+        except RuntimeError as error:
+            if self._device.type == "cpu":
+                raise
+            raise UserError(
+                f"DALI cannot use the GPU ({first_line(error)}). Check that its CUDA version suits the "
+                "driver, or use --loader torch."
+            ) from error
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
+
+    def _as_tensors(self, outputs: Any) -> tuple[Tensor, Tensor]:
+        """From a GPU they are copied. DALI waits for the whole device whenever a tensor that it has lent is
+        freed, in a thread of its own, and that would void a CUDA graph's capture.
+        """
+        on_gpu = self._device.type == "cuda"
+        with on_own_stream(self._stream) if on_gpu else nullcontext():
+            images, labels = (to_torch_tensor(output.as_tensor(), copy=on_gpu) for output in outputs)
+            return images.to(self._dtype), labels

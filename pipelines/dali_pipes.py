@@ -5,12 +5,14 @@ from itertools import count
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from nvidia.dali import Pipeline
 
 from dali_imagenet.pipelines.dali_feed import Feed
 from dali_imagenet.pipelines.dali_graph import GraphOptions, define_graph
 from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.output import Output
 from dali_imagenet.pipelines.plan import Plan, Samples, TrainPlan, ValPlan
 from dali_imagenet.pipelines.sharding import TrainShard, ValShard
 from dali_imagenet.pipelines.splits import open_index, open_val_index
@@ -35,10 +37,18 @@ class PlannedPipe(Pipeline):
         depth = 3 if options.on_gpu else 2
         super().__init__(shard.batch_size, num_threads, device_id, seed=0, prefetch_queue_depth=depth)
         self.plan, self.shard, self.options = plan, shard, options
-        self.feed = Feed(plan.index, _endless_batches(plan, shard), num_threads)
+        self.feed = Feed(plan.index, _endless_batches(plan, shard), num_threads, shard.batch_size)
 
     def define_graph(self) -> tuple[Any, Any]:
         return define_graph(self.feed, self.options)
+
+    def outputs(self, cuda_stream: Any = None) -> Any:
+        with self.feed.naming_bad_images():
+            return super().outputs(cuda_stream)
+
+    def share_outputs(self, cuda_stream: Any = None) -> Any:
+        with self.feed.naming_bad_images():
+            return super().share_outputs(cuda_stream)
 
     def epoch_size(self, name: str | None = None) -> int | dict[str, int]:
         """The number of images over all ranks."""
@@ -77,14 +87,15 @@ class HybridTrainPipe(PlannedPipe):
         crop_area: Sequence[float] = CROP_AREA,
         crop_aspect: Sequence[float] = CROP_ASPECT,
         region_decode: bool | None = None,
+        plan: TrainPlan | None = None,
         **output: Any,
     ) -> None:
+        """A loader gives its own `plan`, in place of `seed` and the crop's ranges."""
         index = open_index(data_dir)
         options = graph_options(device_id, crop, dali_cpu, region_decode, **output)
         shard = TrainShard(len(index), batch_size, *_place(rank, world_size))
-        super().__init__(
-            num_threads, device_id, TrainPlan(index, seed, crop_area, crop_aspect), shard, options
-        )
+        plan = plan or TrainPlan(index, seed, crop_area, crop_aspect)
+        super().__init__(num_threads, device_id, plan, shard, options)
 
 
 class HybridValPipe(PlannedPipe):
@@ -110,6 +121,31 @@ class HybridValPipe(PlannedPipe):
         super().__init__(num_threads, device_id, ValPlan(index, crop, size), shard, options)
 
 
+def hybrid_pipe(
+    plan: TrainPlan | ValPlan,
+    shard: TrainShard | ValShard,
+    output: Output,
+    device: torch.device,
+    threads: int,
+    dali_cpu: bool,
+    region_decode: bool | None,
+) -> HybridTrainPipe | HybridValPipe:
+    """The pipe beneath a loader."""
+    shared = (shard.batch_size, threads, device.index, plan.index, output.crop)
+    options: dict[str, Any] = {
+        name: getattr(output, name) for name in ("interpolation", "mean", "std", "dtype")
+    }
+    options |= {
+        "rank": shard.rank,
+        "world_size": shard.world_size,
+        "channels_last": True,
+        "labels_on_device": True,
+    }
+    if isinstance(plan, TrainPlan):
+        return HybridTrainPipe(*shared, dali_cpu, region_decode=region_decode, plan=plan, **options)
+    return HybridValPipe(*shared, plan.size, dali_cpu, **options)
+
+
 def graph_options(
     device_id: int | None,
     crop: int,
@@ -120,6 +156,7 @@ def graph_options(
     mean: Sequence[float] = IMAGENET_MEAN,
     std: Sequence[float] = IMAGENET_STD,
     half: bool = False,
+    dtype: torch.dtype = torch.float32,
     channels_last: bool = False,
     labels_on_device: bool = False,
 ) -> GraphOptions:
@@ -134,7 +171,7 @@ def graph_options(
         decode_on_gpu=decode_on_gpu,
         # Off by default on a GPU: nvImageCodec 0.9 is reported to crash on regions on A100 and H100.
         region_decode=not decode_on_gpu if region_decode is None else region_decode,
-        half=half,
+        dtype=torch.float16 if half else dtype,
         channels_last=channels_last,
         labels_on_gpu=on_gpu and labels_on_device,
     )

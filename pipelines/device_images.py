@@ -3,6 +3,7 @@
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
@@ -12,21 +13,31 @@ from dali_imagenet.pipelines.image_formats import whole_jpeg_size
 from dali_imagenet.pipelines.output import Output
 from dali_imagenet.pipelines.plan import Samples
 from dali_imagenet.pipelines.reader import ImageReader
+from dali_imagenet.utils.cuda import upload
+from dali_imagenet.utils.preprocessing import INTERPOLATIONS
 
 TORCH_FILTERS = {"bilinear": "bilinear", "bicubic": "bicubic", "nearest": "nearest-exact"}
+# CUDA's `interpolate` keeps its weights in shared memory, and validation resizes the whole image.
+_MOST_REDUCTION, _MOST_ASPECT = 24, 16
 
 # Once torchvision drops its decoder, the check before training moves decoding to the CPU.
 warnings.filterwarnings("ignore", "The image decoding and encoding capabilities", DeprecationWarning)
 
 
 class DeviceImages:
-    """`read` works on the host and `grey_levels` on the device, so that two batches can overlap."""
+    """`read` works on the host and `batch` on the device, so that two batches can overlap."""
 
     def __init__(
-        self, reader: ImageReader, output: Output, device: torch.device, threads: int, training: bool
+        self,
+        reader: ImageReader,
+        output: Output,
+        device: torch.device,
+        threads: int,
+        training: bool,
+        triton: bool = False,
     ) -> None:
         self._reader, self._output, self._device = reader, output, device
-        self._training = training
+        self._training, self._triton = training, triton
         self._pool = ThreadPoolExecutor(threads, "reader")
 
     def read(self, samples: Samples) -> list[Tensor]:
@@ -35,8 +46,18 @@ class DeviceImages:
         self._reader.announce(ids)
         return list(self._pool.map(self._read_one, ids))
 
-    def grey_levels(self, samples: Samples, sources: list[Tensor]) -> Tensor:
+    def batch(self, samples: Samples, sources: list[Tensor]) -> Tensor:
         """N x RGB x H x W. The stream must be idle: nvJPEG's hardware decoder does not wait for it."""
+        if not self._triton:
+            return normalised(self.grey_levels(samples, sources), self._output)
+        from dali_imagenet.pipelines.kernels.resize import resize_batch
+
+        return resize_batch(
+            self._decode(samples.ids.tolist(), sources), samples, self._output, self._training
+        )
+
+    def grey_levels(self, samples: Samples, sources: list[Tensor]) -> Tensor:
+        """Without Triton: image by image."""
         images = self._decode(samples.ids.tolist(), sources)
         resized = torch.cat(
             [self._resize(*pair) for pair in zip(images, samples.boxes.tolist(), strict=True)]
@@ -66,6 +87,10 @@ class DeviceImages:
     def _resize(self, image: Tensor, box: list[float]) -> Tensor:
         left, top, width, height = box
         crop = self._output.crop
+        if max(width, height) > _MOST_REDUCTION * crop or max(image.shape[1:]) > _MOST_ASPECT * min(
+            image.shape[1:]
+        ):
+            return self._resized_on_host(image, box)
         if self._training:
             return self._scaled(
                 image[:, int(top) : int(top + height), int(left) : int(left + width)], crop, crop
@@ -75,6 +100,23 @@ class DeviceImages:
         resized = self._scaled(image, round(image.shape[1] * down), round(image.shape[2] * across))
         return resized.narrow(2, round(top * down), crop).narrow(3, round(left * across), crop)
 
+    def _resized_on_host(self, image: Tensor, box: list[float]) -> Tensor:
+        from dali_imagenet.pipelines.resample import resample  # it takes a second to load
+
+        crop, interpolation = self._output.crop, INTERPOLATIONS.index(self._output.interpolation)
+        rows = image.permute(1, 2, 0).contiguous().flatten(1).cpu().numpy()
+        resized, ones = np.empty((crop, 3 * crop), np.float32), np.ones(3 * crop, np.float32)
+        resample(rows, tuple(box), self._training, False, interpolation, ones, 0 * ones, resized)
+        return upload(resized, self._device).view(1, crop, crop, 3).permute(0, 3, 1, 2)
+
     def _scaled(self, image: Tensor, height: int, width: int) -> Tensor:
         mode = TORCH_FILTERS[self._output.interpolation]
         return interpolate(image[None].float(), (height, width), mode=mode, antialias=mode != "nearest-exact")
+
+
+def normalised(pixels: Tensor, output: Output) -> Tensor:
+    if output.dtype == torch.uint8:
+        return pixels.to(torch.uint8, memory_format=torch.channels_last)
+    gain, bias = upload(np.stack(output.gain_and_bias()), pixels.device)[..., None, None]
+    images = torch.empty_like(pixels, dtype=output.dtype, memory_format=torch.channels_last)
+    return torch.addcmul(bias, pixels, gain, out=images)

@@ -1,7 +1,6 @@
 """Loaders: a shard of the sample plan, and a backend that executes it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
 
@@ -12,7 +11,7 @@ from dali_imagenet.pipelines.bad_files import BadFileLimit, Casualties
 from dali_imagenet.pipelines.executing import Batch, Executor, Resizing
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
 from dali_imagenet.pipelines.output import Output
-from dali_imagenet.pipelines.plan import Plan, TrainPlan, ValPlan
+from dali_imagenet.pipelines.plan import TrainPlan, ValPlan
 from dali_imagenet.pipelines.sharding import TrainShard, ValShard
 from dali_imagenet.pipelines.splits import Indexing, open_index, open_val_index
 from dali_imagenet.utils.errors import UserError
@@ -105,6 +104,7 @@ def train_loader(
     region_decode: bool | None = None,
     max_bad_files: BadFileLimit = None,
     index_cache: PathLike | None = None,
+    triton: bool = True,
 ) -> TrainLoader:
     """Shuffled, randomly cropped batches. An optimizer step takes `accumulate` of them on each rank."""
     backend = choose_backend(backend)
@@ -118,15 +118,17 @@ def train_loader(
     casualties = Casualties(plan, max_bad_files)
 
     def plain(output: Output) -> Executor:
-        return _executor(backend, plan, casualties, shard, output, device, threads, dali_cpu, region_decode)
+        return _executor(
+            backend, plan, casualties, shard, output, device, threads, dali_cpu, region_decode, triton
+        )
 
     def at_size(size: int) -> Executor:
-        output = Output(size, interpolation, mean, std, _is_half(dtype))
+        output = Output(size, interpolation, mean, std, _checked(dtype, device))
         if not more.changes_pixels:
             return plain(output)
         from dali_imagenet.pipelines.augment.stage import Augmented  # it loads torchvision
 
-        return Augmented(plain, output, more, seed)
+        return Augmented(plain, output, more, seed, triton)
 
     executor = Resizing(at_size, crop) if callable(crop) else at_size(crop)
     return TrainLoader(index, shard, executor, casualties)
@@ -151,15 +153,16 @@ def val_loader(
     dali_cpu: bool = False,
     max_bad_files: BadFileLimit = None,
     index_cache: PathLike | None = None,
+    triton: bool = True,
 ) -> Loader:
     """Centre crops; over all ranks, each image once. Labels follow `classes`, else a train/ folder beside."""
     backend = choose_backend(backend)
     index = open_val_index(data_dir, classes, Indexing(cache_folder(index_cache), max_bad_files))
     shard = ValShard(len(index), batch_size, rank, world_size)
-    output = Output(crop, interpolation, mean, std, _is_half(dtype))
+    output = Output(crop, interpolation, mean, std, _checked(dtype, device))
     plan = ValPlan(index, crop, size)
     casualties = Casualties(plan, max_bad_files)
-    executor = _executor(backend, plan, casualties, shard, output, device, threads, dali_cpu, False)
+    executor = _executor(backend, plan, casualties, shard, output, device, threads, dali_cpu, False, triton)
     return Loader(index, shard, executor, casualties)
 
 
@@ -179,7 +182,7 @@ def choose_backend(backend: str) -> str:
 
 def _executor(
     backend: str,
-    plan: Plan,
+    plan: TrainPlan | ValPlan,
     casualties: Casualties,
     shard: TrainShard | ValShard,
     output: Output,
@@ -187,6 +190,7 @@ def _executor(
     threads: int,
     decode_on_cpu: bool,
     region_decode: bool | None,
+    triton: bool,
 ) -> Executor:
     if threads < 1:
         raise UserError(f"A loader needs at least 1 thread, not {threads}.")
@@ -195,27 +199,21 @@ def _executor(
         from dali_imagenet.pipelines.torch_loader import TorchExecutor
 
         return TorchExecutor(
-            plan, casualties, output, device, threads, decode_on_cpu, region_decode is not False
+            plan, casualties, output, device, threads, decode_on_cpu, region_decode is not False, triton
         )
 
     from dali_imagenet.pipelines.dali_loader import DaliExecutor
-    from dali_imagenet.pipelines.dali_pipes import PlannedPipe, graph_options
+    from dali_imagenet.pipelines.dali_pipes import hybrid_pipe
 
-    options = graph_options(
-        device.index,
-        dali_cpu=decode_on_cpu,
-        region_decode=region_decode,
-        channels_last=True,
-        labels_on_device=True,
-        **asdict(output),
-    )
-    return DaliExecutor(partial(PlannedPipe, threads, device.index, plan, shard, options), casualties)
+    make_pipe = partial(hybrid_pipe, plan, shard, output, device, threads, decode_on_cpu, region_decode)
+    return DaliExecutor(make_pipe, casualties, output.dtype)
 
 
-def _is_half(dtype: torch.dtype) -> bool:
-    if dtype not in (torch.float32, torch.float16):
-        raise UserError(f"A loader delivers float32 or float16, not {dtype}.")
-    return dtype == torch.float16
+def _checked(dtype: torch.dtype, device: str | torch.device) -> torch.dtype:
+    is_gpu = torch.device(device).type == "cuda"
+    if dtype not in (torch.float32, torch.float16) and not (is_gpu and dtype == torch.bfloat16):
+        raise UserError(f"A loader delivers float32 or float16, and on a GPU bfloat16 too; not {dtype}.")
+    return dtype
 
 
 def _indexed(device: torch.device) -> torch.device:

@@ -14,7 +14,7 @@ from dali_imagenet.pipelines.image_formats import TAIL_BYTES, Content, Pixels, U
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.packs.manifest import DamagedPackError
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import explaining_os_errors, retrying
+from dali_imagenet.utils.files import explaining_os_errors, refuse_shortage, retrying
 
 Result = TypeVar("Result")
 
@@ -118,6 +118,7 @@ class ImageReader:
         try:
             return retrying(attempt)
         except OSError as error:
+            refuse_shortage(error, f"read {self.describe(image_id)}")
             raise BadImageError(image_id, self.describe(image_id), error.strerror or str(error)) from None
 
     def _mapped(self, number: int, end: int) -> mmap.mmap:

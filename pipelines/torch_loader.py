@@ -1,22 +1,20 @@
 """Executes the sample plan without DALI."""
 
-import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from dali_imagenet.pipelines import kernels
 from dali_imagenet.pipelines.bad_files import Casualties
-from dali_imagenet.pipelines.device_images import TORCH_FILTERS, DeviceImages
+from dali_imagenet.pipelines.device_images import TORCH_FILTERS, DeviceImages, normalised
 from dali_imagenet.pipelines.output import Output
 from dali_imagenet.pipelines.plan import Plan, Samples, TrainPlan, plan_batches
+from dali_imagenet.pipelines.prefetch import BATCHES_AHEAD, hand_over, loader_threads, on_own_stream
 from dali_imagenet.pipelines.reader import ImageReader
 from dali_imagenet.pipelines.sharding import Positions
 from dali_imagenet.utils.threads import map_ahead
-
-_BATCHES_AHEAD = 2
 
 
 class TorchExecutor:
@@ -31,19 +29,21 @@ class TorchExecutor:
         threads: int,
         decode_on_cpu: bool,
         region_decode: bool,
+        triton: bool = True,
     ) -> None:
         self._plan, self._output, self._device = plan, output, device
         self._casualties = casualties
-        self._dtype = torch.float16 if output.half else torch.float32
-        # A new thread starts on GPU 0, and would open a second context there.
-        enter_device = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
-        self._batch_makers = ThreadPoolExecutor(_BATCHES_AHEAD, "batch", enter_device)
+        self._batch_makers = loader_threads(BATCHES_AHEAD, "batch", device)
         reader = ImageReader(plan.index)
         self._on_device: DeviceImages | None = None
         if device.type == "cuda":
-            self._stream, self._stream_is_free = torch.cuda.Stream(device), threading.Lock()
-            if not (decode_on_cpu or plan.index.is_raw) and output.interpolation in TORCH_FILTERS:
-                self._on_device = DeviceImages(reader, output, device, threads, isinstance(plan, TrainPlan))
+            self._stream = torch.cuda.Stream(device)
+        if device.type == "cuda" and not (decode_on_cpu or plan.index.is_raw):
+            triton = triton and kernels.can_launch(device)
+            if triton or output.interpolation in TORCH_FILTERS:
+                self._on_device = DeviceImages(
+                    reader, output, device, threads, isinstance(plan, TrainPlan), triton
+                )
         if self._on_device is None:
             from dali_imagenet.pipelines.host_images import HostImages  # it takes a second to load
 
@@ -52,41 +52,34 @@ class TorchExecutor:
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         planned = plan_batches(self._plan, epoch, batches)
         make = partial(self._casualties.making, self._make, epoch)
-        for images, labels, ids in filter(None, map_ahead(self._batch_makers, make, planned, _BATCHES_AHEAD)):
-            if images.is_cuda:  # or their memory would be used again while the step still reads it
-                images.record_stream(torch.cuda.current_stream(self._device))
-                labels.record_stream(torch.cuda.current_stream(self._device))
+        for images, labels, ids in filter(None, map_ahead(self._batch_makers, make, planned, BATCHES_AHEAD)):
+            hand_over(images, labels)
             yield images, labels, ids
 
     def _make(self, samples: Samples) -> tuple[Tensor, Tensor, Tensor]:
-        labels = torch.from_numpy(self._plan.index.labels[samples.ids]).long()
+        labels, dtype = torch.from_numpy(self._plan.index.labels[samples.ids]).long(), self._output.dtype
         if self._device.type == "cuda":
             images, labels = self._make_on_gpu(samples, labels.pin_memory())
+        elif dtype == torch.uint8:
+            images = self._resized_on_host(samples, pinned=False)
         else:
-            images = torch.from_numpy(self._on_host.normalised(samples)).permute(0, 3, 1, 2).to(self._dtype)
+            images = torch.from_numpy(self._on_host.normalised(samples)).permute(0, 3, 1, 2).to(dtype)
         return images, labels, torch.from_numpy(samples.ids)
 
     def _make_on_gpu(self, samples: Samples, labels: Tensor) -> tuple[Tensor, Tensor]:
         if self._on_device is not None:
             sources = self._on_device.read(samples)
         else:  # bytes cross the bus, a quarter of what floats would
-            crop = self._output.crop
-            pinned = torch.empty((len(labels), crop, crop, 3), dtype=torch.uint8, pin_memory=True)
-            self._on_host.fill_with_grey_levels(pinned.numpy(), samples)
-        with self._stream_is_free, torch.cuda.stream(self._stream):
-            try:
-                if self._on_device is not None:
-                    levels = self._on_device.grey_levels(samples, sources)
-                else:
-                    levels = pinned.to(self._device, non_blocking=True).permute(0, 3, 1, 2)
-                return self._normalised(levels), labels.to(self._device, non_blocking=True)
-            finally:
-                self._stream.synchronize()  # only this thread waits, and the next decode finds it idle
+            pixels = self._resized_on_host(samples, pinned=True)
+        with on_own_stream(self._stream):
+            if self._on_device is not None:
+                images = self._on_device.batch(samples, sources)
+            else:
+                images = normalised(pixels.to(self._device, non_blocking=True), self._output)
+            return images, labels.to(self._device, non_blocking=True)
 
-    def _normalised(self, levels: Tensor) -> Tensor:
-        gain, bias = (
-            torch.from_numpy(values).to(self._device, non_blocking=True)[:, None, None]
-            for values in self._output.gain_and_bias()
-        )
-        images = torch.empty_like(levels, dtype=self._dtype, memory_format=torch.channels_last)
-        return torch.addcmul(bias, levels, gain, out=images)
+    def _resized_on_host(self, samples: Samples, pinned: bool) -> Tensor:
+        crop = self._output.crop
+        pixels = torch.empty((len(samples.ids), crop, crop, 3), dtype=torch.uint8, pin_memory=pinned)
+        self._on_host.fill_with_grey_levels(pixels.numpy(), samples)
+        return pixels.permute(0, 3, 1, 2)

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,7 +10,7 @@ from support import REPOSITORY, write_split
 
 # These import DALI as they load. Without it, `pytest -m gpu` must still be able to collect the rest.
 if not (find_spec("nvidia") and find_spec("nvidia.dali")):
-    collect_ignore = ["test_gpu_graphs.py", "test_older_pipes.py"]
+    collect_ignore = ["test_dali_graphs.py", "test_older_pipes.py"]
     collect_ignore += [] if find_spec("scipy") else ["test_archives.py"]
     collect_ignore += [] if find_spec("sklearn") else ["test_openset.py"]
 
@@ -46,13 +48,43 @@ def _curves_only_where_asked_for(request, monkeypatch):
         monkeypatch.setattr("dali_imagenet.hooks.curves.draw_curves", lambda runs, path: None)
 
 
+@pytest.fixture(autouse=True)
+def _no_launch_that_a_gpu_would_refuse(tmp_path_factory, monkeypatch):
+    """The simulator notes them in this file, from any process."""
+    notes = tmp_path_factory.getbasetemp() / "refused-launches.txt"
+    monkeypatch.setenv("CUDA_SIM_REFUSALS", str(notes))
+    yield
+    if notes.exists():
+        refusals = notes.read_text()
+        notes.unlink()
+        pytest.fail(refusals)
+
+
+@pytest.fixture(scope="session")
+def simulator():
+    """The command that runs another on pretend GPUs."""
+    runner = REPOSITORY / "tests/cuda_sim/run"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = ["env", "-u", "CUDA_VISIBLE_DEVICES", f"PATH={path}", str(runner)]
+    if (done := subprocess.run([*command, "true"], capture_output=True, text=True)).returncode:
+        (pytest.fail if os.environ.get("REQUIRE_CUDA_SIM") else pytest.skip)(done.stderr.strip())
+    return command
+
+
+@pytest.fixture(params=["dali", "torch"])
+def backend(request):
+    if request.param == "dali":
+        pytest.importorskip("nvidia.dali")
+    return request.param
+
+
 def pytest_collection_modifyitems(items):
     if torch.cuda.is_available():
         torch.cuda.init()  # before any test hides the GPUs
         return
     for item in items:
         if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, or tests/cuda_sim/run"))
 
 
 @pytest.fixture(scope="session")

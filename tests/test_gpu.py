@@ -1,5 +1,6 @@
-"""The real thing. Tests that need DALI or a second GPU skip on their own."""
+"""Training on a GPU. Tests that need DALI or a second GPU skip on their own."""
 
+import json
 import math
 import signal
 from pathlib import Path
@@ -11,7 +12,6 @@ from support import (
     command,
     command_on_ranks,
     evaluation,
-    grey_levels_apart,
     metrics,
     on_ranks,
     saved,
@@ -19,6 +19,8 @@ from support import (
     tiny_flags,
     tiny_plain,
 )
+from torch._dynamo.utils import counters
+from torch._inductor import cudagraph_trees
 
 from dali_imagenet import Hook, Trainer
 from dali_imagenet.apex import FP16_Optimizer, network_to_half
@@ -26,17 +28,9 @@ from dali_imagenet.cli.main import main
 from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.process_group import joined
-from dali_imagenet.pipelines import train_loader, val_loader
 
 pytestmark = pytest.mark.gpu
 PRECISIONS = ["fp32", "fp16", "amp", "bf16"]
-
-
-@pytest.fixture(params=["dali", "torch"])
-def backend(request):
-    if request.param == "dali":
-        pytest.importorskip("nvidia.dali")
-    return request.param
 
 
 def _trainer(precision, device, **options):
@@ -72,17 +66,33 @@ def test_a_step_never_waits_for_the_device(precision):
         figures = trainer.train_epoch()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert math.isfinite(figures["loss"]) and 0 <= figures["data_share"] < figures["compute_share"]
+    assert (
+        math.isfinite(figures["loss"])
+        and 0 <= figures["data_share"] < figures["compute_share"] + figures["host_share"]
+    )
 
 
 @pytest.mark.parametrize("precision", ["fp16", "amp", "bf16"])
 @pytest.mark.parametrize("mode", ["default", "cudagraphs"])
 def test_a_compiled_step_follows_the_eager_one(precision, mode):
     torch.compiler.reset()
+    counters.clear()
     expected, trainer = _trainer(precision, "cuda").fit(2), _trainer(precision, "cuda", compile=mode)
     trainer.fit(1)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert trainer.fit(2)[-1]["train_loss"] == pytest.approx(expected[-1]["train_loss"], rel=0.02)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.hardware  # on the simulator, test_simulator.py counts the replays instead
+def test_inductors_own_graphs_are_recorded():
+    torch.compiler.reset()
+    counters.clear()
+    _trainer("amp", "cuda", compile="cudagraphs").fit(1)
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert (
+        len(cudagraph_trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False).roots) > 0
+    )
 
 
 def test_deterministic_runs_repeat(data, backend):
@@ -94,14 +104,32 @@ def test_deterministic_runs_repeat(data, backend):
     torch.testing.assert_close(saved("first")["state_dict"], saved("second")["state_dict"], rtol=0, atol=0)
 
 
-def test_a_trace_of_synthetic_steps_shows_kernels():
-    assert command("--synthetic", "-a", "resnet20", "--prof", "-c", "run") == 0
+def _traced(*flags):
+    assert command("--synthetic", "-a", "resnet20", "-b", 4, "--prof", "-c", "run", *flags) == 0
+    return json.loads(Path("run/trace.json").read_text())["traceEvents"]
+
+
+@pytest.mark.parametrize(("flags", "stage"), [([], "backward"), (["--cuda-graph"], "replay")])
+def test_a_trace_shows_the_stages_of_ten_steps(flags, stage):
+    events = _traced("-a", "tiny", "--crop-size", 16, *flags)
+    assert sum(event["name"] == stage and event.get("cat") == "user_annotation" for event in events) == 10
     assert torch.backends.cudnn.benchmark and torch.backends.cuda.matmul.allow_tf32
-    assert '"cat": "kernel"' in Path("run/trace.json").read_text()
 
 
-def test_the_doctor_finds_nothing_wrong(capsys):
-    assert main(["doctor", "-a", "resnet20"]) == 0, capsys.readouterr().out
+@pytest.mark.hardware
+def test_a_trace_shows_the_kernels_times():
+    assert any(event.get("cat") == "kernel" for event in _traced())
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize(("width", "is_waiting"), [(8, True), (8192, False)])
+def test_a_gpu_that_waits_for_the_host_is_told_from_one_that_computes(width, is_waiting):
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width, device="cuda") for _ in range(4)))
+    batch = torch.randn(width, width, device="cuda"), torch.zeros(width, dtype=torch.long, device="cuda")
+    trainer = Trainer(model, torch.optim.SGD(model.parameters(), 0.0, fused=True), [batch] * 10)
+    trainer.train_epoch(2)
+    metrics = trainer.train_epoch()
+    assert metrics["host_share" if is_waiting else "compute_share"] > 0.7
 
 
 def test_a_first_step_that_overflows_leaves_zero_momentum():
@@ -115,29 +143,15 @@ def test_a_first_step_that_overflows_leaves_zero_momentum():
     assert optimizer.state and not any(state["momentum_buffer"].any() for state in optimizer.state.values())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("dali_cpu", [False, True])
-def test_gpu_pixels_match_cpu_pixels(backend, data, dtype, dali_cpu):
-    def batches(**options):
-        yield from train_loader(data / "train", 8, 32, region_decode=backend == "torch", **options).epoch(1)
-        yield from val_loader(data / "val", 8, 32, 36, **options)
-
-    on_gpu = batches(device="cuda", dtype=dtype, dali_cpu=dali_cpu, backend=backend)
-    for (images, labels, ids), expected in zip(on_gpu, batches(backend=backend), strict=True):
-        assert images.is_cuda and labels.is_cuda and images.dtype == dtype
-        assert images.is_contiguous(memory_format=torch.channels_last)
-        assert torch.equal(labels.cpu(), expected[1]) and torch.equal(ids, expected[2])
-        assert grey_levels_apart(images, expected[0]) < 1.5
-
-
 @pytest.mark.parametrize("precision", [*PRECISIONS, "auto"])
-def test_a_run_learns_resumes_and_evaluates(backend, data, precision):
+def test_a_run_learns_resumes_and_evaluates(backend, data, precision, capsys):
     assert (
         command(*tiny_flags(data, "run", "--device", "cuda", "--precision", precision, "--loader", backend))
         == 0
     )
-    assert command("--resume", "run", "--epochs", 6) == 0
-    assert command("--resume", "run", "--evaluate") == 0
+    assert command("--resume", "run", "--epochs", 6, "--loader", backend) == 0
+    assert command("--resume", "run", "--evaluate", "--loader", backend) == 0
+    assert capsys.readouterr().out.count("DALI thread" if backend == "dali" else "torch loader thread") == 3
     assert evaluation("run")["top1"] == metrics("run")[-1]["val_top1"] > 90
 
 

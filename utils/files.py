@@ -26,6 +26,17 @@ _PASSING_ERRORS = {
     *(errno.ENOTCONN, errno.ECONNRESET, errno.ECONNABORTED, errno.ECONNREFUSED, errno.ESHUTDOWN),
     *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
 }
+_SHORTAGES = {
+    errno.EMFILE: "Raise `ulimit -n`.",
+    errno.ENFILE: "The whole system has too many open files (fs.file-max).",
+    errno.ENOMEM: "Free some memory, or lower -b or -j.",
+}
+
+
+def refuse_shortage(error: OSError, attempt: str) -> None:
+    """Raises if the machine has run out of descriptors or memory. That is no fault of the file at hand."""
+    if error.errno in _SHORTAGES:
+        raise UserError(f"Cannot {attempt}: {error.strerror}. {_SHORTAGES[error.errno]}") from error
 
 
 def retrying(attempt: Callable[[], Result]) -> Result:
@@ -52,6 +63,7 @@ def explaining_os_errors(attempt: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        refuse_shortage(error, attempt)
         raise UserError(f"Cannot {attempt}: {error.strerror or error}.") from error
 
 

@@ -3,8 +3,9 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -33,6 +34,23 @@ def map_ahead(
     finally:
         for future in pending:
             future.cancel()
+
+
+def iterate_ahead(thread: Executor, items: Generator[Item, None, None], ahead: int) -> Iterator[Item]:
+    """Run a generator in `thread`, a pool of one. No item may be None. Once left, it is closed there."""
+    pending: deque[Future[Item | None]] = deque()
+    try:
+        while True:
+            while len(pending) <= ahead:
+                pending.append(thread.submit(next, items, None))
+            if (item := pending.popleft().result()) is None:
+                return
+            yield item
+    finally:
+        for future in pending:
+            future.cancel()
+        with suppress(RuntimeError):  # the interpreter is shutting down
+            thread.submit(items.close)
 
 
 def map_with_progress(

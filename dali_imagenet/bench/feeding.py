@@ -5,6 +5,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+import torch
 from nvidia.dali import fn
 
 from dali_imagenet.bench.peers import Load
@@ -30,6 +31,6 @@ def feeding_alone(index: DatasetIndex, load: Load) -> Contender:
     options = graph_options(None, load.crop, dali_cpu=True, region_decode=None)
     plan = TrainPlan(index)
     executor = DaliExecutor(
-        partial(_FeedingPipe, load.threads, None, plan, shard, options), Casualties(plan, 0)
+        partial(_FeedingPipe, load.threads, None, plan, shard, options), Casualties(plan, 0), torch.uint8
     )
     return lambda: sum(len(ids) for _, _, ids in executor.run(next(epochs), shard.batches()))

@@ -11,7 +11,8 @@ from dali_imagenet.precision.half import convert_to_half
 from dali_imagenet.task import logits_of
 from dali_imagenet.utils.meters import accuracy
 
-Step = Callable[[], None]
+Step = Callable[..., None]
+"""It takes a function to call before it reads from the device, or none."""
 SGD_SETTINGS: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
 _STATIC_LOSS_SCALE = 128.0
 
@@ -26,11 +27,13 @@ def older_script(model: nn.Module, images: Tensor, labels: Tensor, half: bool) -
     optimizer = torch.optim.SGD(masters, **SGD_SETTINGS)
     scale = _STATIC_LOSS_SCALE if half else 1.0
 
-    def step() -> None:
+    def step(before_reading: Callable[[], None] = lambda: None) -> None:
         logits = logits_of(model(images.half() if half else images))
         loss = cross_entropy(logits.float(), labels)
-        for figure in (loss, *accuracy(logits, labels, (1, 5))):
-            figure.item()
+        metrics = (loss, *accuracy(logits, labels, (1, 5)))
+        before_reading()
+        for metric in metrics:
+            metric.item()
         model.zero_grad()
         (loss * scale).backward()
         for parameter, master in zip(parameters, masters, strict=True):
@@ -51,11 +54,13 @@ def channels_last(model: nn.Module, images: Tensor, labels: Tensor, dtype: torch
     scaler = torch.amp.GradScaler(images.device.type, _STATIC_LOSS_SCALE, enabled=dtype == torch.float16)
     autocast_dtype = None if dtype == torch.float32 else dtype
 
-    def step() -> None:
+    def step(before_reading: Callable[[], None] = lambda: None) -> None:
         optimizer.zero_grad()
         with torch.autocast(images.device.type, autocast_dtype, enabled=autocast_dtype is not None):
             loss = cross_entropy(logits_of(model(images)), labels)
         scaler.scale(loss).backward()
+        if scaler.is_enabled() and not fused:
+            before_reading()  # whether a gradient overflowed
         scaler.step(optimizer)
         scaler.update()
 

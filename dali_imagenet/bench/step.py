@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from dali_imagenet.bench.host_time import HostClock
 from dali_imagenet.bench.plain_loops import SGD_SETTINGS, Step, channels_last, older_script
 from dali_imagenet.bench.timing import Contender, ratios, spread, take_turns
 from dali_imagenet.job.model import check_input
@@ -18,9 +19,9 @@ from dali_imagenet.pipelines.synthetic import FixedBatch, synthetic_index
 from dali_imagenet.precision.modes import choose_precision
 from dali_imagenet.trainer import Trainer
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.schedules import step_schedule
+from dali_imagenet.utils.schedules import ramp
 
-_CLASSES = 1000
+CLASSES = 1000
 _ARITHMETIC = {"fp32": torch.float32, "bf16": torch.bfloat16, "amp": torch.float16, "fp16": torch.float16}
 
 
@@ -34,64 +35,113 @@ class Workload(NamedTuple):
 
     def model(self) -> nn.Module:
         torch.manual_seed(0)
-        model = create_model(self.arch, _CLASSES, image_size=self.crop)
+        model = create_model(self.arch, CLASSES, image_size=self.crop)
         check_input(model, find_architecture(self.arch), self.crop, self.batch_size, training=True)
         return model.to(self.device)
 
     def batch(self) -> FixedBatch:
         dtype = choose_precision(self.precision, self.device).input_dtype
-        return FixedBatch(self.batch_size, self.crop, _CLASSES, self.device, dtype)
+        return FixedBatch(self.batch_size, self.crop, CLASSES, self.device, dtype)
+
+    def resolved(self, compile_mode: str = "off") -> "Workload":
+        """With the precision that `auto` stands for."""
+        model = self.model() if self.precision == "auto" and compile_mode == "off" else None
+        return self._replace(precision=choose_precision(self.precision, self.device, None, model).name)
 
 
 def compare_steps(workload: Workload, compile_modes: Sequence[str], rounds: int) -> dict[str, Any]:
     tune_for_speed(workload.device)
-    on_gpu, precision = (
-        workload.device.type == "cuda",
-        choose_precision(workload.precision, workload.device).name,
-    )
+    on_gpu, eager = workload.device.type == "cuda", workload.resolved()
     try:
-        peers = {name: _repeating(step, workload) for name, step in _peers(workload, precision).items()}
-        ours = {"ours": our_step(workload)}
-        ours |= {f"ours, --compile {mode}": our_step(workload, mode) for mode in compile_modes}
-        measured = take_turns(peers | ours, rounds)
+        peers = _peers(eager, eager.precision)
+        ours = {"ours, --no-cuda-graph": our_trainer(eager, cuda_graph=False)} if on_gpu else {}
+        ours["ours"] = our_trainer(eager)
+        ours |= {
+            f"ours, --compile {mode}": our_trainer(workload.resolved(mode), mode) for mode in compile_modes
+        }
+        contenders = {name: _repeating(step, workload) for name, step in peers.items()}
+        measured = take_turns(
+            contenders | {name: by_epoch(trainer) for name, trainer in ours.items()}, rounds
+        )
+        host = {
+            name: _host_milliseconds(loop, workload.steps) for name, loop in (peers | ours).items() if on_gpu
+        }
     except torch.OutOfMemoryError:
         raise UserError(
             f"A batch of {workload.batch_size} does not fit in the GPU's memory. Lower -b."
         ) from None
     rates = {name: [rate.per_second for rate in turns] for name, turns in measured.items()}
-    in_fp32 = "fp16 is slow on most CPUs, so the NCHW loop runs in fp32. --precision amp changes that."
+    notes = [
+        f"`{name}` ran without CUDA graphs: {trainer.graphs.refusal}."
+        for name, trainer in ours.items()
+        if trainer.graphs and trainer.graphs.refusal
+    ]
+    notes += [
+        f"`{name}` ran in {trainer.precision.name}."
+        for name, trainer in ours.items()
+        if trainer.precision.name != eager.precision
+    ]
+    if not on_gpu and _ARITHMETIC[eager.precision] != torch.float16:
+        notes.append(
+            "fp16 is slow on most CPUs, so the NCHW loop runs in fp32. --precision amp changes that."
+        )
     return {
         "arch": workload.arch,
         "device": torch.cuda.get_device_name(workload.device) if on_gpu else f"{platform.machine()} CPU",
         "torch_version": torch.__version__,
-        "precision": precision,
+        "precision": eager.precision,
         "batch_size": workload.batch_size,
         "crop_size": workload.crop,
         "rounds": rounds,
         "steps_per_round": workload.steps,
         "loops": {
-            name: {"images_per_s": spread(own), "ratios": {peer: ratios(own, rates[peer]) for peer in peers}}
+            name: {
+                "images_per_s": spread(own),
+                "ratios": {peer: ratios(own, rates[peer]) for peer in peers},
+                **({"host_ms_per_step": host[name]} if on_gpu else {}),
+            }
             for name, own in rates.items()
         },
-        "notes": [] if on_gpu or _ARITHMETIC[precision] == torch.float16 else [in_fp32],
+        "notes": notes,
     }
 
 
-def our_step(workload: Workload, compile_mode: str = "off") -> Contender:
-    """A round is one epoch of the real Trainer, with its metrics, schedule and stopwatch."""
+def our_trainer(workload: Workload, compile_mode: str = "off", cuda_graph: bool = True) -> Trainer:
+    """The real Trainer, with its metrics, schedule and stopwatch. On a GPU it has graphs, as `train` has."""
     model = workload.model().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     images = workload.steps * workload.batch_size
-    trainer = Trainer(
+    return Trainer(
         model,
         torch.optim.SGD(model.parameters(), **SGD_SETTINGS, fused=True),  # type: ignore[arg-type]
         TrainLoader(
-            synthetic_index(images, _CLASSES), TrainShard(images, workload.batch_size), workload.batch()
+            synthetic_index(images, CLASSES), TrainShard(images, workload.batch_size), workload.batch()
         ),
         precision=workload.precision,
-        schedule=step_schedule(SGD_SETTINGS["lr"], 30, 0.1),
+        schedule=ramp(SGD_SETTINGS["lr"], 0, 0, 1000, cosine=True),
         compile=compile_mode,
+        cuda_graph=cuda_graph and workload.device.type == "cuda",
     )
-    return lambda: int(trainer.train_epoch()["samples"])  # reading the figures waits for the device
+
+
+def by_epoch(trainer: Trainer) -> Contender:
+    def run() -> int:
+        while trainer.graphs and not (trainer.is_replaying or trainer.graphs.refusal):
+            trainer.train_epoch()  # in the first round, which is not counted
+        return int(trainer.train_epoch()["samples"])  # reading the figures waits for the device
+
+    return run
+
+
+def _host_milliseconds(loop: Step | Trainer, steps: int) -> float:
+    clock = HostClock()
+    if isinstance(loop, Trainer):
+        loop.hooks = [clock]
+        loop.train_epoch()
+    else:
+        for _ in range(steps):
+            loop(clock.drain)
+            clock.end_step()
+    return clock.milliseconds()
 
 
 def _peers(workload: Workload, precision: str) -> dict[str, Step]:

@@ -177,7 +177,7 @@ class Config(metaclass=_FilledFromRecipe):
     seed: int = option(0, TRAINING, "fixes initial weights, order and crops", at_least=0, at_most=2**63 - 1)
 
     optimizer: str = option(
-        "sgd", OPTIMIZER, "the last two are timm's", choices=("sgd", "adamw", "lars", "lamb")
+        "sgd", OPTIMIZER, "lars and lamb have timm's arithmetic", choices=("sgd", "adamw", "lars", "lamb")
     )
     momentum: float = option(0.9, OPTIMIZER, "for sgd and lars", at_least=0, at_most=1)
     nesterov: bool = option(False, OPTIMIZER, "Nesterov momentum, for sgd and lars")
@@ -225,9 +225,15 @@ class Config(metaclass=_FilledFromRecipe):
     compile: str = option(
         "off",
         SPEED,
-        "torch.compile the training step; the last two modes use CUDA graphs",
+        "torch.compile the training step; without --cuda-graph, the last two modes use Inductor's graphs",
         choices=("off", "default", "cudagraphs", "max-autotune"),
         bare="default",
+    )
+    cuda_graph: bool | None = option(
+        None,
+        SPEED,
+        "replay the whole step as CUDA graphs, after a self-check (default: on a GPU, but not with your own "
+        "model, loss or hooks)",
     )
     deterministic: bool = option(False, SPEED, "repeatable GPU results, without autotuning or TF32")
     synthetic: bool = option(False, SPEED, "train on one fixed batch on the device, with no dataset")
@@ -334,6 +340,8 @@ class Config(metaclass=_FilledFromRecipe):
     gpu_region_decode: bool = option(
         False, HARDWARE, "decode only each crop on the GPU; reported to crash on A100 and H100", scope=MACHINE
     )
+    triton: bool = option(True, HARDWARE, "on a GPU, resize and augment with batched kernels", scope=MACHINE)
+    numa_bind: bool = option(True, HARDWARE, "keep each rank on cores near its GPU", scope=MACHINE)
     local_rank: int | None = option(None, HARDWARE, "set by the launcher", scope=COMMAND, at_least=0)
 
     merge: str | None = option(

@@ -1,1 +1,1 @@
-"""Checks of a machine: `dali-imagenet doctor`, and the decoder check that training makes itself."""
+"""Checks of a machine: `dali-imagenet doctor`, and the self-checks that training makes on a GPU."""

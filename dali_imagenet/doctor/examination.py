@@ -9,15 +9,22 @@ from typing import Any
 
 import torch
 
-from dali_imagenet.doctor.decoding import DecodingMode, check_decoder
+from dali_imagenet.doctor.decoding import KERNEL_CHECK, DecodingMode, check_decoder
 from dali_imagenet.doctor.isolation import CheckFailedError, run_isolated
-from dali_imagenet.doctor.rates import ALL_REDUCE_MEGABYTES, all_reduce_seconds, loader_rate, model_rate
+from dali_imagenet.doctor.rates import (
+    ALL_REDUCE_MEGABYTES,
+    all_reduce_seconds,
+    loader_rate,
+    model_rate,
+    replay_verdict,
+)
+from dali_imagenet.doctor.verdicts import Verdict
 from dali_imagenet.doctor.versions import versions
 from dali_imagenet.launch.cores import loader_threads, own_cores
 from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.parallel.world import World
+from dali_imagenet.pipelines.kernels import has_triton
 from dali_imagenet.pipelines.loaders import has_dali
-from dali_imagenet.precision.modes import choose_precision
 from dali_imagenet.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -42,7 +49,9 @@ class Examination:
         _say("cores", f"{cores} for each of {ranks} rank(s) on {device.type}")
 
         log.info("Decoding")
-        modes = [mode for mode in _modes(device) if self._decodes_soundly(mode, device)]
+        triton = device.type == "cuda" and has_triton()
+        triton = triton and self._report("Triton kernels", KERNEL_CHECK.run(str(device)))
+        modes = [mode for mode in _modes(device, triton) if self._decodes_soundly(mode, device)]
         log.info("Communication")
         peers = ranks if device.type == "cuda" else 2
         text = f"{ALL_REDUCE_MEGABYTES} MB in {{:.3f}} s"
@@ -67,11 +76,14 @@ class Examination:
                 mode.on_gpu,
                 *setting,
                 loader_threads(cores, mode.on_gpu),
+                triton,
             )
             for mode in modes
             if not mode.region  # a short check cannot rule out the crashes that are reported of it
         }
         model = self._measure(f"model {self.arch}", "{:.1f} img/s", model_rate, self.arch, *setting)
+        if device.type == "cuda":
+            self._check_replay(*setting)
         self._conclude({mode: rate for mode, rate in rates.items() if rate}, model, device, ranks)
 
     def _open_device(self) -> torch.device:
@@ -82,14 +94,25 @@ class Examination:
             return torch.device("cpu")
 
     def _decodes_soundly(self, mode: DecodingMode, device: torch.device) -> bool:
-        is_sound, finding = check_decoder(mode, device)
-        if is_sound:
-            _say(mode.flags(device), f"ok, {finding}")
-        elif mode.region:
-            _say(mode.flags(device), f"do not use it: {finding}")
+        verdict = check_decoder(mode, device)
+        if mode.region and not verdict.is_sound:
+            _say(mode.flags(device), f"do not use it: {verdict.finding}")
+            return False
+        return self._report(mode.flags(device), verdict)
+
+    def _check_replay(self, *setting: Any) -> None:
+        try:
+            verdict = Verdict(*run_isolated(replay_verdict, self.arch, *setting))
+        except CheckFailedError as failure:
+            verdict = Verdict(False, str(failure))
+        self._report("CUDA graphs", verdict)
+
+    def _report(self, name: str, verdict: Verdict) -> bool:
+        if verdict.is_sound:
+            _say(name, f"ok, {verdict.finding}")
         else:
-            self._fail(mode.flags(device), finding)
-        return is_sound
+            self._fail(name, verdict.finding)
+        return verdict.is_sound
 
     def _measure(
         self, name: str, text: str, check: Callable[..., float], *arguments: Any, ranks: int = 1
@@ -125,7 +148,7 @@ class Examination:
         flags = [
             f"-a {shlex.quote(self.arch)}",
             best.flags(device),
-            f"--precision {choose_precision('auto', device).name}",
+            "--precision auto",
         ]
         flags += [f"--nproc {ranks}"] * (ranks > 1) + [
             "--compile" if device.type == "cuda" else "--device cpu"
@@ -133,11 +156,15 @@ class Examination:
         log.info("Flags to use: %s", " ".join(flags))
 
 
-def _modes(device: torch.device) -> list[DecodingMode]:
+def _modes(device: torch.device, triton: bool) -> list[DecodingMode]:
     backends = ("dali", "torch") if has_dali() else ("torch",)
     places = (True, False) if device.type == "cuda" else (False,)
     regions = [DecodingMode("dali", region=True)] if has_dali() and device.type == "cuda" else []
-    return [DecodingMode(backend, on_gpu) for backend in backends for on_gpu in places] + regions
+    return [
+        DecodingMode(backend, on_gpu, triton=triton and on_gpu and backend == "torch")
+        for backend in backends
+        for on_gpu in places
+    ] + regions
 
 
 def _say(name: str, finding: str) -> None:

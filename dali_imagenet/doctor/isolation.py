@@ -1,6 +1,7 @@
 """Running a check in processes of its own, so that a crash or a hang is a finding."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -15,10 +16,16 @@ from typing import Any
 from dali_imagenet.launch.spawn import rank_environments
 
 _PATIENCE_SECONDS = 600.0
+_CRASHES = (signal.SIGSEGV, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGBUS)
+_OUT_OF_MEMORY = re.compile("out of memory|bad_?alloc|cudaErrorMemoryAllocation", re.IGNORECASE)
 
 
 class CheckFailedError(Exception):
-    """Says in a few words how."""
+    """Says in a few words how. A crash is the checked code's own fault, and would happen again."""
+
+    def __init__(self, finding: str, is_crash: bool = False) -> None:
+        super().__init__(finding)
+        self.is_crash = is_crash
 
 
 def run_isolated(check: Callable[..., Any], *arguments: Any, ranks: int = 1) -> Any:
@@ -39,7 +46,13 @@ def run_isolated(check: Callable[..., Any], *arguments: Any, ranks: int = 1) -> 
             time.sleep(0.05)
         for status, log in zip(statuses, logs, strict=True):
             if status and status < 0:
-                raise CheckFailedError(f"crashed with {signal.Signals(-status).name}")
+                cause = signal.Signals(-status)
+                if _OUT_OF_MEMORY.search(log.read_text(errors="replace")):
+                    raise CheckFailedError("ran out of memory")
+                is_crash = cause in _CRASHES
+                raise CheckFailedError(
+                    f"{'crashed with' if is_crash else 'was ended by'} {cause.name}", is_crash
+                )
             if status:
                 lines = log.read_text(errors="replace").strip().splitlines()
                 raise CheckFailedError(lines[-1] if lines else f"ended with status {status}")

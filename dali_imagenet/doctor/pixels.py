@@ -1,4 +1,4 @@
-"""A loader's pixels beside Pillow's, on JPEGs of the kinds and sizes that ImageNet has."""
+"""A loader's pixels beside Pillow's, and its kernels' beside the CPU's, on images like ImageNet's."""
 
 import tempfile
 from pathlib import Path
@@ -8,11 +8,17 @@ import numpy as np
 import torch
 from PIL import Image
 
+from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.loaders import train_loader, val_loader
+from dali_imagenet.pipelines.output import Output
 from dali_imagenet.pipelines.plan import Plan, TrainPlan, ValPlan
+from dali_imagenet.pipelines.reader import ImageReader
+from dali_imagenet.utils.preprocessing import INTERPOLATIONS
 
 _IMAGES, _CROP, _SIZE = 64, 224, 256  # nvJPEG takes its batched path only above 50 images
+_RESIZED_IMAGES, _KERNEL_CROP = 4, 90
+_UNCHANGED = ((0, 0, 0), (1 / 255,) * 3)  # as a mean and a deviation
 
 
 def draw_photographs(folder: Path, count: int = _IMAGES) -> DatasetIndex:
@@ -33,10 +39,10 @@ def draw_photographs(folder: Path, count: int = _IMAGES) -> DatasetIndex:
     return DatasetIndex.of(folder, ["photograph"], names, sizes, [0] * count)
 
 
-def distance_from_pillow(backend: str, on_gpu: bool, region: bool, device: str) -> float:
-    """In grey levels: the mean difference within the image that differs most."""
+def distance_from_pillow(backend: str, on_gpu: bool, region: bool, triton: bool, device: str) -> float:
+    """Of 255: the mean difference within the image that differs most."""
     options: dict[str, Any] = {"backend": backend, "device": device, "dali_cpu": not on_gpu, "threads": 2}
-    options |= {"mean": (0, 0, 0), "std": (1 / 255,) * 3}
+    options |= {"mean": _UNCHANGED[0], "std": _UNCHANGED[1], "triton": triton}
     with tempfile.TemporaryDirectory() as scratch:
         index = draw_photographs(Path(scratch))
         training = train_loader(index, _IMAGES, _CROP, region_decode=region or None, **options)
@@ -47,6 +53,45 @@ def distance_from_pillow(backend: str, on_gpu: bool, region: bool, device: str) 
             for loader, plan, epoch in [*passes, (validation, ValPlan(index, _CROP, _SIZE), 0)]
             for images, _, _ in loader.epoch(epoch)
         ]
+    return torch.cat(distances).nan_to_num(255).max().item()
+
+
+def distance_of_kernels(device: str) -> float:
+    """The same measure, for each filter and for both augmentation policies. No decoder has a part in it."""
+    from dali_imagenet.pipelines.augment.stage import edit_in_groups, plan_edits
+    from dali_imagenet.pipelines.host_images import HostImages
+    from dali_imagenet.pipelines.kernels.augment import augment_batch
+    from dali_imagenet.pipelines.kernels.resize import resize_batch
+
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    pairs, crop, ids = [], _KERNEL_CROP, np.arange(_RESIZED_IMAGES)
+    with tempfile.TemporaryDirectory() as scratch:
+        reader = ImageReader(draw_photographs(Path(scratch), len(ids)))
+        samples = TrainPlan(reader.index).samples(0, ids)
+        images = [
+            torch.tensor(reader.pixels(i)).permute(2, 0, 1).contiguous().to(device)
+            for i in samples.ids.tolist()
+        ]
+        for interpolation in INTERPOLATIONS:
+            output = Output(crop, interpolation, *_UNCHANGED, torch.float16)
+            expected = torch.from_numpy(HostImages(reader, output, False, 1).normalised(samples)).permute(
+                0, 3, 1, 2
+            )
+            pairs.append((resize_batch(images, samples, output, confined=False), expected))
+    pixels, output = (
+        expected.round().byte().repeat(_IMAGES // len(ids), 1, 1, 1),
+        Output(crop, "bilinear", *_UNCHANGED, torch.bfloat16),
+    )
+    for policy in ("randaugment", "trivialaugment"):
+        settings = Augmentation(
+            auto_augment=policy, random_erase=0.5, crop_padding=4 * (policy == "randaugment")
+        )
+        edits = plan_edits(settings, output, 0, 0, np.arange(_IMAGES))
+        pairs.append(
+            (augment_batch(pixels.to(device), edits, output), edit_in_groups(pixels.clone(), edits, output))
+        )
+    distances = [(own.cpu().float() - expected).abs().mean(dim=(1, 2, 3)) for own, expected in pairs]
     return torch.cat(distances).nan_to_num(255).max().item()
 
 

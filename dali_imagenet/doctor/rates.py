@@ -8,8 +8,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from dali_imagenet.bench.step import Workload, our_step
+from dali_imagenet.bench.step import CLASSES, Workload, by_epoch, our_trainer
 from dali_imagenet.doctor.pixels import draw_photographs
+from dali_imagenet.doctor.replay import check_replay
+from dali_imagenet.doctor.verdicts import Verdict
 from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.process_group import joined
@@ -41,7 +43,14 @@ def all_reduce_seconds(device_type: str) -> float:
 
 
 def loader_rate(
-    split: str | None, backend: str, on_gpu: bool, device: str, batch_size: int, crop: int, threads: int
+    split: str | None,
+    backend: str,
+    on_gpu: bool,
+    device: str,
+    batch_size: int,
+    crop: int,
+    threads: int,
+    triton: bool,
 ) -> float:
     """Images a second, from `split` or else from drawn JPEGs."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -55,6 +64,7 @@ def loader_rate(
             device=device,
             backend=backend,
             dali_cpu=not on_gpu,
+            triton=triton,
             seed=time.time_ns(),  # other images each time, or the page cache would favour later modes
         )
         batches = (len(images) for epoch in range(10**6) for images, _, _ in loader.epoch(epoch))
@@ -70,9 +80,15 @@ def model_rate(arch: str, device: str, batch_size: int, crop: int) -> float:
         arch, torch.device(device), "auto", batch_size, crop, steps=5 if device != "cpu" else 1
     )
     tune_for_speed(workload.device)
-    step = our_step(workload)
+    step = by_epoch(our_trainer(workload.resolved()))
     step()
     return _rate(step, workload.device)
+
+
+def replay_verdict(arch: str, device: str, batch_size: int, crop: int) -> Verdict:
+    workload = Workload(arch, torch.device(device), "auto", batch_size, crop, steps=1)
+    tune_for_speed(workload.device)
+    return check_replay(our_trainer(workload.resolved()), [batch_size], crop, CLASSES)
 
 
 def _rate(work: Callable[[], int], device: torch.device) -> float:

@@ -19,6 +19,7 @@ def versions() -> dict[str, str]:
         "Python": platform.python_version(),
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'none'})",
         "torchvision": _installed("torchvision"),
+        "Triton": _installed("triton"),
         "DALI": _installed("nvidia-dali-") if has_dali() else "none",
         "nvImageCodec": _installed("nvidia-nvimgcodec"),
         "driver": _driver(),

@@ -71,10 +71,10 @@ class Progress(Hook):
             summary += ", ema top-1 {ema_top1:.2f}"
         if "loss_scale" in record:
             summary += ", loss scale {loss_scale:g} ({skipped_steps} of {steps} steps skipped so far)"
-        summary += (
-            "\n  time: {data_share:.0%} waiting for data, {compute_share:.0%} computing, "
-            "{communication_share:.0%} communicating"
-        )
+        summary += "\n  time: {data_share:.0%} waiting for data, "
+        if "host_share" in record:
+            summary += "{host_share:.0%} waiting for the host, "
+        summary += "{compute_share:.0%} computing, {communication_share:.0%} communicating"
         print(summary.format(epochs=self._epochs, steps=trainer.step, **record), flush=True)
 
     def _close_bar(self) -> None:

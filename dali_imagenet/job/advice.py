@@ -1,4 +1,4 @@
-"""One line of advice when an epoch waited for data or for the network."""
+"""One line of advice when an epoch waited for data, the network or the host."""
 
 from typing import Any
 
@@ -17,13 +17,17 @@ class Advice(Hook):
         self._job = job
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
-        data, communication = record["data_share"], record["communication_share"]
-        if data >= max(communication, _WORTH_ADVICE) and not self._job.config.synthetic:
-            print(f"  Data holds the run back. Try {_for_data(self._job)}.", flush=True)
-        elif communication >= _WORTH_ADVICE:
-            print(
-                f"  Communication holds the run back. Try {_for_communication(self._job.config)}.", flush=True
-            )
+        config = self._job.config
+        remedies = {
+            "data_share": f"Data holds the run back. Try {_for_data(self._job)}.",
+            "communication_share": f"Communication holds the run back. Try {_for_communication(config)}.",
+            "host_share": f"The GPU waits for the host. Try {_for_host(trainer, config)}.",
+        }
+        if config.synthetic:
+            del remedies["data_share"]
+        largest = max(remedies, key=lambda name: record.get(name, 0))
+        if record.get(largest, 0) >= _WORTH_ADVICE:
+            print(f"  {remedies[largest]}", flush=True)
 
 
 def _for_data(job: Job) -> str:
@@ -37,6 +41,13 @@ def _for_data(job: Job) -> str:
     return ", or ".join(
         [*remedies, "more threads (-j)" if remedies else "more threads (-j), or a local disk"]
     )
+
+
+def _for_host(trainer: Trainer, config: Config) -> str:
+    if trainer.is_replaying:
+        return "a larger -b, or a larger -p, since a progress line makes the host wait"
+    was_refused = trainer.graphs is not None or config.cuda_graph
+    return "a larger -b, or --compile" if was_refused else "--cuda-graph, or a larger -b"
 
 
 def _for_communication(config: Config) -> str:

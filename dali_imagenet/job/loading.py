@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from dali_imagenet.config.options import Config
-from dali_imagenet.doctor.decoding import DecodingMode, trusts_decoder
+from dali_imagenet.doctor.decoding import DecodingMode, trusted_mode, trusts_kernels
 from dali_imagenet.job.dataset import Dataset
 from dali_imagenet.launch.cores import claim_cores, set_threads
 from dali_imagenet.parallel.world import World
@@ -47,10 +47,18 @@ def make_loaders(
 
     backend = choose_backend(config.loader)
     is_raw = all(index.is_raw for index in (dataset.val, dataset.train, dataset.fitting) if index)
-    decodes_on_gpu = device.type == "cuda" and not (config.dali_cpu or is_raw)
-    mode = DecodingMode(backend, region=config.gpu_region_decode and backend == "dali")
-    decodes_on_gpu = trusts_decoder(mode if decodes_on_gpu else None, device, world)
-    threads = set_threads(claim_cores(world), config.workers, decodes_on_gpu)
+    augmentation = Augmentation(**{field.name: getattr(config, field.name) for field in fields(Augmentation)})
+    mode, triton = DecodingMode(backend, on_gpu=False), False
+    if device.type == "cuda":
+        kernels_pass = cache(
+            partial(trusts_kernels, config.triton, device, world)
+        )  # asked only if they would run
+        wanted = DecodingMode(
+            backend, not (config.dali_cpu or is_raw), config.gpu_region_decode and backend == "dali"
+        )
+        mode = trusted_mode(wanted, config.loader == "auto", device, world, kernels_pass)
+        triton = mode.triton or (dataset.train is not None and augmentation.changes_pixels and kernels_pass())
+    threads = set_threads(claim_cores(world), config.workers, mode.on_gpu)
     shared: dict[str, Any] = {
         "batch_size": config.batch_size,
         "interpolation": images.interpolation,
@@ -61,18 +69,17 @@ def make_loaders(
         "threads": threads,
         "device": device,
         "dtype": dtype,
-        "backend": backend,
+        "backend": mode.backend,
         "max_bad_files": config.max_bad_files,
-        "dali_cpu": not decodes_on_gpu,
+        "dali_cpu": not mode.on_gpu,
+        "triton": triton,
     }
     training = None
     if dataset.train is not None:
         training = train_loader(
             dataset.train,
-            crop=_crop_sizes(config, images.crop_size),
-            augmentation=Augmentation(
-                **{field.name: getattr(config, field.name) for field in fields(Augmentation)}
-            ),
+            crop=crop_sizes(config, images.crop_size),
+            augmentation=augmentation,
             seed=config.seed,
             accumulate=config.nsteps_update,
             global_batch_size=config.global_batch_size,
@@ -85,10 +92,10 @@ def make_loaders(
         val_loader, crop=config.val_crop_size or images.crop_size, size=images.val_size, **shared
     )
     fitting = None if dataset.fitting is None else centred(data_dir=dataset.fitting)
-    return Loaders(training, centred(data_dir=dataset.val), backend, threads, fitting)
+    return Loaders(training, centred(data_dir=dataset.val), mode.backend, threads, fitting)
 
 
-def _crop_sizes(config: Config, last: int) -> int | Callable[[int], int]:
+def crop_sizes(config: Config, last: int) -> int | Callable[[int], int]:
     if config.start_crop_size is None:
         return last
     if config.start_crop_size > last:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from dali_imagenet.config.options import Config
+from dali_imagenet.optim import Lamb, Lars
 from dali_imagenet.utils import schedules
 
 _NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
@@ -27,8 +28,6 @@ def make_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
         )
     if config.optimizer == "adamw":
         return torch.optim.AdamW(groups, betas=config.betas, fused=True, **shared)
-    from timm.optim import Lamb, Lars
-
     if config.optimizer == "lars":
         return Lars(groups, momentum=config.momentum, nesterov=config.nesterov, **shared)
     return Lamb(groups, betas=config.betas, **shared)

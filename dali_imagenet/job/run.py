@@ -33,7 +33,7 @@ from dali_imagenet.utils.files import write_whole
 log = logging.getLogger(__name__)
 
 _PROFILED_STEPS = 10
-_STEPS_TO_COMPILE = 3  # CUDA graphs are warmed up, then recorded, then replayed
+_STEPS_TO_COMPILE = 4  # CUDA graphs are warmed up, then recorded, then replayed
 
 
 def run(config: Config, hooks: Sequence[Hook] = ()) -> dict[str, float]:
@@ -80,13 +80,14 @@ def _profile(job: Job, world: World) -> tuple[float, float, float]:
         trainer = _scorer(job)
     else:
         start = {**starting_state(job), "progress": None}
-        take_up(trainer := make_trainer(job), job, start)
-    if job.loaders.train and job.config.compile != "off":  # compiling would swamp the trace
-        trainer.train_epoch(_STEPS_TO_COMPILE)
-    trainer.hooks = [Progress(None, job.config.print_freq)] if world.is_leader else []
-    with traced(job.folder, job.device, world):
-        trained = trainer.train_epoch(_PROFILED_STEPS) if job.loaders.train else None
-        val = trainer.validate(_PROFILED_STEPS)
+        take_up(trainer := make_trainer(job, bool(job.config.cuda_graph)), job, start)
+    with trainer.keeping_graphs():
+        if job.loaders.train and (job.config.compile != "off" or job.config.cuda_graph):
+            trainer.train_epoch(_STEPS_TO_COMPILE)  # or that would swamp the trace
+        trainer.hooks = [Progress(None, job.config.print_freq)] if world.is_leader else []
+        with traced(job.folder, job.device, world):
+            trained = trainer.train_epoch(_PROFILED_STEPS) if job.loaders.train else None
+            val = trainer.validate(_PROFILED_STEPS)
     return val["top1"], val["top5"], (trained or val)["images_per_s"]
 
 

@@ -33,7 +33,7 @@ from dali_imagenet.recovery.restart import JobIdentity
 from dali_imagenet.task import Task
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.importing import require
+from dali_imagenet.utils.importing import is_import_path, require
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,7 @@ class Job:
     loaders: Loaders
     task: Task
     hooks: Sequence[Hook]  # the user's
+    has_own_code: bool  # a model, loss or hook of the user's
 
 
 def set_up(
@@ -75,8 +76,7 @@ def set_up(
     lasting.enter_context(repeatable(config.deterministic))
     device = claim_device(config.device, world)
     tune_for_speed(device)
-    bind_to_gpu(device)
-    precision = _choose_precision(config, device)
+    bind_to_gpu(device, world, config.numa_bind)
     images = choose_preprocessing(config, architecture)
     if source is None and config.pretrained:
         source = world.from_leader(lambda: fetch_pretrained(architecture, images.crop_size))
@@ -87,8 +87,12 @@ def set_up(
         # A resumed run's class map lives on in its checkpoint; the file is read only if it is named again.
         labelling = replace(config, class_map=layers.merge().class_map)
         dataset = open_dataset(labelling, data, source, resumed is not None, world)
-    loaders = make_loaders(config, dataset, images, world, device, precision.input_dtype)
     model = build_model(config, architecture, images.crop_size, dataset, source, resumed is not None)
+    has_own_code = bool(hooks) or architecture.is_users or is_import_path(config.loss)
+    precision = _choose_precision(config, device, model)
+    # Users' code was promised float32 batches under bf16, and NumPy, for one, has no bfloat16.
+    dtype = torch.float32 if has_own_code and precision.name == "bf16" else precision.input_dtype
+    loaders = make_loaders(config, dataset, images, world, device, dtype)
     smallest_batch = min(loaders.train.shard.step_batch_sizes()) if loaders.train else 1
     for crop in {images.crop_size, config.start_crop_size or images.crop_size}:
         check_input(model, architecture, crop, smallest_batch, loaders.train is not None)
@@ -104,7 +108,7 @@ def set_up(
     }
     config = replace(config, **asdict(images), **absolute, precision=precision.name)
     task = make_task(config, dataset.num_classes, device)
-    parts = (dataset, device, precision, model, loaders, task, hooks)
+    parts = (dataset, device, precision, model, loaders, task, hooks, has_own_code)
     return Job(config, folder, start.is_writer, start.identity, resumed, *parts)
 
 
@@ -122,9 +126,11 @@ def _check_predictions(path: Path) -> None:
     check_writable(path.parent, "--predictions")
 
 
-def _choose_precision(config: Config, device: torch.device) -> Precision:
+def _choose_precision(config: Config, device: torch.device, model: nn.Module) -> Precision:
     static_scale = None if config.dynamic_loss_scale else config.static_loss_scale
-    precision = choose_precision(config.precision, device, static_scale)
+    precision = choose_precision(
+        config.precision, device, static_scale, model if config.compile == "off" else None
+    )
     if static_scale and precision.name not in ("fp16", "amp"):
         log.warning("--static-loss-scale has no effect in %s.", precision.name)
     return precision

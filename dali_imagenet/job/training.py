@@ -18,6 +18,7 @@ from dali_imagenet.hooks.logs import append_logs
 from dali_imagenet.hooks.progress import Progress
 from dali_imagenet.hooks.tensorboard import TensorBoard
 from dali_imagenet.job.advice import Advice
+from dali_imagenet.job.cuda_graphs import uses_cuda_graphs
 from dali_imagenet.job.folder import FINAL, FINAL_EMA, SETTINGS, TENSORBOARD
 from dali_imagenet.job.guards import guards
 from dali_imagenet.job.optimizing import make_optimizer, make_schedule
@@ -55,9 +56,11 @@ def train(job: Job, world: World) -> tuple[float, float, float]:
     if first >= last:
         log.info("The run has finished %d epochs already. To go on, give a larger --epochs.", first)
 
-    trainer = make_trainer(job)
     with ExitStack() as running:
-        trainer.hooks += running.enter_context(guards(job, world))
+        guarding = running.enter_context(guards(job, world))  # the self-check's all-reduce can hang too
+        make_trial = partial(make_trainer, cuda_graph=True, is_trial=True)
+        trainer = make_trainer(job, first < last and uses_cuda_graphs(job, first, make_trial, world))
+        trainer.hooks += guarding
         if world.is_leader:
             trainer.hooks += [running.enter_context(Progress(last, config.print_freq)), Advice(job)]
         if world.is_leader and config.tensorboard:
@@ -79,13 +82,14 @@ def train(job: Job, world: World) -> tuple[float, float, float]:
     return history[-1]["val_top1"], history[-1]["val_top5"], harmonic_mean(r["images_per_s"] for r in timed)
 
 
-def make_trainer(job: Job) -> Trainer:
+def make_trainer(job: Job, cuda_graph: bool = False, is_trial: bool = False) -> Trainer:
+    """A trial has no loader. It takes lists of as many batches as the job's step has."""
     config, loader = job.config, job.loaders.train
     assert loader is not None
     return Trainer(
         job.model,
         make_optimizer(config, job.model),
-        loader,
+        None if is_trial else loader,
         job.loaders.val,
         task=job.task,
         precision=job.precision,
@@ -93,6 +97,8 @@ def make_trainer(job: Job) -> Trainer:
         schedule=make_schedule(config, loader.global_batch, loader.steps_left(0)),
         seed=config.seed,
         compile=config.compile,
+        cuda_graph=cuda_graph,
+        accumulate=len(loader.loss_weights) if is_trial else 1,
         clip_grad=config.clip_grad,
         ema=MovingAverage(config.ema_decay, config.ema_every, config.warmup_epochs)
         if config.ema_decay

@@ -90,6 +90,14 @@ class GradientSync:
         while (number := len(self._in_flight)) < len(self._buckets) and not self._awaited[number]:
             self._send(self._buckets[number])
 
+    def why_not_capturable(self) -> str | None:
+        """In a CUDA graph."""
+        if self.reducer.has_memory:
+            return "top-k and PowerSGD gradients make the host wait for the GPU"
+        if self._has_peers and "nccl" not in dist.get_backend_config():
+            return "gradients travel through the host, not through NCCL"
+        return None
+
     def state_dict(self) -> dict[str, Any]:
         """This rank's, not copied."""
         return self.reducer.state_dict(self._names)

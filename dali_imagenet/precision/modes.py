@@ -49,6 +49,9 @@ class Precision:
     def zero_grad(self) -> None:
         self._optimizer.zero_grad()
 
+    def adopt_outside_changes(self) -> None:
+        """Follow what a hook has done to the model's weights. `step` does so too, but not its replay."""
+
     def weights(self) -> dict[str, Any]:
         """The model's state in fp32."""
         return self._model.state_dict()
@@ -71,6 +74,10 @@ class BFloat16(Precision):
     """fp32 weights under bf16 autocast. bf16 has fp32's range, so it needs no loss scale."""
 
     name = "bf16"
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        if device and device.type == "cuda":
+            self.input_dtype = torch.bfloat16
 
     def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         super().attach(model, optimizer)
@@ -148,9 +155,12 @@ class Half(_LossScaled):
         super().attach(model, optimizer)
         self.load_weights(exact)
 
-    def weights(self) -> dict[str, Any]:
+    def adopt_outside_changes(self) -> None:
         if self._optimizer:
             self._optimizer.masters.adopt_outside_changes()
+
+    def weights(self) -> dict[str, Any]:
+        self.adopt_outside_changes()
         masters = self._masters()
         return {
             key: masters[key].detach() if key in masters else _as_float(value)
@@ -168,12 +178,18 @@ class Half(_LossScaled):
         return {key: master_of[parameter] for key, parameter in named if parameter in master_of}
 
 
-def choose_precision(name: str, device: torch.device, static_loss_scale: float | None = None) -> Precision:
+def choose_precision(
+    name: str,
+    device: torch.device,
+    static_loss_scale: float | None = None,
+    eager_model: nn.Module | None = None,
+) -> Precision:
     """`auto` is the fastest mode that the hardware has. Without a static loss scale, the scale is dynamic."""
     if name == "auto":
         name = "bf16" if _has_fast_bf16(device) else "amp" if device.type == "cuda" else "fp32"
     modes = {
-        mode.name: mode for mode in (Precision(), BFloat16(), Amp(static_loss_scale), Half(static_loss_scale))
+        mode.name: mode
+        for mode in (Precision(), BFloat16(device), Amp(static_loss_scale), Half(static_loss_scale))
     }
     if name not in modes:
         raise UserError(f"Unknown precision {name!r}. Use one of {', '.join(modes)} or auto.")

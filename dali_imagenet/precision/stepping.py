@@ -27,7 +27,7 @@ def restore_optimizer(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]
     """It takes back its state, but keeps the settings that it was built with."""
     groups = optimizer.state_dict()["param_groups"]
     for group, earlier in zip(groups, saved.get("param_groups", ()), strict=False):
-        if "step" in earlier:  # timm's LAMB counts its steps there
+        if "step" in earlier:  # LAMB counts its steps there
             group["step"] = earlier["step"]
     optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
     match_state_layout(optimizer)

@@ -14,18 +14,32 @@ Operation = Callable[[Tensor, Tensor], Tensor]
 """Of the images, and their amounts as N x 1 x 1 x 1."""
 
 
+Matrix = Callable[[Tensor, int], Sequence[Tensor | float]]
+"""Of the amounts and the image's side. See `_moved`."""
+
+
+def _rotation(degrees: Tensor, side: int) -> tuple[Tensor, ...]:
+    cos, sin, middle = degrees.deg2rad().cos(), degrees.deg2rad().sin(), side / 2
+    return cos, -sin, middle * (1 - cos + sin), sin, cos, middle * (1 - sin - cos)
+
+
+MATRICES: dict[str, Matrix] = {
+    "shear_x": lambda slope, _: (1, slope, 0, 0, 1, 0),
+    "shear_y": lambda slope, _: (1, 0, 0, slope, 1, 0),
+    "translate_x": lambda pixels, _: (1, 0, pixels, 0, 1, 0),
+    "translate_y": lambda pixels, _: (1, 0, 0, 0, 1, pixels),
+    "rotate": _rotation,
+}
+
+
 def operations(fill: Tensor) -> dict[str, Operation]:
     """`fill` (RGB x 1 x 1) is for the places that a moved image leaves empty."""
 
-    def moving(matrix: Callable[[Tensor, int], Sequence[Tensor | float]]) -> Operation:
+    def moving(matrix: Matrix) -> Operation:
         return lambda images, amounts: _moved(images, matrix(amounts[:, 0], images.shape[-1]), fill)
 
     return {
-        "shear_x": moving(lambda slope, _: (1, slope, 0, 0, 1, 0)),
-        "shear_y": moving(lambda slope, _: (1, 0, 0, slope, 1, 0)),
-        "translate_x": moving(lambda pixels, _: (1, 0, pixels, 0, 1, 0)),
-        "translate_y": moving(lambda pixels, _: (1, 0, 0, 0, 1, pixels)),
-        "rotate": moving(_rotation),
+        **{name: moving(matrix) for name, matrix in MATRICES.items()},
         "brightness": lambda images, more: _away_from(0, images, more),
         "color": lambda images, more: _away_from(_grey(images), images, more),
         "contrast": lambda images, more: _away_from(_grey(images).mean((2, 3), True).round(), images, more),
@@ -37,11 +51,6 @@ def operations(fill: Tensor) -> dict[str, Operation]:
         "equalize": lambda images, _: vision.equalize(images),
         "invert": lambda images, _: ~images,
     }
-
-
-def _rotation(degrees: Tensor, side: int) -> tuple[Tensor, ...]:
-    cos, sin, middle = degrees.deg2rad().cos(), degrees.deg2rad().sin(), side / 2
-    return cos, -sin, middle * (1 - cos + sin), sin, cos, middle * (1 - sin - cos)
 
 
 def _moved(images: Tensor, matrix: Sequence[Tensor | float], fill: Tensor) -> Tensor:

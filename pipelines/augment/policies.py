@@ -1,6 +1,7 @@
 """Which operation each image gets, and how much of it, from uniform draws."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,15 @@ DRAWS = 5  # for one operation on one image
 _ENHANCEMENTS = ("brightness", "color", "contrast", "sharpness")
 _TRIVIAL_BINS = 31
 _MAGNITUDE_DEVIATION = 0.5
+
+
+class Edits(NamedTuple):
+    """All that is to be done to a batch, in this order."""
+
+    shifts: NDArray[np.int64] | None  # N x (right, down) of each image's window; beyond the image it is black
+    rounds: list[list[Choice]]  # in a round, an image gets one operation at most
+    fill: NDArray[np.float32]  # RGB, for the places that a moved image leaves empty
+    erased: NDArray[np.int64]  # N x (left, top, right, bottom), mostly empty
 
 
 def _signed(most: float) -> Callable[[Values, Values], Values]:

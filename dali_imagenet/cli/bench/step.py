@@ -8,7 +8,7 @@ from dali_imagenet.config.options import OPTIONS
 from dali_imagenet.utils.tables import table
 
 _Defaults = tuple[str, int, int, int, tuple[str, ...]]
-_GPU_DEFAULTS: _Defaults = ("resnet50", 256, 30, 9, ("default", "cudagraphs"))
+_GPU_DEFAULTS: _Defaults = ("resnet50", 256, 30, 9, ("default",))
 _CPU_DEFAULTS: _Defaults = ("resnet18", 8, 1, 31, ())
 
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str]) -> int:
         "--compile",
         nargs="*",
         choices=OPTIONS["compile"].choices,
-        help="the modes to measure as well (default: default and cudagraphs, or none)",
+        help="the modes to measure as well (default: default, or none)",
     )
     parser.add_argument("--device", choices=OPTIONS["device"].choices, default="auto")
     parser.add_count("--steps", default=None, help="steps in a round (default: 30, or 1)")
@@ -63,4 +63,7 @@ def _text(results: Results) -> str:
         [name, rate(loop["images_per_s"]), *map(ratio, loop["ratios"].values())]
         for name, loop in loops.items()
     ]
+    if "host_ms_per_step" in loops["ours"]:
+        column = ["host ms a step", *(f"{loop['host_ms_per_step']:.2f}" for loop in loops.values())]
+        rows = [[*row, cell] for row, cell in zip(rows, column, strict=True)]
     return "\n".join([heading.format(**results), table(rows), *results["notes"]])

@@ -62,6 +62,10 @@ class AdaptiveSync(GradientSync):
         super().attach(model)
         self._profile = Profile(self._parameters[0].device) if self._has_peers else None
 
+    def why_not_capturable(self) -> str | None:
+        timed = "adaptive merging times the layers from the host" if self._has_peers else None
+        return super().why_not_capturable() or timed
+
     def begin(self) -> None:
         super().begin()
         self._is_communicating = True

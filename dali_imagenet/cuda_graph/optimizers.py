@@ -1,0 +1,77 @@
+"""Optimizers in a graph: fused, and with their learning rates on the device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from dali_imagenet.optim import Lamb, Lars
+
+
+def why_not_capturable(optimizer: Optimizer, model: nn.Module) -> str | None:
+    """Others keep step counts on the host, where a replay would not advance them."""
+    if all(group.get("capturable") for group in optimizer.param_groups):
+        return None
+    if type(optimizer) not in (SGD, Adam, AdamW, Lars, Lamb):
+        name = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+        return f"{name} is not torch's SGD, Adam or AdamW, or the Lars or Lamb of dali_imagenet.optim"
+    if any(getattr(module, "sparse", None) is True for module in model.modules()):
+        return "fused optimizers take no sparse gradients"
+    return None
+
+
+def fuse(optimizer: Optimizer) -> None:
+    """Only in their fused form do these take a learning rate, and skip a step, on the device."""
+    for group in optimizer.param_groups if type(optimizer) in (SGD, Adam, AdamW) else ():
+        group.update(fused=True, foreach=None)
+        for parameter in group["params"]:
+            if "step" in (state := optimizer.state.get(parameter, {})):
+                state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
+
+
+def group_settings(optimizer: Optimizer) -> dict[str, Any]:
+    """All but the learning rates, which a replay follows."""
+    return {
+        f"param_groups[{number}][{name!r}]": tuple(value) if name == "params" else value
+        for number, group in enumerate(optimizer.param_groups)
+        for name, value in group.items()
+        if name != "lr"
+    }
+
+
+class LearningRates:
+    """Outside `installed`, the groups keep plain numbers, for hooks, schedulers and checkpoints."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._optimizer = optimizer
+        self._on_device = torch.zeros(len(optimizer.param_groups), device=device)
+        self._sent: list[float] = []
+
+    def send(self) -> None:
+        """A fill carries its value with it, so no host memory has to outlast the call."""
+        rates = [float(group["lr"]) for group in self._optimizer.param_groups]
+        if rates != self._sent and len(set(rates)) == 1:
+            self._on_device.fill_(rates[0])
+        elif rates != self._sent:
+            torch._foreach_zero_(slots := list(self._on_device))
+            torch._foreach_add_(slots, rates)
+        self._sent = rates
+
+    @contextmanager
+    def installed(self, capturing: bool = False) -> Iterator[None]:
+        groups = self._optimizer.param_groups
+        own: list[dict[str, Any]] = [
+            {name: group[name] for name in ("lr", "capturable") if name in group} for group in groups
+        ]
+        for group, rate in zip(groups, self._on_device, strict=True):
+            group["lr"] = rate
+            if capturing and "capturable" in group:  # torch warns of this flag outside a capture
+                group["capturable"] = True
+        try:
+            yield
+        finally:
+            for group, settings in zip(groups, own, strict=True):
+                group.update(settings)

@@ -1,0 +1,27 @@
+"""What the kernels share."""
+
+import triton
+import triton.language as tl
+
+# The interpreter pays for each operation and hardly for its size, so it gets larger blocks than a GPU.
+IS_INTERPRETED = triton.knobs.runtime.interpret
+
+
+@triton.jit
+def rounded(values: tl.tensor) -> tl.tensor:
+    """To the nearest whole number, and ties to even: float32 has no fractions at 1.5 x 2^23."""
+    return (values + 12582912.0) - 12582912.0
+
+
+@triton.jit
+def clipped(values: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(values, 0.0), 255.0)
+
+
+@triton.jit
+def _empty() -> None:
+    pass
+
+
+def launch_empty_kernel() -> None:
+    _empty[(1,)]()

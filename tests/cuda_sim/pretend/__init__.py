@@ -1,0 +1,39 @@
+"""On runtime/, torch's real CUDA host code runs. This package adds the values, from the CPU's kernels."""
+
+import os
+import threading
+import warnings
+
+import torch
+
+from pretend import dry, graphs, libraries
+from pretend.runtime import contexts, counts, device_syncs, host, since
+from pretend.values import Compute
+
+__all__ = ["contexts", "counts", "device_syncs", "host", "since", "start"]
+
+
+def start(mode):
+    torch.backends.cudnn.enabled = False  # cuDNN has its own runtime, which finds no GPU
+    warnings.filterwarnings("ignore", ".*gemm_and_bias error")  # cuBLASLt is a stub, and torch falls back
+    if mode == "dry":
+        dry.install()
+    else:
+        libraries.install()
+        graphs.install()
+        _in_later_threads(Compute().__enter__())
+    if "TORCH_CUDA_SANITIZER" in os.environ:  # it watches only the main thread, and loaders work in others
+        from torch.cuda._sanitizer import cuda_sanitizer
+
+        _in_later_threads(cuda_sanitizer.dispatch)
+
+
+def _in_later_threads(mode):
+    """A dispatch mode belongs to the thread that entered it."""
+    run = threading.Thread.run
+
+    def run_in_mode(thread):
+        torch._C._push_on_torch_dispatch_stack(mode)
+        run(thread)
+
+    threading.Thread.run = run_in_mode

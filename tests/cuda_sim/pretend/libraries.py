@@ -1,0 +1,92 @@
+"""Values for the kernels that are not torch's operators: DALI's, Triton's and Inductor's."""
+
+import ctypes
+import sys
+import threading
+from importlib.machinery import PathFinder
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from pretend.runtime import LIBRARY, host
+
+# The operators of dali.fn that the project puts on a GPU.
+_DALI_KERNELS = ("resize", "crop_mirror_normalize")
+
+
+def install():
+    patches = {"nvidia.dali": _add_cpu_twins, "triton.runtime.interpreter": _interpret_in_place}
+    sys.meta_path.insert(0, _AfterImport(patches))
+    compile_for_real = torch.compile
+
+    def compile_to_operators(function, mode=None, **options):
+        """Dynamo and AOTAutograd trace as usual, but Inductor's kernels would make no values."""
+        return compile_for_real(function, **{**options, "backend": "aot_eager"})
+
+    torch.compile = compile_to_operators
+
+
+class _AfterImport:
+    """An import hook, since most processes load neither library."""
+
+    def __init__(self, patches):
+        self._patches = patches
+
+    def find_spec(self, name, path, target=None):
+        if name not in self._patches or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        load = spec.loader.exec_module
+
+        def load_and_patch(module):
+            load(module)
+            self._patches[name](module)
+
+        spec.loader.exec_module = load_and_patch
+        return spec
+
+
+def _add_cpu_twins(dali):
+    for name in _DALI_KERNELS:
+        setattr(dali.fn, name, _with_cpu_twin(getattr(dali.fn, name)))
+
+
+def _with_cpu_twin(operator):
+    """The GPU operator still checks its arguments and launches, but the CPU's result goes on."""
+
+    def twinned(images, **options):
+        if images.device != "gpu":
+            return operator(images, **options)
+        operator(images, preserve=True, **options)  # or DALI would prune it as unused
+        return operator(images.cpu(), **options).gpu()
+
+    return twinned
+
+
+def _interpret_in_place(interpreter):
+    """Left alone, the interpreter copies its arguments to the host and back, which counts as waiting."""
+    interpret, one_at_a_time = interpreter.GridExecutor.__call__, threading.Lock()
+
+    def launch(executor, *args, **kwargs):
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        if any(tensor.is_cuda for tensor in tensors):
+            assert all(tensor.is_cuda for tensor in tensors), f"{executor.fn.__name__} is given a CPU tensor"
+            grid = [ctypes.c_uint(count) for count in (*executor.grid, 1, 1)[:3]]
+            if LIBRARY.cuLaunchKernel(None, *grid, 128, 1, 1, 0):
+                raise RuntimeError(f"A GPU would refuse the grid {executor.grid}.")
+        with one_at_a_time, _disable_current_modes():
+            before = [host(tensor).clone() for tensor in tensors] if _is_sanitized() else []
+            interpret(executor, *map(host, args), **{name: host(value) for name, value in kwargs.items()})
+            written = [
+                tensor
+                for tensor, earlier in zip(tensors, before, strict=False)
+                if not torch.allclose(host(tensor), earlier, 0, 0, equal_nan=True)
+            ]
+        if before:  # the sanitizer sees operators only
+            for tensor in tensors:
+                tensor.add_(0) if any(tensor is other for other in written) else tensor.clone()
+
+    interpreter.GridExecutor.__call__ = launch
+
+
+def _is_sanitized():
+    return "torch.cuda._sanitizer" in sys.modules

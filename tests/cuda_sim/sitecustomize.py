@@ -1,0 +1,18 @@
+"""Python imports this as it starts, so the ranks and other children of a command pretend too."""
+
+import atexit
+import os
+import sys
+
+
+def _report():
+    counts = " ".join(f"{name}={count}" for name, count in pretend.counts().items())
+    print(f"cuda-sim: rank={os.environ.get('RANK', 0)} gpus={pretend.contexts()} {counts}", file=sys.stderr)
+
+
+if mode := os.environ.get("CUDA_SIM_MODE"):
+    import pretend
+
+    pretend.start(mode)
+    if os.environ.get("CUDA_SIM_REPORT"):
+        atexit.register(_report)

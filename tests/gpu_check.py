@@ -1,0 +1,95 @@
+"""`make gpu-check`: the `gpu` tests, the self-checks and `bench step`, with one report to paste."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+IS_SIMULATED = "CUDA_SIM_MODE" in os.environ
+MOST_LINES = 150  # of a part, in the report
+
+
+def parts():
+    """By name: Python's arguments, and the seconds allowed. On a GPU they add up to under ten minutes."""
+    tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m"]
+    doctor, bench = ["-m", "dali_imagenet", "doctor"], ["-m", "dali_imagenet", "bench", "step"]
+    if IS_SIMULATED:
+        small = ["-a", "resnet20", "-b", "4"]
+        return {
+            "gpu tests": ([*tests, "gpu and not hardware"], 1200),
+            "self-checks": ([*doctor, *small], 900),
+            "bench step": ([*bench, *small, "--steps", "3", "--rounds", "1", "--compile", "off"], 300),
+        }
+    return {
+        "gpu tests": ([*tests, "gpu"], 240),
+        "self-checks": ([*doctor, "-a", "resnet50", "-b", "64"], 170),
+        "bench step": ([*bench, "--steps", "15", "--rounds", "5", "-b", str(_batch_size())], 180),
+    }
+
+
+def _batch_size():
+    """Six loops share the GPU, and two of them keep their graphs' memory."""
+    gibibytes = torch.cuda.get_device_properties(0).total_memory / 2**30
+    return next((size for size in (256, 128, 64, 32) if gibibytes >= size / 4), 16)
+
+
+def run_part(arguments, seconds):
+    """Its output, and what went wrong if anything did."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(REPOSITORY)]))
+    with subprocess.Popen(
+        [sys.executable, "-u", *arguments],
+        cwd=REPOSITORY,
+        env={**os.environ, "PYTHONPATH": path},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,  # so that its ranks can be ended with it
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=seconds)
+            return output, f"status {process.returncode}" if process.returncode else None
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return process.communicate()[0], f"not finished in {seconds} s"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path)
+    report = parser.parse_args().report
+    if not torch.cuda.is_available():
+        sys.exit(f"gpu-check: torch {torch.__version__} finds no GPU. See `dali-imagenet doctor`.")
+    where = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}"
+    title = f"# gpu-check on {where}" + (
+        ": SIMULATED, so no figure says anything of a GPU" if IS_SIMULATED else ""
+    )
+    summary, sections, has_failed = [], [], False
+    for name, (arguments, seconds) in parts().items():
+        print(f"{name} ...", flush=True)
+        started = time.monotonic()
+        output, fault = run_part(arguments, seconds)
+        has_failed |= fault is not None
+        summary.append(
+            f"- {name}: {f'FAILED ({fault})' if fault else 'ok'}, {time.monotonic() - started:.0f} s"
+        )
+        print(output, summary[-1], sep="", flush=True)
+        ending = "\n".join(output.splitlines()[-MOST_LINES:])
+        sections.append(f"## {name}\n\n```\n{ending}\n```")
+        report.write_text("\n\n".join([title, "\n".join(summary), *sections]) + "\n")
+    print(title, *summary, f"The report is in {report}.", sep="\n")
+    sys.exit(has_failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""The loaders on a GPU. Tests that need DALI skip on their own."""
+
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import grey_levels_apart, joined
+
+from dali_imagenet.pipelines import Augmentation, kernels, train_loader, val_loader
+from dali_imagenet.utils.cuda import CAPTURE_LOCK
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("dali_cpu", "triton", "dtype"),
+    [
+        *((False, True, dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)),
+        *((True, True, dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)),
+        (False, False, torch.float16),
+    ],
+)
+def test_gpu_pixels_match_cpu_pixels(backend, data, dtype, dali_cpu, triton):
+    def batches(**options):
+        yield from train_loader(data / "train", 8, 32, region_decode=backend == "torch", **options).epoch(
+            1, 32
+        )
+        yield from val_loader(data / "val", 8, 32, 36, **options).epoch(0, 14)
+
+    on_gpu = batches(device="cuda", dtype=dtype, dali_cpu=dali_cpu, backend=backend, triton=triton)
+    for (images, labels, ids), expected in zip(on_gpu, batches(backend=backend), strict=True):
+        assert images.is_cuda and labels.is_cuda and images.dtype == dtype
+        assert images.is_contiguous(memory_format=torch.channels_last)
+        assert torch.equal(labels.cpu(), expected[1]) and torch.equal(ids, expected[2])
+        assert grey_levels_apart(images, expected[0]) < 1.5
+
+
+@pytest.mark.parametrize("triton", [True, False])
+def test_augmented_pixels_match_cpu_pixels(backend, data, triton):
+    more = Augmentation(auto_augment="randaugment", random_erase=0.5, crop_padding=2)
+    options = {"augmentation": more, "backend": backend, "dali_cpu": True}
+    expected = next(train_loader(data / "train", 16, 32, **options).epoch(0))[0]
+    images = next(train_loader(data / "train", 16, 32, device="cuda", triton=triton, **options).epoch(0))[0]
+    assert grey_levels_apart(images, expected) < 1
+
+
+@pytest.mark.parametrize("triton", [True, False])
+@pytest.mark.parametrize("size", [(4032, 3024), (3, 9000), (1, 1)], ids=str)
+def test_the_torch_loader_takes_any_size(size, triton):
+    Path("split/a").mkdir(parents=True)
+    coarse = np.random.default_rng(0).integers(0, 256, (9, 9), np.uint8)
+    Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC).save("split/a/0.jpg", quality=95)
+
+    def images(**options):
+        options |= {"backend": "torch", "interpolation": "bicubic"}
+        training = train_loader("split", 1, 32, crop_area=(0.9, 1), **options)
+        return joined([*training.epoch(0), *val_loader("split", 1, 32, 36, **options)])[0]
+
+    assert grey_levels_apart(images(device="cuda", triton=triton), images()) < 1.5
+
+
+@pytest.mark.parametrize("size", [(2, 2), (640, 560)], ids=str)
+def test_an_image_that_changes_its_size_is_named_and_replaced(backend, data, size):
+    shutil.copytree(data / "val", "split")
+    options = {"device": "cuda", "backend": backend}
+    training, validation = (
+        train_loader("split", 13, 16, **options),
+        val_loader("split", 13, 16, 18, **options),
+    )
+    Image.open("split/red/3.jpg").resize(size).save("split/red/3.jpg")
+    for loader, count in ((training, 26), (validation, 25)):
+        paths = [loader.path(number) for number in joined(loader.epoch(0))[2]]
+        ((path, reason),) = loader.bad_files
+        assert path == "red/3.jpg" and "changed since it was indexed" in reason
+        assert len(paths) == count and path not in paths
+
+
+def test_without_a_working_triton_the_plain_path_serves(data, monkeypatch, caplog, request):
+    common = pytest.importorskip("dali_imagenet.pipelines.kernels.common")
+    kernels.can_launch.cache_clear()
+    request.addfinalizer(kernels.can_launch.cache_clear)
+    monkeypatch.setattr(common, "launch_empty_kernel", lambda: exec("raise RuntimeError('no C compiler')"))
+    monkeypatch.setattr("dali_imagenet.pipelines.kernels.resize.resize_batch", None)
+    images, expected = (
+        joined(val_loader(data / "val", 26, 16, 18, device=device, backend="torch"))[0]
+        for device in ("cuda", "cpu")
+    )
+    assert (
+        grey_levels_apart(images, expected) < 1.5 and "Triton cannot run here (no C compiler)" in caplog.text
+    )
+
+
+def test_a_loader_keeps_off_the_gpu_during_a_capture(backend, data):
+    batches, made = val_loader(data / "val", 4, 16, 18, device="cuda", backend=backend).epoch(0), []
+    taker = threading.Thread(target=lambda: made.extend(batches))
+    with CAPTURE_LOCK:
+        taker.start()
+        taker.join(1)
+        assert not made
+    taker.join(60)
+    assert len(made) == 7

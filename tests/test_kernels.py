@@ -1,0 +1,162 @@
+"""The Triton kernels beside the CPU's path. On the simulator, Triton's interpreter gives them values."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from dali_imagenet.pipelines import Augmentation
+from dali_imagenet.pipelines.augment import policies
+from dali_imagenet.pipelines.augment.stage import edit_in_groups, plan_edits
+from dali_imagenet.pipelines.output import Output
+from dali_imagenet.pipelines.plan import Samples
+from dali_imagenet.pipelines.resample import resample
+from dali_imagenet.utils.preprocessing import INTERPOLATIONS
+
+triton = pytest.importorskip("triton")
+
+from dali_imagenet.pipelines.kernels import augment, resize  # noqa: E402
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+AS_PIXELS = {"mean": (0, 0, 0), "std": (1 / 255,) * 3}
+
+
+def random_samples(random, count, whole_boxes):
+    sizes = np.exp(random.uniform(0, 5.5, (count, 2))).astype(int)
+    corners = random.random((count, 2)) * (sizes - 1)
+    lengths = 1 + random.random((count, 2)) * (sizes - corners - 1)
+    boxes = np.hstack([corners, lengths])
+    images = [random.integers(0, 256, (height, width, 3), np.uint8) for width, height in sizes]
+    return images, Samples(
+        np.arange(count), np.floor(boxes) if whole_boxes else boxes, random.random(count) < 0.5
+    )
+
+
+def resized_on_the_cpu(images, samples, output, confined):
+    crop, kind = output.crop, INTERPOLATIONS.index(output.interpolation)
+    gain, bias = (np.tile(values, crop) for values in output.gain_and_bias())
+    batch = np.empty((len(images), crop, 3 * crop), np.float32)
+    for image, box, flip, out in zip(
+        images, samples.boxes.tolist(), samples.flips.tolist(), batch, strict=True
+    ):
+        resample(image.reshape(len(image), -1), tuple(box), confined, flip, kind, gain, bias, out)
+    return torch.from_numpy(batch).view(-1, crop, crop, 3).permute(0, 3, 1, 2)
+
+
+def on_the_gpu(images):
+    """Planar as nvJPEG's, and interleaved as Pillow's, in turns."""
+    planes = [torch.from_numpy(image).permute(2, 0, 1) for image in images]
+    return [(image.contiguous() if number % 2 else image).cuda() for number, image in enumerate(planes)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("confined", [True, False])
+@pytest.mark.parametrize(("interpolation", "crop"), list(zip(INTERPOLATIONS, (70, 33, 24, 17), strict=True)))
+def test_resizing_gives_the_cpus_pixels_for_any_box(interpolation, crop, confined):
+    images, samples = random_samples(np.random.default_rng(crop), 12, confined)
+    output = Output(crop, interpolation).as_pixels()
+    own = resize.resize_batch(on_the_gpu(images), samples, output, confined)
+    assert own.dtype == torch.uint8 and own.is_contiguous(memory_format=torch.channels_last)
+    apart = (own.cpu() - resized_on_the_cpu(images, samples, output, confined)).abs()
+    if interpolation != "nearest":  # where a centre falls exactly between two pixels, either is right
+        assert apart.max() <= 1
+    assert (apart > 0).float().mean() < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_resizing_normalises_in_each_dtype(dtype):
+    images, samples = random_samples(np.random.default_rng(0), 3, whole_boxes=False)
+    output = Output(20, dtype=dtype)
+    own = resize.resize_batch(on_the_gpu(images), samples, output, False)
+    assert own.dtype == dtype
+    apart = (own.cpu() - resized_on_the_cpu(images, samples, output, False)).abs()
+    assert apart.max() < 0.04 and apart.mean() < 1e-4 + torch.finfo(dtype).eps
+
+
+def pictures(count, side):
+    """Smooth, of narrow range, flat and noisy, in turns."""
+    random = np.random.default_rng(0)
+    smooth = np.asarray(Image.fromarray(random.integers(0, 256, (5, 5, 3), np.uint8)).resize((side, side)))
+    kinds = [
+        smooth,
+        smooth // 4 + 70,
+        np.full_like(smooth, 90),
+        random.integers(0, 256, smooth.shape, np.uint8),
+    ]
+    return torch.from_numpy(np.stack([kinds[number % 4] for number in range(count)])).permute(0, 3, 1, 2)
+
+
+def assert_same_edits(images, edits, output):
+    own, expected = (
+        augment.augment_batch(images.cuda(), edits, output),
+        edit_in_groups(images.clone(), edits, output),
+    )
+    assert own.dtype == output.dtype and own.is_contiguous(memory_format=torch.channels_last)
+    return (own.cpu().float() - expected).abs()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", policies.rand_amounts(1))
+def test_each_operation_gives_the_cpus_pixels(name):
+    side, strengths = 37, np.repeat([0.0, 0.33, 1.0], 4)
+    amounts = policies.rand_amounts(side)[name](strengths, np.resize([1.0, -1.0, -1.0], 12))
+    choices = [(name, np.arange(1, 13), amounts)]  # the first image gets none
+    edits = policies.Edits(None, [choices], np.float32([124, 116, 104]), np.zeros((13, 4), np.int64))
+    apart = assert_same_edits(pictures(13, side), edits, Output(side, **AS_PIXELS))
+    assert not apart[0].any() and (apart > 1).float().mean() < 0.001 and apart.mean() < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("policy", "side", "dtype"),
+    [("randaugment", 48, torch.float16), ("trivialaugment", 33, torch.bfloat16), ("none", 2, torch.float32)],
+)
+def test_whole_policies_with_padding_and_erasing(policy, side, dtype):
+    settings = Augmentation(auto_augment=policy, randaugment_ops=3, random_erase=0.5, crop_padding=3)
+    output = Output(side, dtype=dtype)
+    edits = plan_edits(settings, output, 0, 0, np.arange(32))
+    apart = assert_same_edits(pictures(32, side), edits, output)
+    assert apart.mean((1, 2, 3)).max() < 0.002 + torch.finfo(dtype).eps
+
+
+class Launches(list):
+    """Stands in for a kernel, and notes its arguments."""
+
+    def __getitem__(self, grid):
+        return lambda *arguments: self.append(arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_kernels_compile(capability, monkeypatch):
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import mangle_type
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(Path("cache").absolute()))
+    names = {
+        resize: ["_blend_rows", "_blend_columns"],
+        augment: ["_tabulate", "_apply", "_normalise_and_erase"],
+    }
+    launches = {getattr(module, name): Launches() for module in names for name in names[module]}
+    with monkeypatch.context() as patch:
+        for kernel, noted in launches.items():
+            patch.setattr(f"{kernel.__module__}.{kernel.__name__}", noted)
+        images, samples = random_samples(np.random.default_rng(0), 1, True)
+        for interpolation, dtype in zip(INTERPOLATIONS, [*DTYPES, torch.uint8], strict=True):
+            output = Output(224, interpolation, dtype=dtype)
+            resize.resize_batch([torch.from_numpy(images[0]).permute(2, 0, 1)], samples, output, True)
+            edits = plan_edits(Augmentation(auto_augment="trivialaugment"), output, 0, 0, np.arange(1))
+            augment.augment_batch(pictures(1, 224), edits, output)
+    for kernel, noted in launches.items():
+        assert len(noted) == 4
+        for arguments in noted:
+            given = list(zip(kernel.params, arguments, strict=True))
+            signature = {p.name: "constexpr" if p.is_constexpr else mangle_type(value) for p, value in given}
+            source = triton.compiler.ASTSource(
+                kernel, signature, {p.name: v for p, v in given if p.is_constexpr}
+            )
+            compiled = triton.compile(source, GPUTarget("cuda", capability, 32))
+            assert compiled.asm["cubin"] and compiled.metadata.shared <= 48 * 1024

@@ -1,0 +1,151 @@
+"""`train` on a GPU: what it turns on, what it checks first, and how it falls back."""
+
+import signal
+
+import pytest
+import torch
+from support import assert_same_training, command, metrics, saved, signalled, tiny_flags
+
+from dali_imagenet import Config, Hook, Trainer, run
+from dali_imagenet.cuda_graph import optimizers, step
+from dali_imagenet.doctor import verdicts
+from dali_imagenet.models import registry
+from dali_imagenet.pipelines.kernels import has_triton
+
+pytestmark = pytest.mark.gpu
+WITH_GRAPHS, WITHOUT = "The step runs as CUDA graphs", "Training without CUDA graphs"
+
+
+@pytest.fixture
+def built_in(monkeypatch):
+    """The tests' small model counts as one of the project's."""
+    monkeypatch.setattr(registry.find_architecture("tiny"), "is_users", False)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """For each of a run's own steps, and not the self-check's: whether it was replayed."""
+    seen, notify = [], Trainer._notify
+
+    def noting(trainer, event, *details):
+        if event == "on_step" and details[0].name == "train" and trainer.hooks:
+            seen.append(trainer.is_replaying)
+        notify(trainer, event, *details)
+
+    monkeypatch.setattr(Trainer, "_notify", noting)
+    return seen
+
+
+def flags(data, folder, *more):
+    """With no decoder to check, which takes a process of its own."""
+    return tiny_flags(data, folder, "--loader", "torch", "--dali-cpu", "--deterministic", *more)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_graphs_are_the_default_and_their_check_leaves_no_trace(data, built_in, replays, capsys, precision):
+    more = ["--precision", precision, "--lr", 0.125, "--ema-decay", 0.5, "--mixup", 0.5, "--nsteps-update", 2]
+    assert command(*flags(data, "graphs", *more)) == 0
+    assert replays == [False] * 2 + [True] * 4 and WITH_GRAPHS in capsys.readouterr().out
+    assert command(*flags(data, "eager", *more, "--no-cuda-graph")) == 0
+    assert not any(replays[6:]) and "CUDA graphs" not in capsys.readouterr().out
+    assert_same_training("graphs", "eager")
+    assert saved("graphs")["step"] == 6
+
+
+def test_a_run_with_graphs_and_growing_images_resumes_exactly(data, built_in, replays):
+    more = [
+        "--fp16",
+        "--schedule",
+        "cosine",
+        "--start-crop-size",
+        8,
+        "--resize-span",
+        0,
+        0.5,
+        "--resume",
+        "auto",
+    ]
+    assert command(*flags(data, "whole", *more)) == 0
+    assert replays == [False] * 2 + [True] * 4 + [False] + [True] * 5
+    assert signalled(signal.SIGTERM, 4, *flags(data, "run", *more)) == 143
+    assert command(*flags(data, "run", *more)) == 0
+    assert_same_training("whole", "run")
+
+
+@pytest.mark.parametrize("code", ["model", "loss", "hook"])
+def test_with_ones_own_code_they_must_be_asked_for(data, request, replays, caplog, code):
+    if code != "model":
+        request.getfixturevalue("built_in")
+    caplog.set_level("INFO", "dali_imagenet")
+    settings = {
+        "data": data,
+        "arch": "tiny",
+        "crop_size": 16,
+        "batch_size": 8,
+        "epochs": 1,
+        "checkpoint": "run",
+    }
+    settings |= {
+        "loader": "torch",
+        "dali_cpu": True,
+        "loss": "torch.nn:CrossEntropyLoss" if code == "loss" else "bce",
+    }
+    hooks = [Hook()] if code == "hook" else []
+    run(Config(**settings), hooks)
+    assert not any(replays) and "unless you add --cuda-graph" in caplog.text
+    run(Config(**settings, cuda_graph=True), hooks)
+    assert sum(replays) == 4
+
+
+def test_hooks_keep_their_float32_batches_under_bf16(data, built_in, monkeypatch):
+    dtypes, train_on = [], Trainer.train_on
+    monkeypatch.setattr(
+        Trainer,
+        "train_on",
+        lambda *given, **named: dtypes.append(given[1][0].dtype) or train_on(*given, **named),
+    )
+    for more, dtype in (([], torch.bfloat16), (["--hooks", "dali_imagenet:Hook"], torch.float32)):
+        assert command(*flags(data, "run", "--precision", "bf16", "--test", *more)) == 0
+        assert dtypes[-1] == dtype
+
+
+def _stale_rate(monkeypatch):
+    send = optimizers.LearningRates.send
+    monkeypatch.setattr(optimizers.LearningRates, "send", lambda rates: rates._sent or send(rates))
+
+
+def _stale_input(monkeypatch):
+    replay = step._BatchGraph.replay
+    monkeypatch.setattr(
+        step._BatchGraph, "replay", lambda graph, given: replay(graph, vars(graph).setdefault("first", given))
+    )
+
+
+def _stale_ema(monkeypatch):
+    monkeypatch.setattr(step.GraphedStep, "replay_ema", lambda *_: None)
+
+
+@pytest.mark.parametrize("fault", [_stale_rate, _stale_input, _stale_ema])
+def test_a_wrong_replay_is_caught_and_the_run_is_eager(data, built_in, replays, capsys, monkeypatch, fault):
+    fault(monkeypatch)
+    assert command(*flags(data, "run", "--fp16", "--ema-decay", 0.9, "--test")) == 0
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if WITHOUT in line)
+    assert "off the eager ones" in line and replays == [False] * 6
+
+
+def test_a_setting_that_cannot_be_captured_is_named(data, built_in, replays, capsys):
+    assert command(*flags(data, "run", "--density", 0.1, "--test")) == 0
+    assert capsys.readouterr().err.count(f"{WITHOUT}: top-k") == 1 and not any(replays)
+
+
+@pytest.mark.skipif(not has_triton(), reason="needs Triton")
+def test_wrong_kernels_are_caught_and_not_used(data, monkeypatch, capsys, tmp_path):
+    from dali_imagenet.pipelines.kernels import augment
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(verdicts, "run_isolated", lambda check, *arguments: check(*arguments))
+    calls, right = [], augment.augment_batch
+    monkeypatch.setattr(augment, "augment_batch", lambda *given: calls.append(1) or right(*given).roll(1, 3))
+    assert command(*flags(data, "run", "--auto-augment", "randaugment", "--test")) == 0
+    assert "The Triton kernels failed their check" in capsys.readouterr().err
+    assert len(calls) == 2 and metrics("run")[0]["train_samples"] == 48
