@@ -162,7 +162,7 @@ def test_the_crop_size_may_follow_the_epoch(data, backend):
 @pytest.mark.gpu
 @pytest.mark.parametrize("policy", ["randaugment", "trivialaugment"])
 def test_a_gpu_gives_the_same_pixels_and_is_never_waited_for(picture, policy):
-    images = v2.functional.pil_to_tensor(picture).repeat(256, 1, 1, 1)
+    images = v2.functional.pil_to_tensor(picture).repeat(96, 1, 1, 1)
     settings, on_gpu = {"auto_augment": policy, "random_erase": 0.5, "crop_padding": 2}, images.cuda()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -2,6 +2,8 @@ import errno
 import io
 import os
 import random
+import re
+import resource
 import shutil
 import struct
 import tempfile
@@ -18,6 +20,7 @@ from support import (
     grey_levels_apart,
     joined,
     metrics,
+    on_ranks,
     pillow_input,
     run_ranks,
     saved,
@@ -27,7 +30,7 @@ from support import (
 
 from dali_imagenet import Trainer
 from dali_imagenet.cli.main import main
-from dali_imagenet.pipelines import image_formats, reader, train_loader, val_loader
+from dali_imagenet.pipelines import HybridValPipe, image_formats, reader, train_loader, val_loader
 from dali_imagenet.pipelines.image_formats import read_jpeg_header, whole_jpeg_size
 from dali_imagenet.pipelines.splits import open_index
 from dali_imagenet.utils import UserError, files
@@ -209,12 +212,14 @@ def damage(path, how):
     path.unlink()
     if how == "shrunk":
         photo((2, 2)).save(path)
+    elif how == "grown":
+        photo((640, 560)).save(path)
     elif how != "deleted":
         path.write_bytes({"emptied": b"", "garbled": b"\xff\xd8 nonsense", "cut": content[:640]}[how])
 
 
 @both_loaders
-@pytest.mark.parametrize("how", ["emptied", "garbled", "deleted", "shrunk", "cut"])
+@pytest.mark.parametrize("how", ["emptied", "garbled", "deleted", "shrunk", "grown", "cut"])
 def test_a_training_image_that_fails_in_mid_run_is_named_and_replaced(data, backend, how, caplog):
     shutil.copytree(data / "train", "train")
     loader = train_loader("train", 2, 16, backend=backend)
@@ -246,6 +251,60 @@ def test_validation_images_that_fail_in_mid_run_are_left_out(backend, lost):
         damage(Path(f"val/red/{number}.jpg"), "garbled")
     for _ in range(2):
         assert joined(loader)[2].tolist() == sorted(set(range(10)) - set(lost))
+
+
+@both_loaders
+@pytest.mark.parametrize("how", ["shrunk", "grown"])
+def test_a_validation_image_of_another_size_is_not_scored_from_the_wrong_box(backend, how):
+    loader = val_loader(write_split(Path("val"), {"red": 4}), 2, 16, 18, backend=backend)
+    damage(Path("val/red/1.jpg"), how)
+    assert joined(loader)[2].tolist() == [0, 2, 3] and "changed since" in loader.bad_files[0].reason
+
+
+def test_a_hybrid_pipe_names_such_an_image():
+    pipe = HybridValPipe(4, 1, None, write_split(Path("val"), {"red": 4}), 16, 18)
+    damage(Path("val/red/1.jpg"), "grown")
+    with pytest.raises(UserError, match=r"red/1\.jpg: changed since it was indexed"):
+        pipe.run()
+
+
+def _load_with_few_descriptors(split, soft, hard):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    loader = train_loader(open_index(split).spread_sample(2048), 1024, 8, backend="dali")
+    return (
+        [len(ids) for _, _, ids in loader.epoch(0)],
+        loader.bad_files,
+        loader._executor._idle[0].feed._sends_paths,
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hard", [1024, 4096])
+def test_a_batch_may_be_as_large_as_the_limit_on_open_files(data, hard):
+    (result,) = on_ranks(1, _load_with_few_descriptors, data / "train", 1024, hard, join_group=False)
+    assert result == ([1024, 1024], [], hard > 1024)
+
+
+@pytest.mark.parametrize("number", [errno.EMFILE, errno.ENFILE, errno.ENOMEM])
+@pytest.mark.parametrize("place", ["reading", "decoding", "indexing", "handing over"])
+def test_a_machine_that_runs_short_is_no_fault_of_an_image(monkeypatch, number, place):
+    def run_short(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    split = write_split(Path("split"), {"red": 2})
+    photo().convert("CMYK").save(split / "red/cmyk.jpg")
+    backend = "dali" if place == "handing over" else "torch"
+    loader = None if place == "indexing" else val_loader(split, backend=backend)
+    monkeypatch.setattr(files, "_RETRY_SECONDS", ())
+    if place in ("reading", "indexing"):
+        monkeypatch.setattr(reader, "_read_span", run_short)
+    else:
+        monkeypatch.setattr(*((Image, "open") if place == "decoding" else (tempfile, "mkstemp")), run_short)
+    with pytest.raises(UserError, match=os.strerror(number)) as caught:
+        list(loader or val_loader(split, backend=backend))
+    assert not (loader and loader.bad_files) and not re.search(
+        "bad|Replace|TMPDIR", str(caught.value).replace(str(Path.cwd()), "")
+    )
 
 
 @both_loaders

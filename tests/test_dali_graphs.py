@@ -1,7 +1,9 @@
 """Every GPU graph, checked against DALI's operator schemas. Needs no GPU: graphs are defined, not built."""
 
 import re
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from nvidia.dali import Pipeline, backend, fn
@@ -9,6 +11,7 @@ from nvidia.dali import Pipeline, backend, fn
 from dali_imagenet.cli.main import main
 from dali_imagenet.launch.tuning import repeatable
 from dali_imagenet.pipelines import HybridTrainPipe, HybridValPipe, train_loader, val_loader
+from dali_imagenet.pipelines.index import DatasetIndex
 
 OUTPUTS = [
     {"half": half, "channels_last": in_trainer, "labels_on_device": in_trainer}
@@ -80,6 +83,7 @@ def test_loaders_on_a_gpu_ask_for_channels_last_in_the_models_dtype(data, monkey
     for make, split in ((train_loader, "train"), (val_loader, "val")):
         pipe = make(data / split, 4, device="cuda:3", dtype=torch.float16)._executor._make_pipe()
         decoders, labels, _ = placement(pipe)
+        assert type(pipe) is (HybridTrainPipe if split == "train" else HybridValPipe)
         assert (pipe.device_id, decoders, labels) == (3, {"decoders__Image": "mixed"}, "gpu")
         assert pipe.options.half and pipe.options.channels_last
 
@@ -96,6 +100,18 @@ def test_graphs_that_read_packs(data, encoding, decoders):
     assert main(["data", "pack", str(data), "pack", "--encoding", encoding]) == 0
     for pipe in (HybridTrainPipe(4, 2, 0, "pack/train", 224), HybridValPipe(4, 2, 0, "pack/val", 224, 256)):
         assert placement(pipe)[0] == decoders
+
+
+@pytest.mark.parametrize(
+    ("sizes", "hints"), [([(341, 256), (256, 400)], (341, 400)), ([(20000, 90)], (5980, 90))]
+)
+def test_the_hardware_decoder_preallocates_for_the_indexed_sizes(sizes, hints):
+    index = DatasetIndex.of(Path(), ["a"], ["a.jpg"] * len(sizes), np.array(sizes), [0] * len(sizes))
+    spec = placement(HybridTrainPipe(1, 2, 0, index, 224))[2]["decoders__Image"]
+    assert (
+        tuple(int(re.search(rf"preallocate_{side}_hint: (\d+)", spec)[1]) for side in ("width", "height"))
+        == hints
+    )
 
 
 def test_deterministic_graphs_use_one_decoder(data):

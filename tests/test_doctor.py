@@ -10,13 +10,14 @@ from support import command, on_ranks
 
 from dali_imagenet.cli.main import main
 from dali_imagenet.config.options import Config
-from dali_imagenet.doctor import decoding, examination, isolation
-from dali_imagenet.doctor.decoding import DecodingMode, trusts_decoder
+from dali_imagenet.doctor import decoding, examination, isolation, verdicts
+from dali_imagenet.doctor.decoding import DecodingMode, trusted_mode
 from dali_imagenet.doctor.isolation import CheckFailedError, run_isolated
 from dali_imagenet.job import loading
 from dali_imagenet.job.dataset import open_dataset
 from dali_imagenet.parallel.world import World
 from dali_imagenet.pipelines import host_images
+from dali_imagenet.utils import UserError
 from dali_imagenet.utils.preprocessing import Preprocessing
 
 GPU = torch.device("cuda", 0)
@@ -49,7 +50,7 @@ def test_a_loader_that_fails_is_reported_and_not_suggested(monkeypatch, capsys):
             raise CheckFailedError("crashed with SIGSEGV")
         return 1.0
 
-    for module in (decoding, examination):
+    for module in (verdicts, examination):
         monkeypatch.setattr(module, "run_isolated", crashing_in_dali)
     assert main(["doctor"]) == 1
     report = capsys.readouterr().out
@@ -72,6 +73,21 @@ def test_a_crash_an_error_and_a_hang_are_findings(monkeypatch, check, argument, 
         run_isolated(check, argument)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("check", "arguments", "is_crash"),
+    [
+        (signal.raise_signal, [int(signal.SIGFPE)], True),
+        (signal.raise_signal, [int(signal.SIGKILL)], False),  # as the kernel's OOM killer does
+        (os.system, ["echo std::bad_alloc; kill -ABRT $PPID"], False),
+    ],
+)
+def test_running_out_of_memory_is_no_crash(check, arguments, is_crash):
+    with pytest.raises(CheckFailedError) as caught:
+        run_isolated(check, *arguments)
+    assert caught.value.is_crash == is_crash
+
+
 @pytest.mark.parametrize("fault", ["shifted", "one black image"])
 @pytest.mark.slow
 def test_wrong_pixels_fail_the_check(monkeypatch, fault):
@@ -85,43 +101,95 @@ def test_wrong_pixels_fail_the_check(monkeypatch, fault):
             else (image * (image_id != 9), (left, *rest))
         )
 
-    monkeypatch.setattr(decoding, "run_isolated", lambda check, *arguments: check(*arguments))
+    monkeypatch.setattr(verdicts, "run_isolated", lambda check, *arguments: check(*arguments))
     mode, cpu = DecodingMode("torch", on_gpu=False), torch.device("cpu")
     assert decoding.check_decoder(mode, cpu).is_sound
     monkeypatch.setattr(host_images.HostImages, "_decode", faulty)
     assert not decoding.check_decoder(mode, cpu).is_sound
 
 
-def test_training_checks_once_for_a_machine_and_version(monkeypatch):
+def trusted(mode, world=None):
+    return trusted_mode(mode, True, GPU, world or World(), lambda: True)
+
+
+def answering(monkeypatch, answer):
+    """Each check's distance, or failure, comes from `answer(backend, on_gpu)`. Returns the checks made."""
     checks = []
-    monkeypatch.setattr(decoding, "run_isolated", lambda *arguments: checks.append(arguments) or 0.5)
-    for _ in range(2):
-        assert trusts_decoder(DecodingMode("dali"), GPU, World())
-    assert len(checks) == 1 and not trusts_decoder(None, GPU, World())
-    assert trusts_decoder(DecodingMode("dali", region=True), GPU, World()) and len(checks) == 2
-    monkeypatch.setattr(decoding, "versions", lambda: {"driver": "newer"})
-    assert trusts_decoder(DecodingMode("dali"), GPU, World()) and len(checks) == 3
+
+    def check(_, backend, on_gpu, *rest):
+        checks.append((backend, on_gpu))
+        if isinstance(result := answer(backend, on_gpu), Exception):
+            raise result
+        return result
+
+    monkeypatch.setattr(verdicts, "run_isolated", check)
+    return checks
 
 
-@pytest.mark.slow
-def test_training_falls_back_to_cpu_decoding_with_a_warning(data, monkeypatch, caplog):
-    """The real check fails here, for want of the GPU that the run believes it has."""
+def test_training_checks_once_for_a_machine_and_version(monkeypatch):
+    checks, mode = answering(monkeypatch, lambda *_: 0.5), DecodingMode("dali")
+    assert trusted(mode) == trusted(mode) == mode and len(checks) == 1
+    assert trusted(DecodingMode("torch", on_gpu=False)) == DecodingMode("torch", False) and len(checks) == 1
+    assert trusted(mode._replace(region=True)).region and len(checks) == 2
+    monkeypatch.setattr(verdicts, "versions", lambda: {"driver": "newer"})
+    assert trusted(mode) == mode and len(checks) == 3
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_remembered"),
+    [
+        (50.0, True),
+        (CheckFailedError("crashed with SIGSEGV", is_crash=True), True),
+        (CheckFailedError("CUDA out of memory"), False),
+        (CheckFailedError("no answer in 600 s"), False),
+    ],
+)
+def test_only_wrong_pixels_and_crashes_are_remembered(monkeypatch, answer, is_remembered):
+    answering(monkeypatch, lambda *_: answer)
+    assert not trusted(DecodingMode("torch")).on_gpu
+    answering(monkeypatch, lambda *_: 0.5)
+    assert trusted(DecodingMode("torch")).on_gpu != is_remembered
+
+
+def loaders_on_a_gpu(monkeypatch, data, **settings):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(decoding, "versions", dict)
-    config = Config(batch_size=4)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
+    monkeypatch.setattr(verdicts, "versions", dict)
+    config = Config(batch_size=4, triton=False, **settings)
     dataset = open_dataset(config, data, None, False, World())
-    loaders = loading.make_loaders(config, dataset, Preprocessing(), World(), GPU, torch.float16)
+    return loading.make_loaders(config, dataset, Preprocessing(), World(), GPU, torch.float16)
+
+
+def test_training_falls_back_to_cpu_decoding_with_a_warning(data, monkeypatch, caplog):
+    answering(monkeypatch, lambda backend, on_gpu: 50.0 if on_gpu else 0.5)
+    loaders = loaders_on_a_gpu(monkeypatch, data)
     for loader in (loaders.train, loaders.val):
         options = loader._executor._make_pipe().options
         assert options.on_gpu and not options.decode_on_gpu
-    assert re.search("GPU decoding failed its check.*not available.*decoded on the CPU", caplog.text)
+    assert re.search("GPU decoding failed its check.*50.00 of 255.*decoded on the CPU", caplog.text)
+
+
+@pytest.mark.parametrize("dali_cpu", [False, True])
+def test_where_dali_cannot_use_the_gpu_auto_takes_the_torch_loader(data, monkeypatch, caplog, dali_cpu):
+    too_old = CheckFailedError("CUDA driver version is insufficient")
+    answering(monkeypatch, lambda backend, on_gpu: too_old if backend == "dali" else 0.5)
+    loaders = loaders_on_a_gpu(monkeypatch, data, dali_cpu=dali_cpu)
+    assert loaders.backend == "torch" and (loaders.train._executor._on_device is None) == dali_cpu
+    assert "the torch loader takes over" in caplog.text and "decoded on the CPU" not in caplog.text
+
+
+@pytest.mark.slow
+def test_and_asking_for_dali_there_is_a_clear_error(data, monkeypatch):
+    """The real check fails here, for want of the GPU that the run believes it has."""
+    with pytest.raises(UserError, match=r"DALI cannot use the GPU on .*not available.*--loader torch"):
+        loaders_on_a_gpu(monkeypatch, data, loader="dali", dali_cpu=True)
 
 
 def _trust_when_the_second_node_fails():
     world, checks = World.current(), []
-    decoding.socket.gethostname = lambda: f"node{world.rank // 2}"
-    decoding.run_isolated = lambda *_: checks.append(1) or 50.0 * world.rank
-    return trusts_decoder(DecodingMode("dali"), GPU, world), len(checks)
+    verdicts.socket.gethostname = lambda: f"node{world.rank // 2}"
+    verdicts.run_isolated = lambda *_: checks.append(1) or 50.0 * world.rank
+    return trusted(DecodingMode("torch"), world).on_gpu, len(checks)
 
 
 @pytest.mark.slow

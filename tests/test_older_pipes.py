@@ -1,11 +1,13 @@
 """HybridTrainPipe and HybridValPipe, driven as the older scripts drive them."""
 
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
 from nvidia.dali import Pipeline
 from nvidia.dali.plugin.pytorch import DALIClassificationIterator, LastBatchPolicy
-from support import REPOSITORY, command, evaluation, launcher, on_ranks, python, saved
+from support import REPOSITORY, command, evaluation, launcher, on_ranks, python, saved, tiny_flags
 
 from dali_imagenet.pipelines import HybridTrainPipe, HybridValPipe, train_loader, val_loader
 
@@ -75,3 +77,16 @@ def test_the_example_runs_on_two_ranks_and_its_checkpoint_evaluates(data):
         command("-d", data, "-e", "--resume", "checkpoints/older_loop", "--crop-size", 16, "-c", "out") == 0
     )
     assert evaluation("out")["samples"] == 26
+
+
+def test_a_run_feeds_on_the_hybrid_pipes_from_another_thread(data, monkeypatch):
+    threads, run = {}, Pipeline.schedule_run
+
+    def noting(pipe):
+        threads.setdefault(type(pipe), set()).add(threading.current_thread())
+        run(pipe)
+
+    monkeypatch.setattr(Pipeline, "schedule_run", noting)
+    assert command(*tiny_flags(data, "run", "--loader", "dali")) == 0
+    assert threads.keys() == {HybridTrainPipe, HybridValPipe}
+    assert threading.main_thread() not in set.union(*threads.values())

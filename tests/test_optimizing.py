@@ -32,6 +32,7 @@ from dali_imagenet.averaging import MovingAverage
 from dali_imagenet.job.objective import make_task
 from dali_imagenet.job.optimizing import make_optimizer, make_schedule, parameter_groups
 from dali_imagenet.parallel.batch_norm import with_sync_batch_norm
+from dali_imagenet.precision.stepping import restore_optimizer, step_unless
 from dali_imagenet.utils.schedules import growing_size
 
 STEPS = 7
@@ -119,6 +120,35 @@ def test_training_equals_a_plain_loop_with_timms_optimizer(name, clip):
         nn.utils.clip_grad_norm_(peer.parameters(), clip or float("inf"))
         optimizer.step()
     torch.testing.assert_close(model.state_dict(), peer.state_dict())
+
+
+@pytest.mark.parametrize("name", ["lars", "lamb"])
+def test_lars_and_lamb_take_up_timms_state_and_skip_an_overflow_whole(name):
+    """Released runs saved timm's optimizers."""
+    torch.manual_seed(0)
+    peer = nn.Sequential(nn.Conv2d(3, 40, 3), nn.BatchNorm2d(40)).to(memory_format=torch.channels_last)
+    theirs = create_optimizer_v2(peer, name, lr=0.02, weight_decay=0.1, momentum=0.9)
+
+    def step(model, optimizer, seed, found_inf=0.0):
+        torch.manual_seed(seed)
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter) / (1 - found_inf)
+        step_unless(torch.tensor(found_inf), optimizer)
+
+    for seed in range(3):
+        step(peer, theirs, seed)
+    model = copy.deepcopy(peer)
+    ours = make_optimizer(
+        Config(optimizer=name, lr=0.02, weight_decay=0.1, no_decay="norms-and-biases"), model
+    )
+    ours.param_groups.reverse()  # timm puts those without decay first
+    restore_optimizer(ours, copy.deepcopy(theirs.state_dict()))
+    for seed in range(3, 6):
+        step(model, ours, seed, found_inf=1.0)
+        step(model, ours, seed)
+        step(peer, theirs, seed)
+    torch.testing.assert_close(model.state_dict(), peer.state_dict())
+    torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
 
 
 def test_norms_alone_are_spared_as_in_torchvision():

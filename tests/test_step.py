@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,7 +32,8 @@ from dali_imagenet import Hook, Trainer, stages
 from dali_imagenet.config.flags import parse_train_flags
 from dali_imagenet.config.yaml_file import read_config
 from dali_imagenet.hooks.progress import Progress
-from dali_imagenet.launch.numa import bind_to, cores_near
+from dali_imagenet.launch import numa
+from dali_imagenet.launch.numa import bind_to, cores_near, share_of_cores
 from dali_imagenet.launch.tuning import repeatable, tune_for_speed
 from dali_imagenet.models import create_model
 from dali_imagenet.parallel.buckets import Overlapped
@@ -178,6 +180,35 @@ def test_the_cores_near_a_gpu(tmp_path):
     assert cores_near("0000:18:00.0", tmp_path) == cores_near("0000:19:00.0", tmp_path) == set()
 
 
+def test_cores_next_to_no_gpu_are_shared_out(tmp_path):
+    """A DGX A100: two sockets of four NUMA nodes, with two GPUs on every other node."""
+    cores = [set(range(16 * node, 16 * node + 16)) for node in range(8)]
+    for node in range(8):
+        (folder := tmp_path / f"node{node}").mkdir()
+        (folder / "cpulist").write_text(f"{16 * node}-{16 * node + 15}\n")
+        distances = (10 if other == node else 12 if other // 4 == node // 4 else 32 for other in range(8))
+        (folder / "distance").write_text(" ".join(map(str, distances)))
+    near = [cores[node] for node in (3, 3, 1, 1, 7, 7, 5, 5)]
+    shares = [share_of_cores(own, near, tmp_path) for own in near]
+    assert Counter(core for share in shares for core in share) == dict.fromkeys(range(128), 2)
+    for own, share in zip(near, shares, strict=True):
+        assert own < share and len(share) == 32 and len({core // 64 for core in share}) == 1
+    assert share_of_cores(cores[3], [cores[3]], tmp_path) == set(range(128))
+    assert share_of_cores(cores[3], [cores[3]], tmp_path / "unknown") == cores[3]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("flags", "count"), [([], 1), (["--no-numa-bind"], 0)])
+def test_a_flag_turns_binding_off(monkeypatch, flags, count):
+    bound = []
+    monkeypatch.setattr(numa, "cores_near", lambda address: {0})
+    monkeypatch.setattr(numa, "bind_to", bound.append)
+    assert (
+        command("--synthetic", "--synthetic-steps", 1, "-a", "tiny", "--crop-size", 8, "--test", *flags) == 0
+    )
+    assert len(bound) == count
+
+
 def affinities_after_binding():
     last, seen = max(os.sched_getaffinity(0)), []
     for cores in (set(), {last + 1}, {last, last + 1}):
@@ -250,6 +281,53 @@ def test_on_a_gpu_events_are_read_only_once_they_have_happened(monkeypatch):
     assert list(stopwatch.waiting_for("ab")) == ["a", "b"]
     assert stopwatch.finish() == pytest.approx({"data": (1 + 5 + 9) / 25, "forward": (3 + 7) / 25})
     assert " ".join(ranges) == "data / forward / data / forward / data /"
+
+
+@pytest.mark.parametrize(
+    ("on_host", "on_gpu", "reads_every", "share"),
+    [(10, 2, 10, 1), (10, 2, 1000, 1), (2, 10, 10, 0), (2, 10, 1, 0), (9, 10, 1000, 0), (0.1, 3, 10, 0)],
+)
+def test_the_share_in_which_the_gpu_waits_for_the_host(monkeypatch, on_host, on_gpu, reads_every, share):
+    """A model of a stream, in milliseconds: a stage's work ends no sooner than its last launch."""
+    clock = SimpleNamespace(host=0.0, gpu=0.0)
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.time = clock.gpu = max(clock.gpu, clock.host)
+
+        def record(self, stream):
+            pass
+
+        def query(self):
+            return self.time <= clock.host
+
+        def synchronize(self):
+            clock.host = max(clock.host, self.time)
+
+        def elapsed_time(self, end):
+            return (end.time - self.time) * 1.0001  # its clock drifts
+
+    monkeypatch.setattr(stages, "time", SimpleNamespace(perf_counter=lambda: clock.host / 1000))
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
+    monkeypatch.setattr(torch.cuda.nvtx, "range", nullcontext)
+    stopwatch = Stages(torch.device("cuda"))
+    for step in stopwatch.waiting_for(range(2000)):
+        for stage in ("backward", stages.HOOKS):
+            clock.host, clock.gpu = clock.host + on_host, clock.gpu + on_gpu
+            stopwatch.enter(stage)
+        if step % reads_every == 0:
+            clock.host = max(clock.host, clock.gpu)
+    assert stopwatch.finish().get("host", 0) == pytest.approx(share, abs=0.02)
+
+
+@pytest.mark.parametrize(("flags", "remedy"), [([], "Try --cuda-graph"), (["--cuda-graph"], "or --compile")])
+def test_that_share_is_not_called_computing_and_its_cure_is_named(data, monkeypatch, capsys, flags, remedy):
+    monkeypatch.setattr(Stages, "finish", lambda _: {"data": 0.1, "host": 0.6})
+    assert command(*tiny_flags(data, "run", "--test", *flags)) == 0
+    printed = capsys.readouterr().out
+    assert "60% waiting for the host, 30% computing" in printed and metrics("run")[0]["host_share"] == 0.6
+    assert "The GPU waits for the host" in printed and remedy in printed
 
 
 def test_waiting_for_a_rank_that_waits_for_data_is_not_communication():

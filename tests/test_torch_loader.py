@@ -1,9 +1,6 @@
 """What is particular to the loader without DALI. test_loaders.py holds what both must do."""
 
 import io
-import threading
-from contextlib import nullcontext
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -155,24 +152,6 @@ def test_the_gpu_path_gives_the_cpu_paths_pixels(tmp_path, interpolation, traini
     expected = np.empty((15, 32, 32, 3), np.uint8)
     host_images.HostImages(ImageReader(index), output, training, 1).fill_with_grey_levels(expected, samples)
     assert abs(levels.permute(0, 2, 3, 1).numpy() - expected).max() <= 1
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("decode_on_cpu", [False, True])
-def test_the_gpu_path_normalises_and_leaves_its_stream_idle(data, monkeypatch, dtype, decode_on_cpu):
-    """With the CPU standing in for the device, since a stream and pinned memory need a driver."""
-    executor = train_loader(data / "train", 8, 24, backend="torch", dtype=dtype)._executor
-    samples = executor._plan.samples(0, np.arange(8))
-    expected, labels, _ = executor._make(samples)
-    executor._stream, executor._stream_is_free = mock.Mock(), threading.Lock()
-    if not decode_on_cpu:
-        reader = ImageReader(executor._plan.index)
-        executor._on_device = DeviceImages(reader, executor._output, torch.device("cpu"), 2, training=True)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory=False, **more: torch.zeros(*shape, **more))
-    images, _ = executor._make_on_gpu(samples, labels)
-    assert images.dtype == dtype and images.is_contiguous(memory_format=torch.channels_last)
-    assert grey_levels_apart(images, expected) < 0.05 and executor._stream.synchronize.call_count == 1
 
 
 @pytest.mark.parametrize("ending", [b"", b"\xff\xd9"])

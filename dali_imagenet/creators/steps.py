@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dali_imagenet.hooks.base import Hook
 from dali_imagenet.phase import Phase
-from dali_imagenet.stages import COMMUNICATION, DATA
+from dali_imagenet.stages import COMMUNICATION, DATA, HOOKS
 from dali_imagenet.task import StepResult, logits_of
 from dali_imagenet.trainer import Trainer
 
@@ -17,7 +17,7 @@ _TIMERS = {
     "d2h": ["transfer"],
     "fwd": ["forward"],
     "grad": ["backward", COMMUNICATION],
-    "apply": ["update"],
+    "apply": ["update", HOOKS],
 }
 
 

@@ -33,6 +33,7 @@ def capturing(device: torch.device) -> Iterator[None]:
         try:
             before = _host_generators()
             yield
+            torch.cuda.synchronize()  # torch sets a graph's random state up on the capture's stream
             if _host_generators() != before:
                 raise _HostRandomnessError
         finally:

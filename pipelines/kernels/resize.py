@@ -38,12 +38,16 @@ def resize_batch(images: Sequence[Tensor], samples: Samples, output: Output, con
 
     scratch = torch.empty(triton.cdiv(int(sizes.sum()), _SCRATCH_STEP) * _SCRATCH_STEP, device=device)
     batch = torch.empty((len(images), crop, crop, 3), dtype=output.dtype, device=device)
-    side = min(triton.next_power_of_2(crop), 256)
-    block_y, block_x = (side, max(side, 128)) if IS_INTERPRETED else (8, 64)
-    grid, shared = (len(images), triton.cdiv(crop, block_y)), (crop, output.interpolation, block_y, block_x)
+    block_y, row_block, column_block = 8, 64, 64
+    if IS_INTERPRETED:
+        widest = int(sizes.max()) // (3 * crop)
+        block_y, row_block, column_block = (
+            min(triton.next_power_of_2(n), 1024) for n in (crop, widest, crop)
+        )
+    grid, shared = (len(images), triton.cdiv(crop, block_y)), (crop, output.interpolation, block_y)
     gain, bias = (values.tolist() for values in output.gain_and_bias())
-    _blend_rows[grid](table, scratch, *shared)
-    _blend_columns[grid](table, scratch, batch, *gain, *bias, *shared)
+    _blend_rows[grid](table, scratch, *shared, row_block)
+    _blend_columns[grid](table, scratch, batch, *gain, *bias, *shared, column_block)
     return batch.permute(0, 3, 1, 2)
 
 

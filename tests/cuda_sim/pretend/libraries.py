@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import threading
+from dataclasses import replace
 from importlib.machinery import PathFinder
 
 import torch
@@ -68,12 +69,13 @@ def _interpret_in_place(interpreter):
 
     def launch(executor, *args, **kwargs):
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        if any(tensor.is_cuda for tensor in tensors):
+        if not tensors or any(tensor.is_cuda for tensor in tensors):
             assert all(tensor.is_cuda for tensor in tensors), f"{executor.fn.__name__} is given a CPU tensor"
             grid = [ctypes.c_uint(count) for count in (*executor.grid, 1, 1)[:3]]
             if LIBRARY.cuLaunchKernel(None, *grid, 128, 1, 1, 0):
                 raise RuntimeError(f"A GPU would refuse the grid {executor.grid}.")
         with one_at_a_time, _disable_current_modes():
+            patched.clear()
             before = [host(tensor).clone() for tensor in tensors] if _is_sanitized() else []
             interpret(executor, *map(host, args), **{name: host(value) for name, value in kwargs.items()})
             written = [
@@ -85,7 +87,16 @@ def _interpret_in_place(interpreter):
             for tensor in tensors:
                 tensor.add_(0) if any(tensor is other for other in written) else tensor.clone()
 
-    interpreter.GridExecutor.__call__ = launch
+    def patch_once(function):
+        """The interpreter would do this anew at every call within a kernel, in a quarter of its time."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    patch_language, patched = interpreter._patch_lang, {}
+    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch, patch_once
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = replace(options, sanitize_overflow=False)  # off on a GPU too
 
 
 def _is_sanitized():

@@ -1,0 +1,70 @@
+"""Programs for test_simulator.py: `probes.py NAME`. Each fails if what its name says is untrue."""
+
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+from dali_imagenet import Trainer
+from dali_imagenet.pipelines import Augmentation, train_loader
+
+
+def replays_have_values_and_show_stale_ones():
+    weight, rate, batch = (torch.tensor([value], device="cuda") for value in (1.0, 0.5, 2.0))
+    graph, number = torch.cuda.CUDAGraph(), 10
+    with torch.cuda.graph(graph):
+        weight += number * rate * batch
+        copied = weight.clone()
+    assert weight.item() == 1
+    number, kept, batch = 1000, batch, batch + 100  # the graph sees neither
+    for expected in (11, 31):
+        graph.replay()
+        assert weight.item() == copied.item() == expected
+        rate.fill_(1.0)
+    assert kept.item() == 2
+
+
+def a_wait_in_another_thread_voids_a_capture():
+    def wait():
+        with pytest.raises(RuntimeError):
+            torch.cuda.synchronize()
+
+    with pytest.raises(RuntimeError, match="capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        (thread := threading.Thread(target=wait)).start()
+        thread.join()
+
+
+def bad_launches_are_refused():
+    from dali_imagenet.pipelines.kernels.common import _empty
+
+    with pytest.raises((RuntimeError, triton.TritonError), match="refuse"):
+        _empty[1, 70_000]()
+
+
+def _train_through(backend, data):
+    more = Augmentation(auto_augment="trivialaugment", random_erase=0.5)
+    loader = train_loader(data, 4, 16, device="cuda", backend=backend, augmentation=more, threads=1)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 16), torch.nn.Flatten()).cuda()
+    trainer = Trainer(model, torch.optim.SGD(model.parameters(), 0.01, 0.9), loader, cuda_graph=True)
+    trainer.train_epoch(5)
+    assert trainer.is_replaying
+
+
+def streams_do_not_race(data):
+    for backend in ("torch", "dali"):
+        _train_through(backend, data)
+
+
+def the_sanitizer_sees_a_missing_wait(data):
+    from torch.cuda._sanitizer import CUDASanitizerErrors
+
+    with mock.patch.object(torch.cuda.Stream, "synchronize"), pytest.raises(CUDASanitizerErrors):
+        _train_through("torch", data)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1].split(","):
+        globals()[name](*sys.argv[2:])

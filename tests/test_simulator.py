@@ -1,0 +1,110 @@
+"""What needs the simulator itself: its counters, its sanitizer, or two GPUs beside a CPU."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import REPOSITORY, SCRIPT, evaluation, launcher, metrics, python, saved
+
+pytestmark = pytest.mark.slow
+FOLDER = REPOSITORY / "tests/cuda_sim"
+
+
+def simulated(simulator, *command, **environment):
+    done = subprocess.run(
+        [*simulator, *map(str, command)],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def counted(simulator):
+    output = simulated(simulator, "--dry", "python", FOLDER / "launches.py").stdout
+    return json.loads(output[output.index("{\n") :])
+
+
+def requests(counts):
+    return sum(counts.get(name, 0) for name in ("launches", "replays", "copies"))
+
+
+@pytest.mark.parametrize("name", ["step", "step, bf16", "step, LAMB and EMA", "compiled step"])
+def test_a_replayed_step_takes_five_requests_at_most(counted, name):
+    assert requests(counted[name]) <= 5 and counted[name]["replays"] >= 1
+    assert not {"syncs", "captures", "pageable", "hostallocs"} & counted[name].keys()
+    assert counted["step, eager"]["launches"] > 250
+
+
+def test_inductors_own_graphs_are_replayed(counted):
+    assert counted["compiled step, Inductor's graphs"]["replays"] == 2
+
+
+def test_the_torch_loader_takes_two_launches(counted):
+    assert counted["torch loader"]["launches"] == 2 and counted["torch loader"]["copies"] == 2
+    assert counted["torch loader, without Triton"]["launches"] > 500
+
+
+def test_randaugment_with_erasing_takes_five(counted):
+    assert counted["RandAugment"] == {"launches": 5, "copies": 1}
+    assert counted["RandAugment, without Triton"]["launches"] > 400
+
+
+@pytest.mark.parametrize("name", ["DALI loader", "torch loader"])
+def test_no_loader_waits_for_the_whole_gpu_which_would_void_a_capture(counted, name):
+    assert counted[name]["device_syncs"] == 0 and counted[name]["launches"] > 0
+
+
+def test_the_simulator_shows_what_a_gpu_would(simulator):
+    probes = "replays_have_values_and_show_stale_ones,bad_launches_are_refused"
+    probes += ",a_wait_in_another_thread_voids_a_capture"
+    simulated(simulator, "python", FOLDER / "probes.py", probes, CUDA_SIM_REFUSALS="refusals.txt")
+    assert "BAD LAUNCH, grid 1 x 70000" in Path("refusals.txt").read_text()
+
+
+def test_under_the_stream_sanitizer(simulator, data):
+    probes = "streams_do_not_race,the_sanitizer_sees_a_missing_wait"
+    simulated(simulator, "python", FOLDER / "probes.py", probes, data / "train", TORCH_CUDA_SANITIZER="1")
+
+
+def test_the_first_command_on_two_gpus_and_photographs(simulator, real_images):
+    """The README's three commands, with smaller images. A CPU run is the reference."""
+    flags = ["-d", real_images / "mini", "--crop-size", 64, "-b", 8, "--lr", 2e-4, "--epochs", 1]
+    folder = Path("checkpoints/imagenet/old_resnet18_FP16")
+
+    def on_two_gpus(*more):
+        launch = launcher(2, "torch.distributed.launch")
+        return simulated(simulator, "python", *launch, SCRIPT, *more, CUDA_SIM_REPORT="1")
+
+    done = on_two_gpus(*flags, "--fp16", "--static-loss-scale", 128)
+    assert (
+        "Ranks: 2 on cuda" in done.stdout
+        and "DALI thread" in done.stdout
+        and "warning" not in done.stderr.replace("FutureWarning", "")
+    )
+    reports = re.findall(r"rank=(\d) gpus=\[(\d)\] .* replays=(\d+)", done.stderr)
+    # Of five steps, three are replayed, after the self-check's four.
+    assert {("0", "0", "7"), ("1", "1", "7")} <= set(reports)
+
+    (first,) = metrics(folder)
+    simulated(simulator, "python", SCRIPT, "--evaluate", "--resume", folder / "checkpoint.pth.tar")
+    assert evaluation(folder)["loss"] == pytest.approx(first["val_loss"], rel=1e-3)
+    assert (
+        "runs as CUDA graphs" in on_two_gpus("--fp16", "--resume", "checkpoint.pth.tar", "--epochs", 2).stdout
+    )
+
+    python(*launcher(2), SCRIPT, *flags, "--epochs", 2, "-c", "cpu")
+    assert metrics(folder)[0] == first
+    for record, expected in zip(metrics(folder), metrics("cpu"), strict=True):
+        for name in ("train_loss", "val_loss"):
+            assert record[name] == pytest.approx(expected[name], rel=0.02)
+    # The loss of so short a run hardly moves. The momentum of the head's bias sums up every step.
+    own, peer = (saved(run)["optimizer"]["state"] for run in (folder, "cpu"))
+    momentum, expected = (state[max(state)]["momentum_buffer"] for state in (own, peer))
+    assert (momentum - expected).norm() < 0.1 * expected.norm()
