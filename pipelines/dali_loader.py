@@ -108,7 +108,7 @@ class DaliExecutor:
             if self._device.type == "cpu":
                 raise
             raise UserError(
-                f"DALI cannot use the GPU ({first_line(error)}). Check that its CUDA version suits the "
+                f"DALI cannot use the GPU ({first_line(error).rstrip(':')}). Check that its CUDA version suits the "
                 "driver, or use --loader torch."
             ) from error
 

@@ -181,7 +181,7 @@ def test_where_dali_cannot_use_the_gpu_auto_takes_the_torch_loader(data, monkeyp
 @pytest.mark.slow
 def test_and_asking_for_dali_there_is_a_clear_error(data, monkeypatch):
     """The real check fails here, for want of the GPU that the run believes it has."""
-    with pytest.raises(UserError, match=r"DALI cannot use the GPU on .*not available.*--loader torch"):
+    with pytest.raises(UserError, match=r"DALI failed its check on .*not available.*--loader torch"):
         loaders_on_a_gpu(monkeypatch, data, loader="dali", dali_cpu=True)
 
 

@@ -73,6 +73,15 @@ def test_under_the_stream_sanitizer(simulator, data):
     simulated(simulator, "python", FOLDER / "probes.py", probes, data / "train", TORCH_CUDA_SANITIZER="1")
 
 
+def test_where_dali_cannot_use_the_gpu(simulator, data):
+    flags = ["-d", data, "-a", "resnet20", "-b", 24, "--dali-cpu", "--no-cuda-graph", "--test"]
+    done = simulated(simulator, "python", SCRIPT, *flags, CUDA_SIM_NO_DALI="1")
+    assert "DALI cannot use the GPU" in done.stderr and "torch loader thread" in done.stdout
+    simulated(
+        simulator, "python", FOLDER / "probes.py", "a_dali_loader_says_so", data / "val", CUDA_SIM_NO_DALI="1"
+    )
+
+
 def test_the_first_command_on_two_gpus_and_photographs(simulator, real_images):
     """The README's three commands, with smaller images. A CPU run is the reference."""
     flags = ["-d", real_images / "mini", "--crop-size", 64, "-b", 8, "--lr", 2e-4, "--epochs", 1]

@@ -71,11 +71,9 @@ def trusted_mode(
         return mode
     mode = DecodingMode(mode.backend, on_gpu=False)
     if mode.backend == "dali" and (failure := mode.check.failure(str(device), world)):
-        problem = f"DALI cannot use the GPU {failure}"
+        problem = f"DALI failed its check {failure}"
         if not may_leave_dali:
-            raise UserError(
-                f"{problem}. Check that its CUDA version suits the driver, or use --loader torch."
-            )
+            raise UserError(f"{problem}. Use --loader torch. {_AGAIN}")
         log.warning("%s, so the torch loader takes over. %s", problem, _AGAIN)
         return trusted_mode(DecodingMode("torch", wanted.on_gpu), False, device, world, kernels_pass)
     if decoder_failure:

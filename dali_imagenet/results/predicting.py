@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from dali_imagenet.job.folder import OPEN_SET_MODEL
+from dali_imagenet.doctor.decoding import DecodingMode, trusted_mode
 from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.openset.methods import OpenSetModel
 from dali_imagenet.parallel.world import World
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.layouts.tree import Tree
-from dali_imagenet.pipelines.loaders import val_loader
+from dali_imagenet.pipelines.loaders import choose_backend, val_loader
 from dali_imagenet.pipelines.probing import probe_unknown
 from dali_imagenet.pipelines.team import Solo
 from dali_imagenet.precision.modes import choose_precision
@@ -70,18 +71,22 @@ def _batches(trained: Trained, index: DatasetIndex) -> Iterator[tuple[Tensor, Te
     device = claim_device(config.device, World())
     precision = choose_precision(config.precision, device)
     precision.attach(trained.model.to(device), None)
+    backend = choose_backend(config.loader)
+    if device.type == "cuda":
+        on_cpu = DecodingMode(backend, on_gpu=False)
+        backend = trusted_mode(on_cpu, config.loader == "auto", device, World(), lambda: False).backend
     loader = val_loader(
         index,
         min(config.batch_size, _MOST_AT_ONCE),
         config.val_crop_size or config.crop_size,
         config.val_size,
         device=device,
-        backend=config.loader,
+        backend=backend,
         dtype=precision.input_dtype,
         interpolation=config.interpolation,
         mean=config.mean,
         std=config.std,
-        dali_cpu=True,  # too few images to pay for the check that a GPU's decoder gets before a run
+        dali_cpu=True,  # too few images to gain from the GPU's decoder
         max_bad_files="100%",
     )
     for images, _, ids in loader:

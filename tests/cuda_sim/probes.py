@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 
-from dali_imagenet import Trainer
+from dali_imagenet import Trainer, UserError
 from dali_imagenet.pipelines import Augmentation, train_loader
 
 
@@ -63,6 +63,11 @@ def the_sanitizer_sees_a_missing_wait(data):
 
     with mock.patch.object(torch.cuda.Stream, "synchronize"), pytest.raises(CUDASanitizerErrors):
         _train_through("torch", data)
+
+
+def a_dali_loader_says_so(data):
+    with pytest.raises(UserError, match=r"DALI cannot use the GPU .* --loader torch"):
+        next(train_loader(data, 4, 16, device="cuda", backend="dali").epoch(0))
 
 
 if __name__ == "__main__":

@@ -34,6 +34,9 @@ def _in_later_threads(mode):
 
     def run_in_mode(thread):
         torch._C._push_on_torch_dispatch_stack(mode)
-        run(thread)
+        try:
+            run(thread)
+        finally:  # left to the thread's destructors, this could race with Python's exit and abort it
+            torch._C._pop_torch_dispatch_stack(None)
 
     threading.Thread.run = run_in_mode

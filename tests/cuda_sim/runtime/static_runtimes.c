@@ -57,6 +57,8 @@ static void redirect_runtime_of(const char *path, unsigned char *base) {
 // Every library calls this profiling hook, if it exists, just before its constructors run.
 void __gmon_start__(void) {
   Dl_info caller;
+  if (getenv("CUDA_SIM_NO_DALI"))  // its own runtime then finds no driver that suits it
+    return;
   if (!dladdr(__builtin_return_address(0), &caller))
     return;
   if (strstr(caller.dli_fname, "/dali/") || strstr(caller.dli_fname, "/nvimgcodec/"))
