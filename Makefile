@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SIMULATOR := PATH="$(abspath $(BIN)):$$PATH" tests/cuda_sim/run
 
-.PHONY: install demo lint test quick simulated gpu-check
+.PHONY: install demo lint test pytest quick simulated gpu-check
 
 install: $(INSTALLED)
 
@@ -21,13 +21,16 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p dali_imagenet
 
+# Side by side: the simulator takes the core that pytest leaves idle.
 test: lint
+	$(MAKE) --jobs 2 --keep-going pytest simulated
+
+pytest: install
 	$(BIN)/pytest
-	$(MAKE) simulated
 
 # The gpu tests, as part of gpu-check. Where the simulator cannot run, it says why.
 simulated: install
-	@if $(SIMULATOR) true; then $(SIMULATOR) $(BIN)/python tests/gpu_check.py gpu-check-simulated.md; \
+	@if $(SIMULATOR) true; then $(SIMULATOR) nice -n 19 $(BIN)/python tests/gpu_check.py gpu-check-simulated.md; \
 	else echo "Skipped the gpu tests on the simulator."; test -z "$$REQUIRE_CUDA_SIM"; fi
 
 # A machine that has torch already, as a container does, needs no .venv.

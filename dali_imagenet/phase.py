@@ -34,7 +34,7 @@ class Phase:
         self.uses_ema = False  # an epoch's second validation, of the moving average
         self._device, self._skips_overflows = device, skips_overflows
         self._sums: dict[str, Tensor] = {}
-        self._is_borrowed = False
+        self.is_result_borrowed = False  # from a CUDA graph, whose next replay overwrites it
         self._started = time.perf_counter()
 
     @property
@@ -43,33 +43,29 @@ class Phase:
 
     @property
     def result(self) -> StepResult:
-        if self._is_borrowed:  # copied only if a hook asks, which may want to keep it
-            self._result, self._is_borrowed = self._result.cloned(), False
+        if self.is_result_borrowed:  # copied only if a hook asks, which may want to keep it
+            self.result = self._result.cloned()
         return self._result
 
     @result.setter
     def result(self, result: StepResult) -> None:
-        self._result, self._is_borrowed = result, False
+        self._result, self.is_result_borrowed = result, False
 
     def add(self, batch: Any, result: StepResult) -> None:
-        self.add_up(result)
-        self.count(batch, result)
-
-    def count(self, batch: Any, result: StepResult, is_borrowed: bool = False) -> None:
-        """The host's part of `add`. A borrowed result is a CUDA graph's, whose next replay overwrites it."""
-        self.batch, self._result, self._is_borrowed = batch, result, is_borrowed
+        """Count a batch, on the host. `accumulate` is the device's part."""
+        self.batch, self.result = batch, result
         self.batches_done += 1
         self.samples += result.samples
 
-    def add_up_in(self, sums: dict[str, Tensor]) -> None:
+    def accumulate_in(self, sums: dict[str, Tensor]) -> None:
         """Keep the sums in an earlier phase's tensors, whose addresses a CUDA graph holds."""
         for total in sums.values():
             total.zero_()
         own, self._sums = self._sums, sums
         self._add_sums(own)
 
-    def add_up(self, result: StepResult) -> None:
-        """The device's part of `add`. The sums are float64: float32 would drift over a million images."""
+    def accumulate(self, result: StepResult) -> None:
+        """The sums stay on the device, in float64: float32 would drift over a million images."""
         loss = result.loss.detach() * result.samples
         sums = {"loss": loss, **result.sums}
         if self._skips_overflows:  # or one such batch would make the epoch's loss NaN

@@ -131,7 +131,8 @@ class Trainer:
                     result = self.graphs.run(inputs, part, phase)
                 else:
                     result = self.train_on(inputs, part, phase, phase.stages.enter)
-                phase.count(batch, result, is_borrowed=self.is_replaying)
+                phase.add(batch, result)
+                phase.is_result_borrowed = self.is_replaying
                 if part == len(weights) - 1:
                     self._finish_step(progress, phase)
         if self.graphs:
@@ -155,7 +156,7 @@ class Trainer:
             if completes_step and self.sync.active:
                 enter(COMMUNICATION)  # what backward has not hidden of it
         enter("update")
-        phase.add_up(result)
+        phase.accumulate(result)
         if completes_step:
             if self.clip_grad:
                 self.precision.clip(self.clip_grad)
@@ -182,7 +183,9 @@ class Trainer:
                 islice(batches_from(self.val_loader, self.epoch), max_steps)
             ):
                 with self.precision.autocast():
-                    phase.add(batch, self.task.step(self.model, batch))
+                    result = self.task.step(self.model, batch)
+                phase.accumulate(result)
+                phase.add(batch, result)
                 phase.stages.enter(HOOKS)
                 self._notify("on_step", phase)
                 if phase.is_abandoned:

@@ -107,8 +107,9 @@ class DaliExecutor:
         except RuntimeError as error:
             if self._device.type == "cpu":
                 raise
+            cause = first_line(error).rstrip(":")
             raise UserError(
-                f"DALI cannot use the GPU ({first_line(error).rstrip(':')}). Check that its CUDA version suits the "
+                f"DALI cannot use the GPU ({cause}). Check that its CUDA version suits the "
                 "driver, or use --loader torch."
             ) from error
 

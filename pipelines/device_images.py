@@ -2,6 +2,7 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ _MOST_REDUCTION, _MOST_ASPECT = 24, 16
 
 # Once torchvision drops its decoder, the check before training moves decoding to the CPU.
 warnings.filterwarnings("ignore", "The image decoding and encoding capabilities", DeprecationWarning)
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)  # it is only read
 
 
 class DeviceImages:
@@ -38,13 +40,18 @@ class DeviceImages:
     ) -> None:
         self._reader, self._output, self._device = reader, output, device
         self._training, self._triton = training, triton
+        self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "reader")
 
     def read(self, samples: Samples) -> list[Tensor]:
         """A JPEG's bytes, or the pixels (RGB x H x W) of what nvJPEG cannot be trusted with."""
         ids = samples.ids.tolist()
         self._reader.announce(ids)
-        return list(self._pool.map(self._read_one, ids))
+        if self._reader.index.is_pack:  # nothing waits for a disk, so threads would only queue for the GIL
+            return self._read_all(ids)
+        length = -(-len(ids) // self._threads)
+        shares = (ids[start : start + length] for start in range(0, len(ids), length))
+        return list(chain.from_iterable(self._pool.map(self._read_all, shares)))
 
     def batch(self, samples: Samples, sources: list[Tensor]) -> Tensor:
         """N x RGB x H x W. The stream must be idle: nvJPEG's hardware decoder does not wait for it."""
@@ -65,10 +72,13 @@ class DeviceImages:
         flips = torch.from_numpy(samples.flips).to(self._device, non_blocking=True)
         return torch.where(flips[:, None, None, None], resized.flip(3), resized).round_().clamp_(0, 255)
 
-    def _read_one(self, image_id: int) -> Tensor:
+    def _read_all(self, ids: list[int]) -> list[Tensor]:
+        return list(map(self._read_one, ids, self._reader.index.sizes[ids].tolist()))
+
+    def _read_one(self, image_id: int, size: list[int]) -> Tensor:
         content = self._reader.read(image_id)
-        if whole_jpeg_size(content, content) == tuple(self._reader.index.sizes[image_id].tolist()):
-            return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        if whole_jpeg_size(content, content) == tuple(size):
+            return torch.frombuffer(content, dtype=torch.uint8)
         return self._through_pillow(image_id)
 
     def _through_pillow(self, image_id: int) -> Tensor:

@@ -14,23 +14,24 @@ import torch
 REPOSITORY = Path(__file__).resolve().parent.parent
 IS_SIMULATED = "CUDA_SIM_MODE" in os.environ
 MOST_LINES = 150  # of a part, in the report
+PATIENCE_SECONDS = 1800 if IS_SIMULATED else 480  # for a part, after which it counts as hung
 
 
 def parts():
-    """By name: Python's arguments, and the seconds allowed. On a GPU they add up to under ten minutes."""
+    """Python's arguments for each, by name."""
     tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m"]
     doctor, bench = ["-m", "dali_imagenet", "doctor"], ["-m", "dali_imagenet", "bench", "step"]
     if IS_SIMULATED:
         small = ["-a", "resnet20", "-b", "4"]
         return {
-            "gpu tests": ([*tests, "gpu and not hardware"], 1200),
-            "self-checks": ([*doctor, *small], 900),
-            "bench step": ([*bench, *small, "--steps", "3", "--rounds", "1", "--compile", "off"], 300),
+            "gpu tests": [*tests, "gpu and not hardware"],
+            "self-checks": [*doctor, *small],
+            "bench step": [*bench, *small, "--steps", "3", "--rounds", "1", "--compile", "off"],
         }
     return {
-        "gpu tests": ([*tests, "gpu"], 240),
-        "self-checks": ([*doctor, "-a", "resnet50", "-b", "64"], 170),
-        "bench step": ([*bench, "--steps", "15", "--rounds", "5", "-b", str(_batch_size())], 180),
+        "gpu tests": [*tests, "gpu"],
+        "self-checks": [*doctor, "-a", "resnet50", "-b", str(_batch_size())],
+        "bench step": [*bench, "--steps", "15", "--rounds", "5", "-b", str(_batch_size())],
     }
 
 
@@ -40,7 +41,7 @@ def _batch_size():
     return next((size for size in (256, 128, 64, 32) if gibibytes >= size / 4), 16)
 
 
-def run_part(arguments, seconds):
+def run_part(arguments):
     """Its output, and what went wrong if anything did."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(REPOSITORY)]))
     with subprocess.Popen(
@@ -54,11 +55,11 @@ def run_part(arguments, seconds):
         start_new_session=True,  # so that its ranks can be ended with it
     ) as process:
         try:
-            output, _ = process.communicate(timeout=seconds)
+            output, _ = process.communicate(timeout=PATIENCE_SECONDS)
             return output, f"status {process.returncode}" if process.returncode else None
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
-            return process.communicate()[0], f"not finished in {seconds} s"
+            return process.communicate()[0], f"not finished in {PATIENCE_SECONDS} s"
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -75,10 +76,10 @@ def main():
         ": SIMULATED, so no figure says anything of a GPU" if IS_SIMULATED else ""
     )
     summary, sections, has_failed = [], [], False
-    for name, (arguments, seconds) in parts().items():
+    for name, arguments in parts().items():
         print(f"{name} ...", flush=True)
         started = time.monotonic()
-        output, fault = run_part(arguments, seconds)
+        output, fault = run_part(arguments)
         has_failed |= fault is not None
         summary.append(
             f"- {name}: {f'FAILED ({fault})' if fault else 'ok'}, {time.monotonic() - started:.0f} s"

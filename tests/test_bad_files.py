@@ -28,9 +28,9 @@ from support import (
     write_split,
 )
 
-from dali_imagenet import Trainer
+from dali_imagenet import Trainer, pipelines
 from dali_imagenet.cli.main import main
-from dali_imagenet.pipelines import HybridValPipe, image_formats, reader, train_loader, val_loader
+from dali_imagenet.pipelines import image_formats, reader, train_loader, val_loader
 from dali_imagenet.pipelines.image_formats import read_jpeg_header, whole_jpeg_size
 from dali_imagenet.pipelines.splits import open_index
 from dali_imagenet.utils import UserError, files
@@ -262,7 +262,7 @@ def test_a_validation_image_of_another_size_is_not_scored_from_the_wrong_box(bac
 
 
 def test_a_hybrid_pipe_names_such_an_image():
-    pipe = HybridValPipe(4, 1, None, write_split(Path("val"), {"red": 4}), 16, 18)
+    pipe = pipelines.HybridValPipe(4, 1, None, write_split(Path("val"), {"red": 4}), 16, 18)
     damage(Path("val/red/1.jpg"), "grown")
     with pytest.raises(UserError, match=r"red/1\.jpg: changed since it was indexed"):
         pipe.run()

@@ -153,6 +153,20 @@ def test_a_run_learns_resumes_and_evaluates(backend, data, precision, capsys):
     assert evaluation("run")["top1"] == metrics("run")[-1]["val_top1"] > 90
 
 
+@pytest.mark.parametrize(("arch", "precision"), [("tiny", "amp"), ("tiny_plain", "bf16")])
+def test_auto_keeps_cudnns_batch_norm_but_changes_no_run_under_way(arch, precision):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs bf16")
+    flags = ["--synthetic", "--synthetic-steps", 1, "-a", arch, "--crop-size", 16, "--test", "-c", "run"]
+    assert command(*flags, "--precision", "auto") == 0 and saved("run")["settings"]["precision"] == precision
+    assert (
+        command(*flags, "--precision", "bf16")
+        == command(*flags, "--precision", "auto", "--resume", "auto")
+        == 0
+    )
+    assert saved("run")["settings"]["precision"] == "bf16"
+
+
 def _weights_after_an_epoch_over_nccl():
     with joined(read_placement(), may_use_gpu=True) as world:
         trainer = _trainer("fp16", claim_device("cuda", world))

@@ -115,7 +115,7 @@ class GraphedStep:
         )
 
     def begin_epoch(self, phase: Phase) -> None:
-        phase.add_up_in(self._sums)
+        phase.accumulate_in(self._sums)
         self._communication = _CommunicationSamples()
 
     def end_epoch(self, phase: Phase) -> None:
@@ -186,6 +186,7 @@ class GraphedStep:
         return {**own, "state": self._optimizer.state, **optimizers.group_settings(self._optimizer)}
 
     def _capture(self, phase: Phase) -> None:
+        self._trainer.precision.optimizer.zero_grad()  # or they would keep the eager steps' memory cached
         try:
             with capturing(self._trainer.device), self._learning_rates.installed(capturing=True):
                 reserved = torch.cuda.memory_reserved()

@@ -89,7 +89,7 @@ def set_up(
         dataset = open_dataset(labelling, data, source, resumed is not None, world)
     model = build_model(config, architecture, images.crop_size, dataset, source, resumed is not None)
     has_own_code = bool(hooks) or architecture.is_users or is_import_path(config.loss)
-    precision = _choose_precision(config, device, model)
+    precision = _choose_precision(config, device, model, resumed)
     # Users' code was promised float32 batches under bf16, and NumPy, for one, has no bfloat16.
     dtype = torch.float32 if has_own_code and precision.name == "bf16" else precision.input_dtype
     loaders = make_loaders(config, dataset, images, world, device, dtype)
@@ -126,11 +126,13 @@ def _check_predictions(path: Path) -> None:
     check_writable(path.parent, "--predictions")
 
 
-def _choose_precision(config: Config, device: torch.device, model: nn.Module) -> Precision:
+def _choose_precision(
+    config: Config, device: torch.device, model: nn.Module, resumed: Checkpoint | None
+) -> Precision:
     static_scale = None if config.dynamic_loss_scale else config.static_loss_scale
-    precision = choose_precision(
-        config.precision, device, static_scale, model if config.compile == "off" else None
-    )
+    stays_in_bf16 = resumed is not None and resumed.settings.get("precision") == "bf16"
+    eager_model = model if config.compile == "off" and not stays_in_bf16 else None
+    precision = choose_precision(config.precision, device, static_scale, eager_model)
     if static_scale and precision.name not in ("fp16", "amp"):
         log.warning("--static-loss-scale has no effect in %s.", precision.name)
     return precision

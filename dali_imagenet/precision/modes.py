@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
@@ -184,9 +185,12 @@ def choose_precision(
     static_loss_scale: float | None = None,
     eager_model: nn.Module | None = None,
 ) -> Precision:
-    """`auto` is the fastest mode that the hardware has. Without a static loss scale, the scale is dynamic."""
+    """`auto` is the fastest mode for the hardware, and for a model that is given and will not be compiled.
+
+    Without a static loss scale, the scale is dynamic.
+    """
     if name == "auto":
-        name = "bf16" if _has_fast_bf16(device) else "amp" if device.type == "cuda" else "fp32"
+        name = _fastest_mode(device, eager_model)
     modes = {
         mode.name: mode
         for mode in (Precision(), BFloat16(device), Amp(static_loss_scale), Half(static_loss_scale))
@@ -194,6 +198,14 @@ def choose_precision(
     if name not in modes:
         raise UserError(f"Unknown precision {name!r}. Use one of {', '.join(modes)} or auto.")
     return modes[name]
+
+
+def _fastest_mode(device: torch.device, eager_model: nn.Module | None) -> str:
+    if device.type != "cuda":
+        return "bf16" if _has_fast_bf16(device) else "fp32"
+    # torch uses cuDNN's BatchNorm in fp16 but not in bf16, which costs a ResNet a fifth of its speed.
+    has_batch_norm = eager_model is not None and any(isinstance(m, _BatchNorm) for m in eager_model.modules())
+    return "bf16" if _has_fast_bf16(device) and not has_batch_norm else "amp"
 
 
 def _has_fast_bf16(device: torch.device) -> bool:

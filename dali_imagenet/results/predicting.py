@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dali_imagenet.job.folder import OPEN_SET_MODEL
 from dali_imagenet.doctor.decoding import DecodingMode, trusted_mode
+from dali_imagenet.job.folder import OPEN_SET_MODEL
 from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.openset.methods import OpenSetModel
 from dali_imagenet.parallel.world import World
