@@ -55,22 +55,19 @@ class DeviceImages:
 
     def batch(self, samples: Samples, sources: list[Tensor]) -> Tensor:
         """N x RGB x H x W. The stream must be idle: nvJPEG's hardware decoder does not wait for it."""
-        if not self._triton:
-            return normalised(self.grey_levels(samples, sources), self._output)
-        from dali_imagenet.pipelines.kernels.resize import resize_batch
+        return self.resize(self.decode(samples.ids.tolist(), sources), samples)
 
-        return resize_batch(
-            self._decode(samples.ids.tolist(), sources), samples, self._output, self._training
-        )
+    def resize(self, images: list[Tensor], samples: Samples) -> Tensor:
+        if self._triton:
+            from dali_imagenet.pipelines.kernels.resize import resize_batch
 
-    def grey_levels(self, samples: Samples, sources: list[Tensor]) -> Tensor:
-        """Without Triton: image by image."""
-        images = self._decode(samples.ids.tolist(), sources)
+            return resize_batch(images, samples, self._output, self._training)
         resized = torch.cat(
-            [self._resize(*pair) for pair in zip(images, samples.boxes.tolist(), strict=True)]
+            [self._resize_one(*pair) for pair in zip(images, samples.boxes.tolist(), strict=True)]
         )
         flips = torch.from_numpy(samples.flips).to(self._device, non_blocking=True)
-        return torch.where(flips[:, None, None, None], resized.flip(3), resized).round_().clamp_(0, 255)
+        pixels = torch.where(flips[:, None, None, None], resized.flip(3), resized).round_().clamp_(0, 255)
+        return normalised(pixels, self._output)
 
     def _read_all(self, ids: list[int]) -> list[Tensor]:
         return list(map(self._read_one, ids, self._reader.index.sizes[ids].tolist()))
@@ -84,7 +81,7 @@ class DeviceImages:
     def _through_pillow(self, image_id: int) -> Tensor:
         return torch.tensor(self._reader.pixels(image_id)).permute(2, 0, 1)
 
-    def _decode(self, ids: list[int], sources: list[Tensor]) -> list[Tensor]:
+    def decode(self, ids: list[int], sources: list[Tensor]) -> list[Tensor]:
         encoded = [source for source in sources if source.dim() == 1]
         try:
             decoded = iter(decode_jpeg(encoded, ImageReadMode.RGB, self._device) if encoded else [])
@@ -94,7 +91,7 @@ class DeviceImages:
             return [image.to(self._device) for image in self._pool.map(self._through_pillow, ids)]
         return [next(decoded) if source.dim() == 1 else source.to(self._device) for source in sources]
 
-    def _resize(self, image: Tensor, box: list[float]) -> Tensor:
+    def _resize_one(self, image: Tensor, box: list[float]) -> Tensor:
         left, top, width, height = box
         crop = self._output.crop
         if max(width, height) > _MOST_REDUCTION * crop or max(image.shape[1:]) > _MOST_ASPECT * min(

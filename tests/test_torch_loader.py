@@ -134,9 +134,9 @@ def levels_of_the_gpu_path(plan, output):
     """The code that a GPU runs, on the CPU."""
     samples = plan.samples(0, np.arange(len(plan.index)))
     images = DeviceImages(
-        ImageReader(plan.index), output, torch.device("cpu"), 2, isinstance(plan, TrainPlan)
+        ImageReader(plan.index), output.as_pixels(), torch.device("cpu"), 2, isinstance(plan, TrainPlan)
     )
-    return images.grey_levels(samples, images.read(samples)), samples
+    return images.batch(samples, images.read(samples)), samples
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
@@ -151,7 +151,7 @@ def test_the_gpu_path_gives_the_cpu_paths_pixels(tmp_path, interpolation, traini
     levels, samples = levels_of_the_gpu_path(TrainPlan(index) if training else ValPlan(index, 32, 37), output)
     expected = np.empty((15, 32, 32, 3), np.uint8)
     host_images.HostImages(ImageReader(index), output, training, 1).fill_with_grey_levels(expected, samples)
-    assert abs(levels.permute(0, 2, 3, 1).numpy() - expected).max() <= 1
+    assert abs(levels.permute(0, 2, 3, 1).float().numpy() - expected).max() <= 1
 
 
 @pytest.mark.parametrize("ending", [b"", b"\xff\xd9"])

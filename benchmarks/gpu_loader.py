@@ -1,0 +1,77 @@
+"""The torch loader's batched kernels beside torch's operators, and the whole loader, on a GPU.
+
+python benchmarks/gpu_loader.py DIR/train [THREADS...]
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import numpy as np
+import torch
+
+from dali_imagenet.pipelines import Augmentation, train_loader
+from dali_imagenet.pipelines.augment.stage import Augmented
+from dali_imagenet.pipelines.device_images import DeviceImages
+from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.output import Output
+from dali_imagenet.pipelines.plan import TrainPlan
+from dali_imagenet.pipelines.reader import ImageReader
+from dali_imagenet.pipelines.splits import open_index
+
+BATCH, BATCHES, ROUNDS = 256, 20, 9
+GPU, OUTPUT = torch.device("cuda", 0), Output(224, dtype=torch.float16)
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    """Until the GPU has finished too."""
+    times = []
+    for _ in range(ROUNDS + 1):
+        started = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        times.append(1000 * (time.perf_counter() - started))
+    return median(times[1:])
+
+
+def stages(index: DatasetIndex, triton: bool) -> dict[str, float]:
+    positions = np.arange(BATCH)
+    samples = TrainPlan(index).samples(0, positions)
+    images = DeviceImages(ImageReader(index), OUTPUT, GPU, 8, training=True, triton=triton)
+    sources = images.read(samples)
+    decoded = images.decode(samples.ids.tolist(), sources)
+    settings = Augmentation(auto_augment="randaugment", random_erase=0.25)
+    augmenter = Augmented(lambda _: None, OUTPUT, settings, 0, triton)  # type: ignore[arg-type,return-value]
+    pixels = torch.randint(256, (BATCH, 224, 224, 3), dtype=torch.uint8, device=GPU).permute(0, 3, 1, 2)
+    return {
+        "read": milliseconds(partial(images.read, samples)),
+        "decode": milliseconds(partial(images.decode, samples.ids.tolist(), sources)),
+        "resize": milliseconds(partial(images.resize, decoded, samples)),
+        "RandAugment with erasing": milliseconds(partial(augmenter.apply, pixels, 0, positions)),
+    }
+
+
+def throughput(index: DatasetIndex, threads: int, triton: bool) -> float:
+    loader = train_loader(
+        index, BATCH, threads=threads, device=GPU, backend="torch", dtype=OUTPUT.dtype, triton=triton
+    )
+    rates = []
+    for epoch in range(3):
+        started = time.perf_counter()
+        rates.append(sum(len(ids) for _, _, ids in loader.epoch(epoch)) / (time.perf_counter() - started))
+    return median(rates)
+
+
+def main(split: str, *threads: str) -> None:
+    index = open_index(split).spread_sample(BATCH * BATCHES)
+    print(f"{torch.cuda.get_device_name(GPU)}, batch {BATCH}")
+    for name, triton in (("Triton", True), ("--no-triton", False)):
+        print(f"{name}:", ", ".join(f"{stage} {ms:.1f} ms" for stage, ms in stages(index, triton).items()))
+        for count in map(int, threads or ["8"]):
+            print(f"  {count} thread(s): {throughput(index, count, triton):.0f} img/s", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
