@@ -109,8 +109,7 @@ class DaliExecutor:
                 raise
             cause = first_line(error).rstrip(":")
             raise UserError(
-                f"DALI cannot use the GPU ({cause}). Check that its CUDA version suits the "
-                "driver, or use --loader torch."
+                f"DALI cannot use the GPU ({cause}). Run `dali-imagenet doctor`, or use --loader torch."
             ) from error
 
     @cached_property

@@ -5,7 +5,9 @@ import logging
 import math
 import random
 from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -80,6 +82,7 @@ def replay_pattern(new, epochs=1, tolerance=1e-5):
     """Trains with graphs and without, and requires the same outcome."""
     graphed, eager = new(True), new(False)
     for trainer in (graphed, eager):
+        random.seed(0)
         trainer.fit(epochs)
     torch.testing.assert_close(outcome(graphed), outcome(eager), rtol=tolerance, atol=tolerance)
     return graphed.hooks[0].pattern
@@ -161,6 +164,10 @@ def _at_step_4(action):
     return lambda trainer, phase: action(trainer) if trainer.step == 4 else None
 
 
+def _shrink(optimizer, *_):
+    optimizer.param_groups[0]["params"][0].detach().mul_(0.9)
+
+
 HOOK_ACTIONS = {
     "scales weights": (lambda t: t.model[0].weight.detach().mul_(0.5), "..RRRRRR"),
     "drops gradients": (lambda t: t.model.zero_grad(), "..RRRRRR"),
@@ -178,6 +185,8 @@ HOOK_ACTIONS = {
         lambda t: t.model[0].register_forward_hook(lambda *given: given[2] * 2),
         "..RR.RRR",
     ),
+    "hooks a gradient": (lambda t: t.model[0].weight.register_hook(lambda grad: 2 * grad), "..RR.RRR"),
+    "hooks the optimizer": (lambda t: t.optimizer.register_step_post_hook(_shrink), "..RR.RRR"),
     "reloads the optimizer": (
         lambda t: t.optimizer.load_state_dict(copy.deepcopy(t.optimizer.state_dict())),
         "..RR.RRR",
@@ -245,6 +254,63 @@ class Odd(nn.Module):
         return self.inner(images) * self.oddity(self, images)
 
 
+INNER_CHANGES = {
+    "dict": lambda knobs: knobs.table.update(gain=0.1),
+    "list": lambda knobs: knobs.items.__setitem__(0, 0.1),
+    "object": lambda knobs: setattr(knobs.inner, "gain", 0.1),
+    "host tensor": lambda knobs: knobs.tensor.fill_(0.1),
+}
+
+
+@gpu
+@pytest.mark.parametrize("kind", INNER_CHANGES)
+def test_a_change_within_an_attribute_takes_effect(kind):
+    def gain(model, _):
+        knobs = model.knobs
+        return knobs.table["gain"] * knobs.items[0] * knobs.inner.gain * knobs.tensor
+
+    def factory():
+        model, inner = Odd(gain), SimpleNamespace(gain=1.0)
+        model.knobs = SimpleNamespace(table={"gain": 1.0}, items=[1.0], inner=inner, tensor=torch.tensor(1.0))
+        return model
+
+    action = _at_step_4(lambda trainer: INNER_CHANGES[kind](trainer.model.knobs))
+    assert replay_pattern(partial(make, factory=factory, action=action)) == "..RR.RRR"
+
+
+@gpu
+def test_a_layer_may_thaw_under_plain_sgd():
+    def new(cuda_graph):
+        thaw = _at_step_4(lambda trainer: trainer.model.requires_grad_(True))
+        trainer = make(cuda_graph, optimizer=partial(torch.optim.SGD, momentum=0.9), action=thaw)
+        trainer.model[0].requires_grad_(False)
+        return trainer
+
+    assert replay_pattern(new) == "..RR..RR"
+
+
+@gpu
+def test_a_failed_capture_does_not_undo_a_hooks_change_to_half_weights():
+    def halve(trainer, phase):
+        if trainer.step == 2:
+            trainer.model.inner[0].weight.detach().mul_(0.5)
+
+    factory = partial(Odd, lambda *_: 1 + random.random())
+    assert replay_pattern(partial(make, factory=factory, precision="fp16", action=halve)) == "." * 8
+
+
+def _with_own_generator():
+    model = Odd(lambda model, _: 1 + model.generator.random())
+    model.generator = np.random.default_rng(0)
+    return model
+
+
+class Boxing:
+    def step(self, model, batch):
+        logits = model(batch[0])
+        return StepResult(logits.square().mean(), len(logits), output=SimpleNamespace(logits=logits))
+
+
 def _counting(model, _):
     model.calls += 1
     return 1 + 1 / model.calls
@@ -256,11 +322,13 @@ REFUSALS = {
         "factory": partial(Odd, lambda _, images: len(images.nonzero()) / images.numel())
     },
     "draws random numbers": {"factory": partial(Odd, lambda *_: 1 + torch.rand(()).item())},
-    "random numbers on the host": {"factory": partial(Odd, lambda *_: 1 + 0 * random.random())},
+    "random numbers on the host": {"factory": partial(Odd, lambda *_: 1 + random.random())},
     "test_cuda_graph.py:": {"factory": partial(Odd, lambda *_: torch.cuda.synchronize() or 1)},
     "`calls` keeps changing": {"factory": partial(Odd, _counting)},
     "batch keeps changing": {"shapes": [(2 + n % 2, 16) for n in range(8)]},
     "RMSprop is not": {"optimizer": torch.optim.RMSprop},
+    "generator on the host keeps changing": {"factory": _with_own_generator},
+    "output holds other things": {"task": Boxing()},
     "top-k": {},
 }
 

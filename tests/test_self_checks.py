@@ -1,16 +1,19 @@
 """`train` on a GPU: what it turns on, what it checks first, and how it falls back."""
 
 import signal
+from collections import Counter
 
 import pytest
 import torch
-from support import assert_same_training, command, metrics, saved, signalled, tiny_flags
+from support import assert_same_training, command, metrics, saved, signalled, tiny, tiny_flags
 
 from dali_imagenet import Config, Hook, Trainer, run
+from dali_imagenet.cli.main import main
 from dali_imagenet.cuda_graph import optimizers, step
 from dali_imagenet.doctor import verdicts
-from dali_imagenet.models import registry
+from dali_imagenet.models import register_model, registry
 from dali_imagenet.pipelines.kernels import has_triton
+from dali_imagenet.recovery.watchdog import Watchdog
 
 pytestmark = pytest.mark.gpu
 WITH_GRAPHS, WITHOUT = "The step runs as CUDA graphs", "Training without CUDA graphs"
@@ -107,6 +110,33 @@ def test_hooks_keep_their_float32_batches_under_bf16(data, built_in, monkeypatch
     for more, dtype in (([], torch.bfloat16), (["--hooks", "dali_imagenet:Hook"], torch.float32)):
         assert command(*flags(data, "run", "--precision", "bf16", "--test", *more)) == 0
         assert dtypes[-1] == dtype
+
+
+def test_ones_own_model_keeps_them_in_the_self_check_and_in_predict(data, replays):
+    def float32_only(_, inputs):
+        assert inputs[0].dtype == torch.float32
+
+    def factory(num_classes):
+        model = tiny(num_classes)
+        model.register_forward_pre_hook(float32_only)
+        return model
+
+    register_model("float32_only")(factory)
+    assert (
+        command(*flags(data, "run", "-a", "float32_only", "--precision", "bf16", "--cuda-graph", "--test"))
+        == 0
+    )
+    assert any(replays) and main(["predict", "run", str(data / "val/red"), "--loader", "torch"]) == 0
+
+
+def test_the_self_checks_steps_count_as_signs_of_life(data, built_in, monkeypatch):
+    seen = []
+    monkeypatch.setattr(Watchdog, "on_step", lambda watchdog, *_: seen.append(watchdog))
+    assert command(*flags(data, "run", "--timeout", 600, "--test")) == 0
+    assert list(Counter(seen).values()) == [
+        8,
+        6 + 4,
+    ]  # and the run gets a new one, with its first step's allowance
 
 
 def _stale_rate(monkeypatch):

@@ -40,8 +40,9 @@ class Workload(NamedTuple):
         return model.to(self.device)
 
     def batch(self) -> FixedBatch:
-        dtype = choose_precision(self.precision, self.device).input_dtype
-        return FixedBatch(self.batch_size, self.crop, CLASSES, self.device, dtype)
+        precision = choose_precision(self.precision, self.device)
+        precision.narrow_inputs(self.device)
+        return FixedBatch(self.batch_size, self.crop, CLASSES, self.device, precision.input_dtype)
 
     def resolved(self, compile_mode: str = "off") -> "Workload":
         """With the precision that `auto` stands for."""

@@ -25,7 +25,7 @@ class _HostRandomnessError(Exception):
 @contextmanager
 def capturing(device: torch.device) -> Iterator[None]:
     """For `capture`. Our loaders pause, and no garbage is collected, since a finaliser may use the GPU."""
-    collects = gc.isenabled()
+    collects, python_state, numpy_state = gc.isenabled(), random.getstate(), np.random.get_state()
     with CAPTURE_LOCK, torch.cuda.device(device), torch.random.fork_rng(devices=[]):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # a graph has its own pool, and cannot use what eager steps have cached
@@ -36,6 +36,10 @@ def capturing(device: torch.device) -> Iterator[None]:
             torch.cuda.synchronize()  # torch sets a graph's random state up on the capture's stream
             if _host_generators() != before:
                 raise _HostRandomnessError
+        except BaseException:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            raise
         finally:
             if collects:
                 gc.enable()

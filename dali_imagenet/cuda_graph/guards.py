@@ -1,55 +1,114 @@
 """What a graph has built in: addresses, shapes, and every Python value that steered the step."""
 
+import logging
 import operator
+import pickle
+import random
 from collections.abc import Iterable, Mapping
 from itertools import chain
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
+_MODULE_TABLES = (
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_hooks",
+)
+_TORCHS_OWN = vars(nn.Module()).keys()
+# How far containers and objects are followed from a module or a task: a dataset must not be walked.
+_DEPTH, _MOST_ITEMS = 3, 256
+_OPAQUE = (Tensor, type, ModuleType, FunctionType, MethodType, logging.Logger)
 
 
 class Guards:
-    """A snapshot of the attributes of `owners`, and of the modules among them. Checking takes no kernel."""
+    """A snapshot of Python state. Checking it takes no kernel."""
 
-    def __init__(self, owners: Iterable[object], settings: Mapping[str, Any], tables: Iterable[Any]) -> None:
-        """`tables` are further dictionaries to watch. `settings` are given anew at each check."""
-        attributes = [getattr(owner, "__dict__", {}) for owner in owners]
-        held = chain(owners, *(table.values() for table in attributes))
-        modules = {module for root in held if isinstance(root, nn.Module) for module in root.modules()}
-        self._tables = [
-            *attributes,
-            *tables,
-            *map(vars, modules),
-            *(vars(module)[name] for module in modules for name in _MODULE_TABLES),
-        ]
+    def __init__(self, roots: Iterable[object], settings: Mapping[str, Any], tables: Iterable[Any]) -> None:
+        """`roots` are followed inwards, and `tables` are not. Each check is given `settings` anew."""
         self._settings = dict(settings)
-        self._names, self._values = list(chain.from_iterable(self._tables)), self._read()
+        self._views: list[Iterable[Any]] = []  # live
+        self._names: list[Any] = []
+        self._generators: list[Any] = []
+        self._seen: set[int] = set()
+        for table in tables:
+            self._watch(table)
+        for root in roots:
+            self._follow(root, "the task", _DEPTH + 1)
+        self._values = self._read()
         self._tensors = [value for value in self._values if isinstance(value, Tensor)]
-        self._storage = self._read_storage()
+        self._on_host = [tensor for tensor in self._tensors if tensor.is_cpu and not tensor.is_inference()]
+        self._details = self._read_details()
 
     def change(self, settings: Mapping[str, Any]) -> str | None:
         """What differs from the snapshot, if anything does."""
         values = self._read()
         if len(values) != len(self._values) or settings.keys() != self._settings.keys():
-            return "the set of attributes, hooks or optimizer states"
+            return "the number of attributes, items, hooks or optimizer states"
         compared = list(zip(settings, settings.values(), self._settings.values(), strict=True))
         if not all(map(operator.is_, values, self._values)):  # thousands, so the usual case stays in C
             compared += zip(self._names, values, self._values, strict=True)
         for name, now, before in compared:
             if now is not before and not _is_same(now, before):
                 return f"`{name}`" if isinstance(name, str) else "a hook or an optimizer state"
-        return None if self._read_storage() == self._storage else "a tensor's memory or `requires_grad`"
+        details = self._read_details()
+        return next((name for name in details if details[name] != self._details[name]), None)
+
+    def _watch(self, table: Mapping[Any, Any]) -> None:
+        self._views.append(table.values())
+        self._names += table
+
+    def _follow(self, value: Any, name: str, depth: int) -> None:
+        if id(value) in self._seen or isinstance(value, (*_PLAIN, *_OPAQUE)):
+            return
+        inner: Mapping[Any, Any] = {}
+        if isinstance(value, nn.Module):
+            for table in (vars(value), *(vars(value)[key] for key in _MODULE_TABLES)):
+                self._watch(table)
+            inner = {
+                key: item for key, item in vars(value).items() if key not in _TORCHS_OWN
+            } | value._modules
+            depth = _DEPTH + 1
+        elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+            self._generators.append(value)
+        elif not depth:
+            return
+        elif isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS:
+            self._views.append(value)
+            self._names += [name] * len(value)
+            inner = dict(enumerate(value))
+        elif (
+            len(table := value if isinstance(value, dict) else getattr(value, "__dict__", {})) <= _MOST_ITEMS
+        ):
+            self._watch(inner := table)
+        self._seen.add(id(value))
+        for key, item in inner.items():
+            self._follow(item, key if isinstance(key, str) else name, depth - 1)
 
     def _read(self) -> list[Any]:
-        return list(chain.from_iterable([table.values() for table in self._tables]))
+        return list(chain.from_iterable(self._views))
 
-    def _read_storage(self) -> list[tuple[int, bool]]:
-        return [(tensor.data_ptr(), tensor.requires_grad) for tensor in self._tensors]
+    def _read_details(self) -> dict[str, Any]:
+        return {
+            "a tensor's memory, hooks or `requires_grad`": [
+                (tensor.data_ptr(), tensor.requires_grad, len(tensor._backward_hooks or ()))
+                for tensor in self._tensors
+            ],
+            "a tensor on the host": [tensor._version for tensor in self._on_host],
+            "a random generator on the host": [
+                pickle.dumps(generator)
+                for generator in self._generators
+                if type(generator) is not random.SystemRandom
+            ],
+        }
 
 
 def _is_same(first: Any, second: Any) -> bool:

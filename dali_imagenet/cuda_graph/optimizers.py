@@ -20,6 +20,8 @@ def why_not_capturable(optimizer: Optimizer, model: nn.Module) -> str | None:
         return f"{name} is not torch's SGD, Adam or AdamW, or the Lars or Lamb of dali_imagenet.optim"
     if any(getattr(module, "sparse", None) is True for module in model.modules()):
         return "fused optimizers take no sparse gradients"
+    if any(group.get("dampening") for group in optimizer.param_groups):
+        return "with dampening, SGD treats a parameter's first step apart"
     return None
 
 
@@ -30,6 +32,11 @@ def fuse(optimizer: Optimizer) -> None:
         for parameter in group["params"]:
             if "step" in (state := optimizer.state.get(parameter, {})):
                 state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
+
+
+def optimizer_tables(optimizer: Any) -> list[dict[Any, Any]]:
+    hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return [optimizer.state, *optimizer.state.values(), *hooks]
 
 
 def group_settings(optimizer: Optimizer) -> dict[str, Any]:
@@ -53,6 +60,8 @@ class LearningRates:
     def send(self) -> None:
         """A fill carries its value with it, so no host memory has to outlast the call."""
         rates = [float(group["lr"]) for group in self._optimizer.param_groups]
+        if len(rates) != len(self._on_device):  # in eager steps only: a new group ends the graphs
+            self._on_device = self._on_device.new_zeros(len(rates))
         if rates != self._sent and len(set(rates)) == 1:
             self._on_device.fill_(rates[0])
         elif rates != self._sent:

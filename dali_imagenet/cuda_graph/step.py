@@ -94,6 +94,7 @@ class GraphedStep:
         self._graphs: list[_BatchGraph] = []  # by the batch's place in a step
         self._ema_graphs: dict[bool, torch.cuda.CUDAGraph] = {}
         self._guards: Guards | None = None
+        self._learning_rates: optimizers.LearningRates | None = None
         self._layouts: dict[int, Any] = {}
         self._examples: dict[int, Any] = {}  # a batch of each layout, on the meta device
         self._sums: dict[str, Tensor] = {}
@@ -125,15 +126,17 @@ class GraphedStep:
         """The work on a step's batch number `part`."""
         if self.refusal is None:
             self._prepare(inputs, part, phase)
-        if self.refusal is not None:
+        if self._learning_rates is None:
             return self._trainer.train_on(inputs, part, phase, phase.stages.enter)
         if part == 0:
             self._learning_rates.send()
         if self._graphs:
             return self._replay(inputs, part, phase)
-        # The rates are on the device in warm-up too, so that a resumed run rounds as an unbroken one does.
+        # Eager steps take the rates from the device too, so that a resumed run rounds as an unbroken one.
         with self._learning_rates.installed():
             result = self._trainer.train_on(inputs, part, phase, phase.stages.enter)
+        if self.refusal is None and batch_layout(result.output) is None:  # a hook could not be given a copy
+            self._give_up("the step's output holds other things than tensors, numbers and text")
         return result.detached()  # a living autograd graph would tie the capture to this stream
 
     def replay_ema(self, follows: bool) -> None:
@@ -178,14 +181,17 @@ class GraphedStep:
         elif part == 0:
             optimizers.fuse(optimizer)
             self._learning_rates = optimizers.LearningRates(optimizer, trainer.device)
-            owners = [trainer.model, trainer.task, trainer.precision.scaler, trainer.ema]
-            self._guards = Guards(owners, self._settings(), [optimizer.state, *optimizer.state.values()])
+            ours = [vars(owner) for owner in (trainer.precision.scaler, trainer.ema) if owner]
+            tables = [*ours, *optimizers.optimizer_tables(optimizer)]
+            self._guards = Guards([trainer.model, trainer.task], self._settings(), tables)
 
     def _settings(self) -> dict[str, Any]:
         own = {name: getattr(self._trainer, name) for name in ("task", "clip_grad", "ema", "loss_weights")}
         return {**own, "state": self._optimizer.state, **optimizers.group_settings(self._optimizer)}
 
     def _capture(self, phase: Phase) -> None:
+        assert self._learning_rates is not None
+        self._trainer.precision.adopt_outside_changes()  # within a capture, it would be noted and not done
         self._trainer.precision.optimizer.zero_grad()  # or they would keep the eager steps' memory cached
         try:
             with capturing(self._trainer.device), self._learning_rates.installed(capturing=True):

@@ -21,7 +21,7 @@ class Advice(Hook):
         remedies = {
             "data_share": f"Data holds the run back. Try {_for_data(self._job)}.",
             "communication_share": f"Communication holds the run back. Try {_for_communication(config)}.",
-            "host_share": f"The GPU waits for the host. Try {_for_host(trainer, config)}.",
+            "host_share": f"The GPU waits for the host. Try {_for_host(trainer, self._job)}.",
         }
         if config.synthetic:
             del remedies["data_share"]
@@ -43,10 +43,10 @@ def _for_data(job: Job) -> str:
     )
 
 
-def _for_host(trainer: Trainer, config: Config) -> str:
+def _for_host(trainer: Trainer, job: Job) -> str:
     if trainer.is_replaying:
         return "a larger -b, or a larger -p, since a progress line makes the host wait"
-    was_refused = trainer.graphs is not None or config.cuda_graph
+    was_refused = job.config.cuda_graph or (job.config.cuda_graph is None and not job.has_own_code)
     return "a larger -b, or --compile" if was_refused else "--cuda-graph, or a larger -b"
 
 

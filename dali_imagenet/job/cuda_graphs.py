@@ -9,9 +9,12 @@ from dataclasses import replace
 import torch
 
 from dali_imagenet.doctor.replay import check_replay
+from dali_imagenet.doctor.verdicts import Verdict
+from dali_imagenet.job.guards import guards
 from dali_imagenet.job.loading import crop_sizes
 from dali_imagenet.job.setup import Job
 from dali_imagenet.parallel.world import World
+from dali_imagenet.recovery.watchdog import Watchdog
 from dali_imagenet.trainer import Trainer
 from dali_imagenet.utils.errors import UserError, first_line
 
@@ -33,6 +36,7 @@ def uses_cuda_graphs(job: Job, epoch: int, make_trial: Callable[[Job], Trainer],
     )
     gc.collect()
     torch.cuda.empty_cache()
+    job.model.to(job.device)
     if reason:
         log.warning(_EAGERLY, reason)
     else:
@@ -42,17 +46,28 @@ def uses_cuda_graphs(job: Job, epoch: int, make_trial: Callable[[Job], Trainer],
 
 def _why_not(job: Job, epoch: int, make_trial: Callable[[Job], Trainer], world: World) -> str | None:
     """The check trains a copy of the model, so it leaves no trace in the run."""
-    assert job.loaders.train is not None and job.config.crop_size is not None
+    reason = None
     try:
         model, task = copy.deepcopy((job.model, job.task))
     except Exception as error:  # a user's model may hold anything
-        return f"their self-check cannot copy the model ({first_line(error)})"
-    trial = make_trial(replace(job, model=model, task=task, precision=copy.copy(job.precision)))
-    crop, sizes = crop_sizes(job.config, job.config.crop_size), job.loaders.train.shard.step_batch_sizes()
+        reason = f"their self-check cannot copy the model ({first_line(error)})"
+    if reason := next(filter(None, world.gather(reason)), None):
+        return reason
+    job.model.cpu()  # so that the check needs no more of the GPU's memory than the run
     try:
-        verdict = check_replay(trial, sizes, crop(epoch) if callable(crop) else crop, job.dataset.num_classes)
+        trial = replace(job, model=model, task=task, precision=copy.copy(job.precision))
+        verdict = _check(make_trial(trial), job, epoch, world)
     except Exception as error:
         if isinstance(error, UserError) or world.size > 1:  # the other ranks would wait in the all-reduce
+            error.add_note("This was in the self-check of CUDA graphs, which --no-cuda-graph leaves out.")
             raise
         return f"their self-check failed ({first_line(error)})"
     return next((finding for is_sound, finding in world.gather(verdict) if not is_sound), None)
+
+
+def _check(trial: Trainer, job: Job, epoch: int, world: World) -> Verdict:
+    assert job.loaders.train is not None and job.config.crop_size is not None
+    crop, sizes = crop_sizes(job.config, job.config.crop_size), job.loaders.train.shard.step_batch_sizes()
+    with guards(job, world) as hooks:  # its all-reduce can hang too
+        trial.hooks = [hook for hook in hooks if isinstance(hook, Watchdog)]
+        return check_replay(trial, sizes, crop(epoch) if callable(crop) else crop, job.dataset.num_classes)

@@ -90,9 +90,9 @@ def set_up(
     model = build_model(config, architecture, images.crop_size, dataset, source, resumed is not None)
     has_own_code = bool(hooks) or architecture.is_users or is_import_path(config.loss)
     precision = _choose_precision(config, device, model, resumed)
-    # Users' code was promised float32 batches under bf16, and NumPy, for one, has no bfloat16.
-    dtype = torch.float32 if has_own_code and precision.name == "bf16" else precision.input_dtype
-    loaders = make_loaders(config, dataset, images, world, device, dtype)
+    if not has_own_code:
+        precision.narrow_inputs(device)
+    loaders = make_loaders(config, dataset, images, world, device, precision.input_dtype)
     smallest_batch = min(loaders.train.shard.step_batch_sizes()) if loaders.train else 1
     for crop in {images.crop_size, config.start_crop_size or images.crop_size}:
         check_input(model, architecture, crop, smallest_batch, loaders.train is not None)

@@ -56,11 +56,10 @@ def train(job: Job, world: World) -> tuple[float, float, float]:
     if first >= last:
         log.info("The run has finished %d epochs already. To go on, give a larger --epochs.", first)
 
+    make_trial = partial(make_trainer, cuda_graph=True, is_trial=True)
+    trainer = make_trainer(job, first < last and uses_cuda_graphs(job, first, make_trial, world))
     with ExitStack() as running:
-        guarding = running.enter_context(guards(job, world))  # the self-check's all-reduce can hang too
-        make_trial = partial(make_trainer, cuda_graph=True, is_trial=True)
-        trainer = make_trainer(job, first < last and uses_cuda_graphs(job, first, make_trial, world))
-        trainer.hooks += guarding
+        trainer.hooks += running.enter_context(guards(job, world))
         if world.is_leader:
             trainer.hooks += [running.enter_context(Progress(last, config.print_freq)), Advice(job)]
         if world.is_leader and config.tensorboard:

@@ -13,6 +13,7 @@ from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.half import as_half, convert_to_half, warn_once_of_slow_cpu
 from dali_imagenet.precision.loss_scaler import LossScaler
 from dali_imagenet.precision.statistics import StatisticsGuard
+from dali_imagenet.precision.stepping import create_momentum
 from dali_imagenet.utils.errors import UserError
 
 
@@ -34,6 +35,9 @@ class Precision:
         """The attached one, or with a loss scale, the FP16_Optimizer around it."""
         return self._optimizer
 
+    def narrow_inputs(self, device: torch.device) -> None:
+        """Ask for batches in the arithmetic's type. Not for users' code: NumPy, for one, has no bfloat16."""
+
     def autocast(self) -> AbstractContextManager[object]:
         return nullcontext()
 
@@ -45,6 +49,7 @@ class Precision:
         nn.utils.clip_grad_norm_([parameter for group in groups for parameter in group["params"]], max_norm)
 
     def step(self) -> None:
+        create_momentum(self._optimizer)
         self._optimizer.step()
 
     def zero_grad(self) -> None:
@@ -76,8 +81,8 @@ class BFloat16(Precision):
 
     name = "bf16"
 
-    def __init__(self, device: torch.device | None = None) -> None:
-        if device and device.type == "cuda":
+    def narrow_inputs(self, device: torch.device) -> None:
+        if device.type == "cuda":
             self.input_dtype = torch.bfloat16
 
     def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
@@ -192,8 +197,7 @@ def choose_precision(
     if name == "auto":
         name = _fastest_mode(device, eager_model)
     modes = {
-        mode.name: mode
-        for mode in (Precision(), BFloat16(device), Amp(static_loss_scale), Half(static_loss_scale))
+        mode.name: mode for mode in (Precision(), BFloat16(), Amp(static_loss_scale), Half(static_loss_scale))
     }
     if name not in modes:
         raise UserError(f"Unknown precision {name!r}. Use one of {', '.join(modes)} or auto.")

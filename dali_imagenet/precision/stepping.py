@@ -14,8 +14,7 @@ def step_unless(found_inf: Tensor, optimizer: Any) -> None:
         if not found_inf:
             optimizer.step()
         return
-    if isinstance(optimizer, torch.optim.SGD):
-        _create_momentum(optimizer)
+    create_momentum(optimizer)
     optimizer.found_inf, optimizer.grad_scale = found_inf, None
     try:
         optimizer.step()
@@ -41,9 +40,10 @@ def match_state_layout(optimizer: torch.optim.Optimizer) -> None:
                 state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
-def _create_momentum(optimizer: torch.optim.SGD) -> None:
-    """Fused SGD allocates momentum uncleared, and keeps that garbage if its first step is skipped."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"] if group["momentum"] else ():
+def create_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD keeps uncleared momentum if its first step is skipped, and fails if a layer thaws later."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
+        needs_it = group["momentum"] and group.get("fused") and not group["dampening"]
+        for parameter in group["params"] if needs_it else ():
             if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -15,10 +15,13 @@ __all__ = ["contexts", "counts", "device_syncs", "host", "since", "start"]
 
 def start(mode):
     torch.backends.cudnn.enabled = False  # cuDNN has its own runtime, which finds no GPU
+    torch.backends.cuda.enable_cudnn_sdp(False)
     warnings.filterwarnings("ignore", ".*gemm_and_bias error")  # cuBLASLt is a stub, and torch falls back
     if mode == "dry":
         dry.install()
     else:
+        torch.backends.cuda.enable_flash_sdp(False)  # fused attention has no twin on the CPU
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
         libraries.install()
         graphs.install()
         _in_later_threads(Compute().__enter__())
