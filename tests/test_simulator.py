@@ -73,7 +73,8 @@ def test_under_the_stream_sanitizer(simulator, data):
     simulated(simulator, "python", FOLDER / "probes.py", probes, data / "train", TORCH_CUDA_SANITIZER="1")
 
 
-def test_where_dali_cannot_use_the_gpu(simulator, data):
+def test_where_dali_cannot_use_the_gpu(simulator, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     flags = ["-d", data, "-a", "resnet20", "-b", 24, "--dali-cpu", "--no-cuda-graph", "--test"]
     done = simulated(simulator, "python", SCRIPT, *flags, CUDA_SIM_NO_DALI="1")
     assert "DALI cannot use the GPU" in done.stderr and "torch loader thread" in done.stdout
