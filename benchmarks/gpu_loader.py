@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from dali_imagenet.pipelines import Augmentation, train_loader
-from dali_imagenet.pipelines.augment.stage import Augmented
-from dali_imagenet.pipelines.device_images import DeviceImages
+from dali_imagenet.pipelines.augment.executor import Augmented
+from dali_imagenet.pipelines.decode.reader import ImageReader
+from dali_imagenet.pipelines.executor import Output
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.output import Output
-from dali_imagenet.pipelines.plan import TrainPlan
-from dali_imagenet.pipelines.reader import ImageReader
+from dali_imagenet.pipelines.sampler import TrainPlan
 from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.torch_backend.cuda import DeviceImages
 
 BATCH, BATCHES, ROUNDS = 256, 20, 9
 GPU, OUTPUT = torch.device("cuda", 0), Output(224, dtype=torch.float16)

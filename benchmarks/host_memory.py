@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from dali_imagenet import Trainer
-from dali_imagenet.bench.peers import Load, stock_dali
+from dali_imagenet.bench.baselines.loaders import Load, stock_dali
 from dali_imagenet.models import create_model
 from dali_imagenet.pipelines import train_loader
 from dali_imagenet.pipelines.splits import open_index

@@ -14,9 +14,9 @@ import torch
 from scipy.spatial.distance import euclidean
 
 from dali_imagenet import Config
-from dali_imagenet.openset.fitting import Fitter
+from dali_imagenet.distributed.world import World
+from dali_imagenet.openset.fit import Fitter
 from dali_imagenet.openset.methods import OpenSetModel
-from dali_imagenet.parallel.world import World
 
 CLASSES, IMAGES, BATCH, LOOPED_IMAGES = 1000, 50_000, 250, 250
 

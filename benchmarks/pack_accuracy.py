@@ -17,8 +17,8 @@ from dali_imagenet.models.architectures import imagenet_wordnet_ids
 from dali_imagenet.pipelines import val_loader
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.packs.manifest import PackSettings
-from dali_imagenet.pipelines.packs.writing import write_packs
 from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.tools.pack_writer import write_packs
 
 PACKS = [
     PackSettings("jpeg"),

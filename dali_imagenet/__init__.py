@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dali_imagenet.config.options import Config
-    from dali_imagenet.creators.trainer import PyTorchTrainer
-    from dali_imagenet.hooks.base import Hook
-    from dali_imagenet.job.run import run
-    from dali_imagenet.job.syncing import gradient_sync
-    from dali_imagenet.task import StepResult
-    from dali_imagenet.trainer import Trainer
+    from dali_imagenet.distributed.factory import gradient_sync
+    from dali_imagenet.engine.hook import Hook
+    from dali_imagenet.engine.task import StepResult
+    from dali_imagenet.engine.trainer import Trainer
+    from dali_imagenet.jobs.run import run
+    from dali_imagenet.raysgd.trainer import PyTorchTrainer
     from dali_imagenet.utils.errors import UserError
 
 __all__ = ["Config", "Hook", "PyTorchTrainer", "StepResult", "Trainer", "UserError", "gradient_sync", "run"]
@@ -18,13 +18,13 @@ __all__ = ["Config", "Hook", "PyTorchTrainer", "StepResult", "Trainer", "UserErr
 # Resolved on first use, so that `--help` and the lower layers do not wait for torch and the engine.
 _HOMES = {
     "Config": "dali_imagenet.config.options",
-    "Hook": "dali_imagenet.hooks.base",
-    "PyTorchTrainer": "dali_imagenet.creators.trainer",
-    "StepResult": "dali_imagenet.task",
-    "Trainer": "dali_imagenet.trainer",
+    "Hook": "dali_imagenet.engine.hook",
+    "PyTorchTrainer": "dali_imagenet.raysgd.trainer",
+    "StepResult": "dali_imagenet.engine.task",
+    "Trainer": "dali_imagenet.engine.trainer",
     "UserError": "dali_imagenet.utils.errors",
-    "gradient_sync": "dali_imagenet.job.syncing",
-    "run": "dali_imagenet.job.run",
+    "gradient_sync": "dali_imagenet.distributed.factory",
+    "run": "dali_imagenet.jobs.run",
 }
 
 

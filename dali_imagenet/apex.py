@@ -1,6 +1,6 @@
 """The names that the older scripts took from NVIDIA apex, on plain torch."""
 
-from dali_imagenet.parallel.ddp import DistributedDataParallel
+from dali_imagenet.distributed.ddp import DistributedDataParallel
 from dali_imagenet.precision import amp
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.half import network_to_half

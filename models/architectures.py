@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dali_imagenet.models.network import BACKBONES, Network
 from dali_imagenet.utils.errors import UserError, did_you_mean
-from dali_imagenet.utils.importing import call_checked
+from dali_imagenet.utils.plugins import call_checked
 from dali_imagenet.utils.preprocessing import Preprocessing
 
 Weights = dict[str, Tensor]

@@ -9,14 +9,14 @@ import torchvision
 from torch import nn
 
 from dali_imagenet.models.architectures import Architecture, OldResNet, Registered, Timm, Torchvision
+from dali_imagenet.models.cifar_resnet import DEPTHS, SmallResNet
 from dali_imagenet.models.network import BACKBONES
-from dali_imagenet.models.small_resnet import DEPTHS, SmallResNet
 from dali_imagenet.models.tweaks import add_blurpool, has_blurpool
 from dali_imagenet.models.weights import load_weights
 from dali_imagenet.utils.checkpoint import Checkpoint, read_checkpoint
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_line
 from dali_imagenet.utils.files import PathLike
-from dali_imagenet.utils.importing import import_callable, is_import_path
+from dali_imagenet.utils.plugins import import_callable, is_import_path
 from dali_imagenet.utils.preprocessing import Preprocessing
 
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])

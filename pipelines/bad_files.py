@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from dali_imagenet.pipelines.decode.reader import BadImageError
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
-from dali_imagenet.pipelines.plan import Plan, Samples
-from dali_imagenet.pipelines.reader import BadImageError
+from dali_imagenet.pipelines.sampler import Plan, Samples
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.limits import read_limit
 

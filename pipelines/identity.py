@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_128
 
+from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.reader import ImageReader
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.threads import map_with_progress
 

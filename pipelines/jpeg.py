@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from dali_imagenet.pipelines.image_formats import Content, Pixels, read_jpeg_header
+from dali_imagenet.pipelines.decode.formats import Content, Pixels, read_jpeg_header
 
 try:
     import simplejpeg

@@ -9,9 +9,9 @@ import torch
 from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.bad_files import BadFileLimit, Casualties
 from dali_imagenet.pipelines.executing import Batch, Executor, Resizing
+from dali_imagenet.pipelines.executor import Output
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
-from dali_imagenet.pipelines.output import Output
-from dali_imagenet.pipelines.plan import TrainPlan, ValPlan
+from dali_imagenet.pipelines.sampler import TrainPlan, ValPlan
 from dali_imagenet.pipelines.sharding import TrainShard, ValShard
 from dali_imagenet.pipelines.splits import Indexing, open_index, open_val_index
 from dali_imagenet.utils.errors import UserError
@@ -126,7 +126,7 @@ def train_loader(
         output = Output(size, interpolation, mean, std, _checked(dtype, device))
         if not more.changes_pixels:
             return plain(output)
-        from dali_imagenet.pipelines.augment.stage import Augmented  # it loads torchvision
+        from dali_imagenet.pipelines.augment.executor import Augmented  # it loads torchvision
 
         return Augmented(plain, output, more, seed, triton)
 
@@ -196,14 +196,14 @@ def _executor(
         raise UserError(f"A loader needs at least 1 thread, not {threads}.")
     device = _indexed(torch.device(device))
     if backend == "torch":
-        from dali_imagenet.pipelines.torch_loader import TorchExecutor
+        from dali_imagenet.pipelines.torch_backend.executor import TorchExecutor
 
         return TorchExecutor(
             plan, casualties, output, device, threads, decode_on_cpu, region_decode is not False, triton
         )
 
-    from dali_imagenet.pipelines.dali_loader import DaliExecutor
-    from dali_imagenet.pipelines.dali_pipes import hybrid_pipe
+    from dali_imagenet.pipelines.dali_backend.executor import DaliExecutor
+    from dali_imagenet.pipelines.dali_backend.pipes import hybrid_pipe
 
     make_pipe = partial(hybrid_pipe, plan, shard, output, device, threads, decode_on_cpu, region_decode)
     return DaliExecutor(make_pipe, casualties, output.dtype)

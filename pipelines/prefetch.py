@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dali_imagenet.utils.cuda import CAPTURE_LOCK
+from dali_imagenet.utils.device import CAPTURE_LOCK
 
 BATCHES_AHEAD = 2
 

@@ -3,15 +3,15 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_imagenet.pipelines.image_formats import (
+from dali_imagenet.pipelines.decode.formats import (
     UnreadableError,
     check_pixel_count,
     decode,
     needs_pillow,
     whole_jpeg_size,
 )
+from dali_imagenet.pipelines.decode.reader import BadImageError, ImageReader
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.reader import BadImageError, ImageReader
 from dali_imagenet.pipelines.team import Team
 from dali_imagenet.utils.threads import run_with_progress
 

@@ -12,10 +12,10 @@ from dali_imagenet.pipelines.identity import how_copy_differs, sample_digests
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex, numbering
 from dali_imagenet.pipelines.index_cache import load_index, save_index
 from dali_imagenet.pipelines.layouts.class_folders import class_folders
-from dali_imagenet.pipelines.layouts.finding import Place, find_place, why_absent
 from dali_imagenet.pipelines.packs.manifest import read_manifest
 from dali_imagenet.pipelines.packs.opening import open_pack
 from dali_imagenet.pipelines.probing import probe_unknown
+from dali_imagenet.pipelines.sources.registry import Place, find_place, why_absent
 from dali_imagenet.pipelines.team import Solo, Team
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import PathLike, cache_folder, explaining_os_errors

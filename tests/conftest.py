@@ -45,7 +45,7 @@ def _gpus_only_where_asked_for(request, monkeypatch):
 def _curves_only_where_asked_for(request, monkeypatch):
     """Drawing takes longer than most of these runs."""
     if request.node.get_closest_marker("draws") is None:
-        monkeypatch.setattr("dali_imagenet.hooks.curves.draw_curves", lambda runs, path: None)
+        monkeypatch.setattr("dali_imagenet.hooks.trackers.draw_curves", lambda runs, path: None)
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from namespaces import DEVICE, can_make_nodes, two_nodes
 from support import command_on_ranks, python, saved, signalled, tiny_flags, train_on_ranks
 
 from dali_imagenet.cli.main import main
-from dali_imagenet.parallel.adaptive.planner import Line, Link, Problem, Way
+from dali_imagenet.distributed.planner import Line, Link, Problem, Way
 
 
 def problem_of(sizes, ready, latency, per_byte, densities=(1,), load=0.0, selection=(0, 0)):

@@ -15,9 +15,9 @@ from scipy.io import savemat
 from support import command, metrics, snapshot
 
 from dali_imagenet.cli.main import main
-from dali_imagenet.pipelines.archives import ilsvrc
-from dali_imagenet.pipelines.reader import ImageReader
+from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.tools import ilsvrc
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 WORDNET_IDS = ["n02119789", "n01440764", "n02100735"]  # the devkit's order is not the alphabet's

@@ -12,9 +12,9 @@ from torchvision.transforms import v2
 
 from dali_imagenet.pipelines import Augmentation, train_loader
 from dali_imagenet.pipelines.augment import policies
+from dali_imagenet.pipelines.augment.executor import Augmented
 from dali_imagenet.pipelines.augment.operations import operations
-from dali_imagenet.pipelines.augment.stage import Augmented
-from dali_imagenet.pipelines.output import Output
+from dali_imagenet.pipelines.executor import Output
 
 SIDE, FILL = 64, (124, 116, 104)
 LEVELS = {"mean": (0, 0, 0), "std": (1 / 255,) * 3}

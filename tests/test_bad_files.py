@@ -30,8 +30,10 @@ from support import (
 
 from dali_imagenet import Trainer, pipelines
 from dali_imagenet.cli.main import main
-from dali_imagenet.pipelines import image_formats, reader, train_loader, val_loader
-from dali_imagenet.pipelines.image_formats import read_jpeg_header, whole_jpeg_size
+from dali_imagenet.pipelines import train_loader, val_loader
+from dali_imagenet.pipelines.decode import formats as image_formats
+from dali_imagenet.pipelines.decode import reader
+from dali_imagenet.pipelines.decode.formats import read_jpeg_header, whole_jpeg_size
 from dali_imagenet.pipelines.splits import open_index
 from dali_imagenet.utils import UserError, files
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from support import tiny_plain
 
-from dali_imagenet.bench import plain_loops
-from dali_imagenet.bench.peers import Load, installed_peers
+from dali_imagenet.bench.baselines import loops as plain_loops
+from dali_imagenet.bench.baselines.loaders import Load, installed_peers
 from dali_imagenet.cli.main import main
 from dali_imagenet.pipelines import train_loader
 from dali_imagenet.pipelines.splits import open_index

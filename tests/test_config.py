@@ -5,8 +5,8 @@ import pytest
 from dali_imagenet import Config, UserError
 from dali_imagenet.cli.main import main
 from dali_imagenet.config.flags import parse_train_flags
-from dali_imagenet.config.layers import Layers
 from dali_imagenet.config.options import OPTIONS
+from dali_imagenet.config.precedence import Layers
 from dali_imagenet.config.yaml_file import read_config, write_config
 
 

@@ -15,14 +15,14 @@ from support import free_port, on_ranks, tiny, tiny_plain, trainer_of
 from torch import nn
 
 from dali_imagenet import Hook, StepResult, Trainer, gradient_sync
-from dali_imagenet.averaging import MovingAverage
 from dali_imagenet.config.options import Config
-from dali_imagenet.job.objective import make_task
+from dali_imagenet.engine.ema import MovingAverage
 from dali_imagenet.job.optimizing import make_optimizer
 from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.process_group import joined
 from dali_imagenet.launch.tuning import repeatable
+from dali_imagenet.losses import make_task
 from dali_imagenet.parallel.channel import Channel
 
 gpu = pytest.mark.gpu

@@ -11,7 +11,7 @@ from PIL import Image
 from support import grey_levels_apart, joined
 
 from dali_imagenet.pipelines import Augmentation, kernels, train_loader, val_loader
-from dali_imagenet.utils.cuda import CAPTURE_LOCK
+from dali_imagenet.utils.device import CAPTURE_LOCK
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from dali_imagenet import Trainer
 from dali_imagenet.apex import DistributedDataParallel, FP16_Optimizer, network_to_half
-from dali_imagenet.parallel.buckets import Overlapped
+from dali_imagenet.distributed.buckets import Overlapped
 
 WRAPPINGS = [{"delay_allreduce": True}, {"message_size": 200}, {"message_size": 0}]
 

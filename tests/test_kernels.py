@@ -9,10 +9,10 @@ from PIL import Image
 
 from dali_imagenet.pipelines import Augmentation
 from dali_imagenet.pipelines.augment import policies
-from dali_imagenet.pipelines.augment.stage import edit_in_groups, plan_edits
-from dali_imagenet.pipelines.output import Output
-from dali_imagenet.pipelines.plan import Samples
-from dali_imagenet.pipelines.resample import resample
+from dali_imagenet.pipelines.augment.executor import edit_in_groups, plan_edits
+from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.sampler import Samples
+from dali_imagenet.pipelines.torch_backend.resample import resample
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
 
 triton = pytest.importorskip("triton")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dali_imagenet.pipelines.layouts.file_finder import FileFinder
-from dali_imagenet.pipelines.layouts.label_table import read_label_table
+from dali_imagenet.pipelines.sources.label_table import read_label_table
 from dali_imagenet.utils import UserError
 
 STEMS = ["a", "my photo ", "x,y", "x;y", "猫", "café", "it's", "v1.2_", "", "#", 'q"r', "a.jpg.b"]

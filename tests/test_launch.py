@@ -5,11 +5,11 @@ from unittest import mock
 import pytest
 import torch
 
+from dali_imagenet.distributed.world import World
 from dali_imagenet.launch import devices
 from dali_imagenet.launch.cores import cpu_quota, fair_share
 from dali_imagenet.launch.elastic import warn_if_nodes_cannot_join
 from dali_imagenet.launch.environment import Placement, meeting_point, read_placement
-from dali_imagenet.parallel.world import World
 from dali_imagenet.utils import UserError
 
 

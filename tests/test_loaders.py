@@ -11,7 +11,7 @@ from support import grey_levels_apart, joined, pillow_input, write_split
 from torchvision.transforms import InterpolationMode, functional
 
 from dali_imagenet.pipelines import loaders, train_loader, val_loader
-from dali_imagenet.pipelines.plan import TrainPlan
+from dali_imagenet.pipelines.sampler import TrainPlan
 from dali_imagenet.utils import UserError
 
 

@@ -5,10 +5,10 @@ import torchvision
 from support import command, metrics, saved, tiny, write_split
 
 from dali_imagenet import Config
-from dali_imagenet.job.model import choose_preprocessing
+from dali_imagenet.engine.task import ImageClassification
+from dali_imagenet.jobs.model import choose_preprocessing
 from dali_imagenet.models import Network, create_model
 from dali_imagenet.models.registry import find_architecture
-from dali_imagenet.task import ImageClassification
 from dali_imagenet.utils import UserError
 
 

@@ -28,10 +28,10 @@ from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from dali_imagenet import Config, Hook, Trainer
-from dali_imagenet.averaging import MovingAverage
-from dali_imagenet.job.objective import make_task
+from dali_imagenet.distributed.sync_bn import with_sync_batch_norm
+from dali_imagenet.engine.ema import MovingAverage
 from dali_imagenet.job.optimizing import make_optimizer, make_schedule, parameter_groups
-from dali_imagenet.parallel.batch_norm import with_sync_batch_norm
+from dali_imagenet.losses import make_task
 from dali_imagenet.precision.stepping import restore_optimizer, step_unless
 from dali_imagenet.utils.schedules import growing_size
 

@@ -18,7 +18,7 @@ from support import (
     write_split,
 )
 
-from dali_imagenet.parallel.sync import GradientSync
+from dali_imagenet.distributed.sync import GradientSync
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,8 @@ from support import (
 )
 
 from dali_imagenet import Hook, UserError
+from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.hooks.state import check_plain
-from dali_imagenet.phase import Phase
 from dali_imagenet.pipelines.sharding import TrainShard
 
 
@@ -200,7 +200,7 @@ def test_a_batch_that_cannot_be_held_or_is_not_held_is_announced(data):
 def test_saves_come_by_steps_and_by_the_clock(data, monkeypatch):
     steps = []
     monkeypatch.setattr(
-        "dali_imagenet.recovery.saver.Saver.start", lambda _, state: steps.append(state["step"])
+        "dali_imagenet.checkpoint.saver.Saver.start", lambda _, state: steps.append(state["step"])
     )
     assert command(*tiny_flags(data, "run", "--checkpoint-every", 5)) == 0
     assert steps == [5, 6, 10, 12]
@@ -266,7 +266,7 @@ def test_a_restart_resumes_and_a_new_job_does_not(data, monkeypatch, launcher):
         names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT")
         if launcher == "torchrun":
             names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
-            monkeypatch.setattr("dali_imagenet.recovery.restart._birth", lambda _: job)
+            monkeypatch.setattr("dali_imagenet.checkpoint.restart._birth", lambda _: job)
         for name, value in zip(names, (job, count), strict=True):
             monkeypatch.setenv(name, str(value))
 

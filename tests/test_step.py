@@ -28,17 +28,18 @@ from torch._dynamo.testing import CompileCounter
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dali_imagenet import Hook, Trainer, stages
+from dali_imagenet import Hook, Trainer
 from dali_imagenet.config.flags import parse_train_flags
 from dali_imagenet.config.yaml_file import read_config
+from dali_imagenet.distributed.buckets import Overlapped
+from dali_imagenet.distributed.sync import GradientSync
+from dali_imagenet.engine import timer as stages
+from dali_imagenet.engine.timer import Stages, pool_shares
 from dali_imagenet.hooks.progress import Progress
-from dali_imagenet.launch import numa
-from dali_imagenet.launch.numa import bind_to, cores_near, share_of_cores
+from dali_imagenet.launch import hardware as numa
+from dali_imagenet.launch.hardware import bind_to, cores_near, share_of_cores
 from dali_imagenet.launch.tuning import repeatable, tune_for_speed
 from dali_imagenet.models import create_model
-from dali_imagenet.parallel.buckets import Overlapped
-from dali_imagenet.parallel.sync import GradientSync
-from dali_imagenet.stages import Stages, pool_shares
 
 PRECISIONS = ["fp32", "fp16", "amp", "bf16"]
 

@@ -26,7 +26,7 @@ from support import (
 )
 
 from dali_imagenet import Config, UserError, run
-from dali_imagenet.utils.durations import read_duration
+from dali_imagenet.utils.units import read_duration
 
 
 def _signal_rank_1(number, step, phase_name, *arguments):

@@ -8,9 +8,9 @@ from torch.nn.functional import cross_entropy
 from torchvision.models import GoogLeNetOutputs, InceptionOutputs
 
 from dali_imagenet import Hook
+from dali_imagenet.engine.task import ImageClassification
 from dali_imagenet.precision.half import warn_once_of_slow_cpu
 from dali_imagenet.precision.modes import choose_precision
-from dali_imagenet.task import ImageClassification
 
 
 def test_it_learns_what_a_plain_loop_learns():

@@ -10,10 +10,10 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
-from dali_imagenet.bench.plain_loops import SGD_SETTINGS
+from dali_imagenet.bench.baselines.loops import SGD_SETTINGS
 from dali_imagenet.bench.step import Workload
 from dali_imagenet.config.options import OPTIONS
-from dali_imagenet.task import logits_of
+from dali_imagenet.engine.task import logits_of
 
 _ONE_BUCKET_MB = 2**16  # with more than one, its PowerSGD hook hangs on gloo
 _STEPS_BEFORE_POWERSGD = 2

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from nvidia.dali import fn
 
-from dali_imagenet.bench.peers import Load
-from dali_imagenet.bench.timing import Contender
+from dali_imagenet.bench.baselines.loaders import Load
+from dali_imagenet.bench.timer import Contender
 from dali_imagenet.pipelines.bad_files import Casualties
-from dali_imagenet.pipelines.dali_loader import DaliExecutor
-from dali_imagenet.pipelines.dali_pipes import PlannedPipe, graph_options
+from dali_imagenet.pipelines.dali_backend.executor import DaliExecutor
+from dali_imagenet.pipelines.dali_backend.pipes import PlannedPipe, graph_options
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.plan import TrainPlan
+from dali_imagenet.pipelines.sampler import TrainPlan
 from dali_imagenet.pipelines.sharding import TrainShard
 
 

@@ -13,10 +13,10 @@ from ffcv.loader import Loader, OrderOption
 from ffcv.writer import DatasetWriter
 from torch import Tensor
 
-from dali_imagenet.bench.peers import Load
+from dali_imagenet.bench.baselines.loaders import Load
+from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.packs.conversion import DEFAULT_QUALITY
-from dali_imagenet.pipelines.reader import ImageReader
 from dali_imagenet.utils.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 
 

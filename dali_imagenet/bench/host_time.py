@@ -5,9 +5,9 @@ from statistics import median
 
 import torch
 
-from dali_imagenet.hooks.base import Hook
-from dali_imagenet.phase import Phase
-from dali_imagenet.trainer import Trainer
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.metrics import Phase
+from dali_imagenet.engine.trainer import Trainer
 
 
 class HostClock(Hook):

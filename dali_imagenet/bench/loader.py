@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dali_imagenet.bench.peers import Load, installed_peers
-from dali_imagenet.bench.timing import Contender, ratios, spread, take_turns, until_idle
+from dali_imagenet.bench.baselines.loaders import Load, installed_peers
+from dali_imagenet.bench.timer import Contender, ratios, spread, take_turns, until_idle
+from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.loaders import has_dali, train_loader
 from dali_imagenet.pipelines.packs.conversion import DEFAULT_QUALITY, convert
 from dali_imagenet.pipelines.packs.manifest import PackSettings
-from dali_imagenet.pipelines.packs.writing import write_packs
-from dali_imagenet.pipelines.reader import ImageReader
 from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.tools.pack_writer import write_packs
 from dali_imagenet.utils.errors import first_line
 
 # Faster contenders take more images in a round, or starting and stopping would be most of what is timed.

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from dali_imagenet.bench.baselines.loops import SGD_SETTINGS, Step, channels_last, older_script
 from dali_imagenet.bench.host_time import HostClock
-from dali_imagenet.bench.plain_loops import SGD_SETTINGS, Step, channels_last, older_script
-from dali_imagenet.bench.timing import Contender, ratios, spread, take_turns
-from dali_imagenet.job.model import check_input
+from dali_imagenet.bench.timer import Contender, ratios, spread, take_turns
+from dali_imagenet.engine.trainer import Trainer
+from dali_imagenet.jobs.model import check_input
 from dali_imagenet.launch.tuning import tune_for_speed
 from dali_imagenet.models.registry import create_model, find_architecture
 from dali_imagenet.pipelines.loaders import TrainLoader
 from dali_imagenet.pipelines.sharding import TrainShard
-from dali_imagenet.pipelines.synthetic import FixedBatch, synthetic_index
+from dali_imagenet.pipelines.tools.synthetic import FixedBatch, synthetic_index
 from dali_imagenet.precision.modes import choose_precision
-from dali_imagenet.trainer import Trainer
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.schedules import ramp
 

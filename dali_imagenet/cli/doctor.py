@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dali_imagenet.cli.messages import FAILURE
+from dali_imagenet.cli.output import FAILURE
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.launch.environment import is_launched
 from dali_imagenet.utils.errors import UserError

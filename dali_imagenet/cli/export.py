@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dali_imagenet.config.flags import Parser, settings_in
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.importing import require
+from dali_imagenet.utils.plugins import require
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_settings("use_ema", "arch", "class_map", "crop_size", "val_size")
     arguments = parser.parse(argv)
 
-    from dali_imagenet.results.exporting import write_weights
+    from dali_imagenet.checkpoint.export import write_weights
     from dali_imagenet.results.onnx_file import PACKAGES, write_onnx
     from dali_imagenet.results.trained import open_trained
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from dali_imagenet.cli.choosing import run_command
-from dali_imagenet.cli.messages import INTERRUPTED, USER_ERROR, report_once_per_node
+from dali_imagenet.cli.output import INTERRUPTED, USER_ERROR, report_once_per_node
 from dali_imagenet.launch.console import show_log_messages
 from dali_imagenet.launch.environment import is_launched
 from dali_imagenet.utils.errors import UserError

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dali_imagenet.config.flags import Parser
-from dali_imagenet.results.curves import draw_curves, read_history
+from dali_imagenet.run_dir.plots import draw_curves, read_history
 
 
 def main(argv: Sequence[str]) -> int:

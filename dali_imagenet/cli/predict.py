@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from dali_imagenet.cli.messages import USER_ERROR, report
+from dali_imagenet.cli.output import USER_ERROR, report
 from dali_imagenet.config.flags import Parser, settings_in
 from dali_imagenet.config.options import OPEN_SET_METHODS
 
@@ -27,8 +27,8 @@ def main(argv: Sequence[str]) -> int:
     if arguments.method and not fitted:
         parser.error("--method needs --openset")
 
+    from dali_imagenet.jobs.predict import image_files, logits_of_files, open_set_model
     from dali_imagenet.models.architectures import readable_names
-    from dali_imagenet.results.predicting import image_files, logits_of_files, open_set_model
     from dali_imagenet.results.trained import open_trained
     from dali_imagenet.utils.meters import top_classes
 

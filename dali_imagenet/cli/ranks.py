@@ -8,13 +8,13 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from dali_imagenet.cli.messages import FAILURE, INTERRUPTED, USER_ERROR, report
+from dali_imagenet.cli.output import FAILURE, INTERRUPTED, USER_ERROR, report
 from dali_imagenet.launch.environment import Placement, is_lost_peer
 from dali_imagenet.launch.signals import Stopped
 from dali_imagenet.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from dali_imagenet.parallel.world import World
+    from dali_imagenet.distributed.world import World
 
 
 def on_this_rank(
@@ -22,8 +22,8 @@ def on_this_rank(
 ) -> int:
     """Returns the exit status."""
     # Imported late, so that --help and a mistyped flag do not wait for torch.
+    from dali_imagenet.distributed.world import SharedError
     from dali_imagenet.launch.process_group import joined
-    from dali_imagenet.parallel.world import SharedError
 
     with joined(placement, may_use_gpu, timeout) as world:
         try:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from dali_imagenet.cli.ranks import on_this_rank
 from dali_imagenet.config.flags import parse_train_flags
-from dali_imagenet.config.layers import Layers
+from dali_imagenet.config.precedence import Layers
 from dali_imagenet.config.yaml_file import read_config
 from dali_imagenet.launch.environment import is_launched, read_placement
 from dali_imagenet.launch.spawn import spawn_ranks
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.importing import require
+from dali_imagenet.utils.plugins import require
 
 
 def main(argv: Sequence[str]) -> int:
@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> int:
         if is_launched():
             raise UserError("--ray starts its own ranks. Run it without a launcher.")
         require("ray", "--ray", "ray")
-        from dali_imagenet.cluster.job import train_on_ray
+        from dali_imagenet.ray_backend.train import train_on_ray
 
         return train_on_ray(layers, address or None, nproc)
     if nproc not in (None, 1) and not is_launched():
@@ -35,7 +35,7 @@ def main(argv: Sequence[str]) -> int:
             f"--nproc is {nproc}, but a launcher has started {placement.world_size}. Leave it out."
         )
     started = time.time()
-    from dali_imagenet.job.run import run_as_rank  # late, so that --help does not wait for torch
+    from dali_imagenet.jobs.run import run_as_rank  # late, so that --help does not wait for torch
 
     work = partial(run_as_rank, layers, started=started)
     return on_this_rank(work, placement, config.device != "cpu", config.seconds("timeout"))

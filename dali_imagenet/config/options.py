@@ -3,10 +3,10 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from dali_imagenet.config.combinations import check_combinations
+from dali_imagenet.config.checks import check_combinations
 from dali_imagenet.config.declaration import Option, Scope, option
-from dali_imagenet.utils.durations import read_duration
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLATIONS, POLICIES
+from dali_imagenet.utils.units import read_duration
 
 SETTINGS, DATA, MODEL, IMAGES = "sets of settings", "data", "model", "preprocessing"
 AUGMENTATION, TRAINING, OPTIMIZER, RATE = "augmentation", "training", "optimizer", "learning rate"

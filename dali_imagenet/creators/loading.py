@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from dali_imagenet.creators.making import Creators
-from dali_imagenet.parallel.world import World
+from dali_imagenet.distributed.world import World
+from dali_imagenet.raysgd.creators import Creators
 from dali_imagenet.utils.errors import UserError
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dali_imagenet.parallel.world import World
+from dali_imagenet.distributed.world import World
 from dali_imagenet.utils.copying import host_copy
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dali_imagenet.creators.making import Creators
-from dali_imagenet.creators.replica import Replica
+from dali_imagenet.raysgd.creators import Creators
+from dali_imagenet.raysgd.replica import Replica
 from dali_imagenet.utils.errors import UserError, WorkerLostError
-from dali_imagenet.utils.importing import require
+from dali_imagenet.utils.plugins import require
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class OnRay:
         return list(results)
 
     def train(self, max_retries: int, restored: Callable[[], State] | None) -> dict[str, Any]:
-        from dali_imagenet.cluster.group import free_room
+        from dali_imagenet.ray_backend.cluster import free_room
 
         if self._group.is_running and self.size < self._wanted and free_room(self._use_gpu):
             self._group.end()
@@ -106,7 +106,7 @@ class OnRay:
         self._held.close()
 
     def _start(self, may_shrink: bool) -> None:
-        from dali_imagenet.cluster.group import Group
+        from dali_imagenet.ray_backend.cluster import Group
 
         self._group = Group(self._wanted, self._use_gpu, may_shrink)
         each = self._batch_size // self.size

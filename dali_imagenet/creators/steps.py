@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from dali_imagenet.hooks.base import Hook
-from dali_imagenet.phase import Phase
-from dali_imagenet.stages import COMMUNICATION, DATA, HOOKS
-from dali_imagenet.task import StepResult, logits_of
-from dali_imagenet.trainer import Trainer
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.metrics import Phase
+from dali_imagenet.engine.task import StepResult, logits_of
+from dali_imagenet.engine.timer import COMMUNICATION, DATA, HOOKS
+from dali_imagenet.engine.trainer import Trainer
 
 _TIMERS = {
     "data_time": [DATA],

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from dali_imagenet.utils.cuda import CAPTURE_LOCK
+from dali_imagenet.utils.device import CAPTURE_LOCK
 from dali_imagenet.utils.errors import first_line
 
 Result = TypeVar("Result")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from dali_imagenet.doctor.pixels import distance_from_pillow, distance_of_kernels
-from dali_imagenet.doctor.verdicts import PixelCheck, Verdict
-from dali_imagenet.parallel.world import World
+from dali_imagenet.diagnostics.decoders import distance_from_pillow, distance_of_kernels
+from dali_imagenet.diagnostics.isolation import PixelCheck, Verdict
+from dali_imagenet.distributed.world import World
 from dali_imagenet.pipelines.kernels import has_triton
 from dali_imagenet.utils.errors import UserError
 

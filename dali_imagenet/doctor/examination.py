@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from dali_imagenet.diagnostics.isolation import Verdict
+from dali_imagenet.distributed.world import World
 from dali_imagenet.doctor.decoding import KERNEL_CHECK, DecodingMode, check_decoder
 from dali_imagenet.doctor.isolation import CheckFailedError, run_isolated
 from dali_imagenet.doctor.rates import (
@@ -18,11 +20,9 @@ from dali_imagenet.doctor.rates import (
     model_rate,
     replay_verdict,
 )
-from dali_imagenet.doctor.verdicts import Verdict
 from dali_imagenet.doctor.versions import versions
 from dali_imagenet.launch.cores import loader_threads, own_cores
 from dali_imagenet.launch.devices import claim_device
-from dali_imagenet.parallel.world import World
 from dali_imagenet.pipelines.kernels import has_triton
 from dali_imagenet.pipelines.loaders import has_dali
 from dali_imagenet.utils.errors import UserError

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from dali_imagenet.bench.step import CLASSES, Workload, by_epoch, our_trainer
-from dali_imagenet.doctor.pixels import draw_photographs
-from dali_imagenet.doctor.replay import check_replay
-from dali_imagenet.doctor.verdicts import Verdict
+from dali_imagenet.diagnostics.decoders import draw_photographs
+from dali_imagenet.diagnostics.isolation import Verdict
+from dali_imagenet.diagnostics.replay import check_replay
 from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.process_group import joined

@@ -4,12 +4,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from dali_imagenet.hooks.base import Hook
-from dali_imagenet.phase import Phase
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.metrics import Phase
+from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.pipelines.bad_files import BadFileLimit, check_bad_files
 from dali_imagenet.pipelines.index import BadFile
 from dali_imagenet.pipelines.loaders import Loader
-from dali_imagenet.trainer import Trainer
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import explaining_os_errors, write_whole
 

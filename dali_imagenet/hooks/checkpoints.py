@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dali_imagenet.hooks.base import Hook
+from dali_imagenet.checkpoint.saver import Saver
+from dali_imagenet.distributed.world import World
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.metrics import Phase
+from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.hooks.state import check_plain
 from dali_imagenet.launch.signals import OUT_OF_TIME, Stopped
 from dali_imagenet.parallel.ballot import Ballot
-from dali_imagenet.parallel.world import World
-from dali_imagenet.phase import Phase
-from dali_imagenet.recovery.saver import Saver
-from dali_imagenet.trainer import Trainer
 from dali_imagenet.utils.checkpoint import FORMAT_VERSION
 
 log = logging.getLogger(__name__)

@@ -4,12 +4,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from dali_imagenet.hooks.base import Hook
-from dali_imagenet.parallel.world import SharedError
-from dali_imagenet.phase import Phase
+from dali_imagenet.checkpoint.saver import diverged
+from dali_imagenet.distributed.world import SharedError
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.metrics import Phase
+from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.precision.loss_scaler import LossScaler
-from dali_imagenet.recovery.saver import diverged
-from dali_imagenet.trainer import Trainer
 
 _HOPELESS_SKIPS = 30  # in a row: more than it takes to halve the largest scale down to 1
 _TELLING_SKIPS = 3

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from dali_imagenet.hooks.base import Hook
-from dali_imagenet.launch.rank_log import file_only
-from dali_imagenet.phase import Phase
-from dali_imagenet.trainer import Trainer
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.metrics import Phase
+from dali_imagenet.engine.trainer import Trainer
+from dali_imagenet.launch.logging import file_only
 
 _REDRAW_SECONDS = 0.1
 

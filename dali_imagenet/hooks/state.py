@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dali_imagenet.hooks.base import Hook
+from dali_imagenet.engine.hook import Hook
 from dali_imagenet.utils.copying import host_copy
 from dali_imagenet.utils.errors import UserError
 

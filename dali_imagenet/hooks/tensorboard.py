@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, Self
 
-from dali_imagenet.hooks.base import Hook
-from dali_imagenet.phase import Phase
-from dali_imagenet.trainer import Trainer
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.metrics import Phase
+from dali_imagenet.engine.trainer import Trainer
 
 
 class TensorBoard(Hook):

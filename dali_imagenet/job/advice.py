@@ -3,9 +3,9 @@
 from typing import Any
 
 from dali_imagenet.config.options import Config
-from dali_imagenet.hooks.base import Hook
-from dali_imagenet.job.setup import Job
-from dali_imagenet.trainer import Trainer
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.trainer import Trainer
+from dali_imagenet.jobs.setup import Job
 
 _WORTH_ADVICE = 0.15
 

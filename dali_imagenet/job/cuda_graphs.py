@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import torch
 
-from dali_imagenet.doctor.replay import check_replay
-from dali_imagenet.doctor.verdicts import Verdict
+from dali_imagenet.diagnostics.isolation import Verdict
+from dali_imagenet.diagnostics.replay import check_replay
+from dali_imagenet.distributed.world import World
+from dali_imagenet.engine.trainer import Trainer
+from dali_imagenet.hooks.watchdog import Watchdog
 from dali_imagenet.job.guards import guards
 from dali_imagenet.job.loading import crop_sizes
-from dali_imagenet.job.setup import Job
-from dali_imagenet.parallel.world import World
-from dali_imagenet.recovery.watchdog import Watchdog
-from dali_imagenet.trainer import Trainer
+from dali_imagenet.jobs.setup import Job
 from dali_imagenet.utils.errors import UserError, first_line
 
 log = logging.getLogger(__name__)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dali_imagenet.hooks.base import Hook
+from dali_imagenet.distributed.world import World
+from dali_imagenet.engine.hook import Hook
 from dali_imagenet.hooks.progress import RankProgress
-from dali_imagenet.job.setup import Job
+from dali_imagenet.hooks.watchdog import Watchdog
+from dali_imagenet.jobs.setup import Job
 from dali_imagenet.launch.process_group import COMPILING_TIME, USUAL_TIMEOUT
-from dali_imagenet.parallel.world import World
-from dali_imagenet.recovery.watchdog import Watchdog
 
 _STARTING_SECONDS = 30  # for the loader, cuDNN's autotuning and NCCL to get going
 

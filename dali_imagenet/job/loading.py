@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from dali_imagenet.config.options import Config
+from dali_imagenet.distributed.world import World
 from dali_imagenet.doctor.decoding import DecodingMode, trusted_mode, trusts_kernels
-from dali_imagenet.job.dataset import Dataset
+from dali_imagenet.jobs.data import Dataset
 from dali_imagenet.launch.cores import claim_cores, set_threads
-from dali_imagenet.parallel.world import World
 from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.loaders import Loader, TrainLoader, choose_backend, train_loader, val_loader
 from dali_imagenet.pipelines.sharding import TrainShard, ValShard
-from dali_imagenet.pipelines.synthetic import FixedBatch
+from dali_imagenet.pipelines.tools.synthetic import FixedBatch
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.preprocessing import Preprocessing
 from dali_imagenet.utils.schedules import growing_size

@@ -4,9 +4,9 @@ import shlex
 from dataclasses import replace
 
 from dali_imagenet.config.options import OPTIONS, Config
-from dali_imagenet.hooks.base import Hook
+from dali_imagenet.engine.hook import Hook
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.importing import call_checked, import_callable, is_import_path
+from dali_imagenet.utils.plugins import call_checked, import_callable, is_import_path
 
 
 def make_hook(path: str) -> Hook:

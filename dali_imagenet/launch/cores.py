@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from dali_imagenet.parallel.world import World
+from dali_imagenet.distributed.world import World
 
 _MOST_THREADS_FOR_GPU_DECODING = 8  # each one holds decoder buffers on the GPU
 

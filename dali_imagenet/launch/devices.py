@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from dali_imagenet.parallel.world import World
+from dali_imagenet.distributed.world import World
 from dali_imagenet.utils.errors import UserError, first_line
 
 

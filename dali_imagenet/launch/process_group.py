@@ -9,9 +9,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from dali_imagenet.distributed.world import World
 from dali_imagenet.launch.elastic import shares_agents_store, without_stale_keys
 from dali_imagenet.launch.environment import LOOPBACK, LOOPBACK_INTERFACE, Placement, meeting_point
-from dali_imagenet.parallel.world import World
 from dali_imagenet.utils.errors import UserError, first_line
 
 # While setting up, ranks wait for rank 0 to index the data or download weights, however long that takes.

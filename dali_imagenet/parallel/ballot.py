@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dali_imagenet.parallel.world import World
+from dali_imagenet.distributed.world import World
 
 _SECONDS_BETWEEN_VOTES = 0.1
 _MOST_STEPS_BETWEEN_VOTES = 20

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 from torch import Tensor
 
-from dali_imagenet.parallel.world import World
+from dali_imagenet.distributed.world import World
 
 Wait = Callable[[], object]
 

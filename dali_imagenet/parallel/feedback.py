@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from dali_imagenet.parallel.buckets import Bucket
-from dali_imagenet.parallel.reducers import Reducer
+from dali_imagenet.distributed.buckets import Bucket
+from dali_imagenet.distributed.reducers import Reducer
 
 
 class Memory:

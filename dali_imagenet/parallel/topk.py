@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from dali_imagenet.parallel.buckets import Bucket
+from dali_imagenet.distributed.buckets import Bucket
 from dali_imagenet.parallel.channel import Wait
 from dali_imagenet.parallel.feedback import Memory, WithFeedback
 

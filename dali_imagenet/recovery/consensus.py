@@ -4,7 +4,7 @@ from typing import Any
 
 from dali_imagenet.config.declaration import Scope
 from dali_imagenet.config.options import OPTIONS, Config
-from dali_imagenet.parallel.world import World
+from dali_imagenet.distributed.world import World
 from dali_imagenet.utils.errors import UserError
 
 # Nodes may keep these files in different places.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dali_imagenet.task import scores
+from dali_imagenet.engine.task import scores
 from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.files import replacing
 

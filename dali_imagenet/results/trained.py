@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from dali_imagenet.config.layers import Layers, Settings
+from dali_imagenet.checkpoint import discovery as finding
 from dali_imagenet.config.options import Config
-from dali_imagenet.job.model import choose_preprocessing
+from dali_imagenet.config.precedence import Layers, Settings
+from dali_imagenet.distributed.world import World
 from dali_imagenet.job.own_code import without_unasked_code
+from dali_imagenet.jobs.model import choose_preprocessing
 from dali_imagenet.models.architectures import imagenet_wordnet_ids
 from dali_imagenet.models.registry import find_architecture
 from dali_imagenet.models.tweaks import add_blurpool, has_blurpool
 from dali_imagenet.models.weights import head_width, load_weights
-from dali_imagenet.parallel.world import World
 from dali_imagenet.pipelines.class_map import read_class_map
-from dali_imagenet.recovery import finding
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
 

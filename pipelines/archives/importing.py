@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from dali_imagenet.pipelines.archives.cifar import is_cifar_file, read_cifar
 from dali_imagenet.pipelines.archives.idx import is_idx_file, read_idx
 from dali_imagenet.pipelines.archives.small import SmallDataset, Split, read_files
 from dali_imagenet.pipelines.index import DatasetIndex, Extents
 from dali_imagenet.pipelines.packs.manifest import PackSettings
-from dali_imagenet.pipelines.packs.writing import write_packs
+from dali_imagenet.pipelines.tools.pack_writer import write_packs
+from dali_imagenet.pipelines.tools.small_datasets import is_cifar_file, read_cifar
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import write_whole
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from dali_imagenet.utils.cuda import CAPTURE_LOCK
+from dali_imagenet.utils.device import CAPTURE_LOCK
 from dali_imagenet.utils.errors import first_line
 
 log = logging.getLogger(__name__)

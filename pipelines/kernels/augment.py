@@ -14,9 +14,9 @@ from torch import Tensor
 
 from dali_imagenet.pipelines.augment.operations import MATRICES
 from dali_imagenet.pipelines.augment.policies import Choice, Edits
+from dali_imagenet.pipelines.executor import Output
 from dali_imagenet.pipelines.kernels.common import IS_INTERPRETED, clipped, rounded
-from dali_imagenet.pipelines.output import Output
-from dali_imagenet.utils.cuda import upload
+from dali_imagenet.utils.device import upload
 
 # From _BRIGHTNESS on, a value's result depends on no other pixel's place: it is looked up in a table.
 _KINDS = (

@@ -12,10 +12,10 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dali_imagenet.pipelines.executor import Output
 from dali_imagenet.pipelines.kernels.common import IS_INTERPRETED, clipped, rounded
-from dali_imagenet.pipelines.output import Output
-from dali_imagenet.pipelines.plan import Samples
-from dali_imagenet.utils.cuda import upload
+from dali_imagenet.pipelines.sampler import Samples
+from dali_imagenet.utils.device import upload
 
 _RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 _SCRATCH_STEP = 2**22  # few sizes of scratch memory, so that torch's allocator can use them again

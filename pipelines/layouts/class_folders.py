@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from dali_imagenet.pipelines.image_formats import is_image_name
+from dali_imagenet.pipelines.decode.formats import is_image_name
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.layouts.tree import Tree, entries
+from dali_imagenet.pipelines.sources.folders import Tree, entries
 from dali_imagenet.utils.errors import UserError, first_few
 
 _NEVER_IMAGES = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".db", ".ini", ".cls", ".yaml", ".yml")

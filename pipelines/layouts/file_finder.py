@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
-from dali_imagenet.pipelines.image_formats import is_image_name
+from dali_imagenet.pipelines.decode.formats import is_image_name
 
 
 class FileFinder:

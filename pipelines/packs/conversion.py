@@ -6,10 +6,10 @@ import os
 import numpy as np
 from PIL import Image
 
-from dali_imagenet.pipelines.image_formats import needs_pillow
+from dali_imagenet.pipelines.decode.formats import needs_pillow
+from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.packs.manifest import PackSettings
-from dali_imagenet.pipelines.packs.shard import PackedImage
-from dali_imagenet.pipelines.reader import ImageReader
+from dali_imagenet.pipelines.sources.packs import PackedImage
 
 DEFAULT_QUALITY = 90
 _LONGEST_JPEG_SIDE = 65500

@@ -7,7 +7,7 @@ from xxhash import xxh3_128_hexdigest
 
 from dali_imagenet.pipelines.index import DatasetIndex, Extents
 from dali_imagenet.pipelines.packs.manifest import DamagedPackError, read_manifest, shard_name
-from dali_imagenet.pipelines.packs.shard import read_shard_index
+from dali_imagenet.pipelines.sources.packs import read_shard_index
 from dali_imagenet.utils.errors import UserError
 
 

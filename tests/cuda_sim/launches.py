@@ -17,14 +17,15 @@ import torch
 from PIL import Image
 
 from dali_imagenet import Hook, Trainer
-from dali_imagenet.averaging import MovingAverage
 from dali_imagenet.config.options import Config
+from dali_imagenet.engine.ema import MovingAverage
 from dali_imagenet.job.optimizing import make_optimizer
 from dali_imagenet.models import create_model
-from dali_imagenet.pipelines import Augmentation, device_images, train_loader
-from dali_imagenet.pipelines.augment.stage import Augmented
+from dali_imagenet.pipelines import Augmentation, train_loader
+from dali_imagenet.pipelines.augment.executor import Augmented
+from dali_imagenet.pipelines.executor import Output
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.output import Output
+from dali_imagenet.pipelines.torch_backend import cuda as device_images
 
 BATCH, STEPS, WARM_UP = 256, 8, 5
 

@@ -58,11 +58,11 @@ def main(argv: Sequence[str]) -> int:
 
     from dali_imagenet.bench.comm import compare_syncs
     from dali_imagenet.bench.step import Workload
+    from dali_imagenet.distributed.world import World
     from dali_imagenet.launch.cores import claim_cores, set_threads
     from dali_imagenet.launch.devices import claim_device
     from dali_imagenet.launch.tuning import tune_for_speed
     from dali_imagenet.models.registry import find_architecture
-    from dali_imagenet.parallel.world import World
     from dali_imagenet.precision.modes import choose_precision
 
     def compare(world: World) -> None:

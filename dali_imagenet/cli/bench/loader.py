@@ -22,8 +22,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     given = parser.parse(argv)
 
+    from dali_imagenet.bench.baselines.loaders import Load
     from dali_imagenet.bench.loader import compare_loaders
-    from dali_imagenet.bench.peers import Load
     from dali_imagenet.cli.data.opening import open_first_split
 
     load = Load(given.batch_size, given.crop_size, given.threads)

@@ -35,9 +35,9 @@ def main(argv: Sequence[str]) -> int:
     given = parser.parse(argv)
 
     from dali_imagenet.bench.step import Workload, compare_steps
+    from dali_imagenet.distributed.world import World
     from dali_imagenet.launch.devices import claim_device
     from dali_imagenet.models.registry import find_architecture
-    from dali_imagenet.parallel.world import World
 
     device = claim_device(given.device, World())
     arch, batch_size, steps, rounds, modes = _GPU_DEFAULTS if device.type == "cuda" else _CPU_DEFAULTS

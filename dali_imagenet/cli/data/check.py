@@ -15,7 +15,7 @@ from dali_imagenet.pipelines.agreement import check_agreement
 from dali_imagenet.pipelines.bad_files import check_bad_files
 from dali_imagenet.pipelines.contact_sheet import draw_contact_sheet
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.survey import find_duplicates, summarise, survey
+from dali_imagenet.pipelines.tools.survey import find_duplicates, summarise, survey
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.limits import read_limit
 from dali_imagenet.utils.tables import table

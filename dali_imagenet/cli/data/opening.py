@@ -7,7 +7,7 @@ from dali_imagenet.config.flags import Parser
 from dali_imagenet.config.options import OPTIONS
 from dali_imagenet.pipelines.bad_files import BadFileLimit
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.layouts.finding import find_place, why_absent
+from dali_imagenet.pipelines.sources.registry import find_place, why_absent
 from dali_imagenet.pipelines.splits import Indexing, name_numbers, open_index, training_labels
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import cache_folder

@@ -15,7 +15,7 @@ from dali_imagenet.launch.cores import own_cores
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.packs.conversion import DEFAULT_QUALITY
 from dali_imagenet.pipelines.packs.manifest import PackSettings
-from dali_imagenet.pipelines.packs.writing import write_packs
+from dali_imagenet.pipelines.tools.pack_writer import write_packs
 from dali_imagenet.utils.errors import UserError
 
 log = logging.getLogger(__name__)

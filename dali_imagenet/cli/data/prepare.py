@@ -7,13 +7,13 @@ from pathlib import Path
 
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.pipelines.archives.devkit import validation_classes
-from dali_imagenet.pipelines.archives.ilsvrc import (
+from dali_imagenet.pipelines.sources.folders import entries
+from dali_imagenet.pipelines.tools.ilsvrc import (
     flat_images,
     sort_validation,
     unpack_training,
     unpack_validation,
 )
-from dali_imagenet.pipelines.layouts.tree import entries
 from dali_imagenet.utils.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dali_imagenet.parallel.adaptive.planner import Line, Link, Way
-from dali_imagenet.parallel.buckets import Bucket
+from dali_imagenet.distributed.buckets import Bucket
+from dali_imagenet.distributed.planner import Line, Link, Way
+from dali_imagenet.distributed.reducers import Reducer
 from dali_imagenet.parallel.channel import Channel, Wait
-from dali_imagenet.parallel.reducers import Reducer
 
 _SMALL_MESSAGES = 24
 _FIRST_BYTES, _MOST_BYTES = 2**18, 2**26

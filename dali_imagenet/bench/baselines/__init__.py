@@ -1,0 +1,1 @@
+"""The loaders and training loops that the benchmarks compare ours with."""

@@ -1,0 +1,67 @@
+"""Training steps as people write them by hand. Each function returns one step on a fixed batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from dali_imagenet.engine.task import logits_of
+from dali_imagenet.precision.half import convert_to_half
+from dali_imagenet.utils.meters import accuracy
+
+Step = Callable[..., None]
+"""It takes a function to call before it reads from the device, or none."""
+SGD_SETTINGS: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
+_STATIC_LOSS_SCALE = 128.0
+
+
+def older_script(model: nn.Module, images: Tensor, labels: Tensor, half: bool) -> Step:
+    """NCHW, a half model with fp32 masters, and the loss and accuracy read back at every step."""
+    images = images.float().contiguous()
+    if half:
+        convert_to_half(model)
+    parameters = list(model.parameters())
+    masters = [p.detach().float().requires_grad_() if p.dtype == torch.float16 else p for p in parameters]
+    optimizer = torch.optim.SGD(masters, **SGD_SETTINGS)
+    scale = _STATIC_LOSS_SCALE if half else 1.0
+
+    def step(before_reading: Callable[[], None] = lambda: None) -> None:
+        logits = logits_of(model(images.half() if half else images))
+        loss = cross_entropy(logits.float(), labels)
+        metrics = (loss, *accuracy(logits, labels, (1, 5)))
+        before_reading()
+        for metric in metrics:
+            metric.item()
+        model.zero_grad()
+        (loss * scale).backward()
+        for parameter, master in zip(parameters, masters, strict=True):
+            if half and parameter.grad is not None:
+                master.grad = parameter.grad.float() / scale
+        optimizer.step()
+        for parameter, master in zip(parameters, masters, strict=True):
+            if master is not parameter:
+                parameter.detach().copy_(master.detach())
+
+    return step
+
+
+def channels_last(model: nn.Module, images: Tensor, labels: Tensor, dtype: torch.dtype, fused: bool) -> Step:
+    """Autocast, unless `dtype` is float32, with torch's GradScaler for float16. Nothing is logged."""
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimizer = torch.optim.SGD(model.parameters(), **SGD_SETTINGS, fused=fused or None)
+    scaler = torch.amp.GradScaler(images.device.type, _STATIC_LOSS_SCALE, enabled=dtype == torch.float16)
+    autocast_dtype = None if dtype == torch.float32 else dtype
+
+    def step(before_reading: Callable[[], None] = lambda: None) -> None:
+        optimizer.zero_grad()
+        with torch.autocast(images.device.type, autocast_dtype, enabled=autocast_dtype is not None):
+            loss = cross_entropy(logits_of(model(images)), labels)
+        scaler.scale(loss).backward()
+        if scaler.is_enabled() and not fused:
+            before_reading()  # whether a gradient overflowed
+        scaler.step(optimizer)
+        scaler.update()
+
+    return step

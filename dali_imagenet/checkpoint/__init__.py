@@ -1,0 +1,1 @@
+"""Saving a run, finding the checkpoint to resume from, and exporting weights."""

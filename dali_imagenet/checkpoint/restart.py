@@ -1,0 +1,88 @@
+"""Telling a launcher's restart of a job from a new run in the same folder."""
+
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from xxhash import xxh3_64_hexdigest
+
+from dali_imagenet.config.options import Config
+from dali_imagenet.distributed.world import World
+from dali_imagenet.recovery.consensus import common_settings
+
+RAY_JOB, RAY_ATTEMPT = "DALI_IMAGENET_RAY_JOB", "DALI_IMAGENET_RAY_ATTEMPT"
+_MAY_CHANGE = ("epochs", "resume", "start_epoch", "test", "time_limit")
+
+
+@dataclass(frozen=True)
+class JobIdentity:
+    """The same on every rank. A checkpoint keeps it."""
+
+    command: str  # a digest of the settings as given
+    agents: list[str]  # torchrun's processes, each of which serves one job only
+    attempts: dict[str, int]  # how often it has been restarted, by the name that a launcher has for it
+    started: float
+
+    @classmethod
+    def of(cls, given: Config, world: World, started: float) -> Self:
+        agents, attempts = zip(*world.gather((_agent(), _attempts())), strict=True)
+        settings = {name: value for name, value in common_settings(given).items() if name not in _MAY_CHANGE}
+        return cls(
+            xxh3_64_hexdigest(ascii(settings).encode()),
+            sorted(set(filter(None, agents))),
+            {name: max(own.get(name, 0) for own in attempts) for names in attempts for name in names},
+            world.gather(started)[0],
+        )
+
+    @property
+    def can_be_restarted(self) -> bool:
+        return bool(self.agents or self.attempts)
+
+    def record(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def has_agent_of(self, other: Mapping[str, Any] | None) -> bool:
+        return bool(other and set(self.agents) & set(other["agents"]))
+
+    def restarts(self, saved: Mapping[str, Any]) -> bool:
+        """Whether `saved`, a checkpoint's content, is from an earlier attempt at this very job."""
+        job = saved.get("job")
+        if not job or job["command"] != self.command:
+            return False
+        # Scripts reuse --rdzv-id, and new agents count from 0 again. So there, only unfinished work counts.
+        is_unfinished = saved["epoch"] < job["last_epoch"]
+        return self.has_agent_of(job) or any(
+            count > job["attempts"][name] or (name.startswith("torchrun") and is_unfinished)
+            for name, count in self.attempts.items()
+            if name in job["attempts"]
+        )
+
+
+def _agent() -> str | None:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    return f"{socket.gethostname()}:{os.getppid()}:{_birth(os.getppid())}"
+
+
+def _birth(process: int) -> str:
+    """Containers give their agents the same process id again and again."""
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[19]
+    except OSError:
+        return ""
+
+
+def _attempts() -> dict[str, int]:
+    variables = {
+        "torchrun": ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+        "slurm": ("SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
+        "ray": (RAY_JOB, RAY_ATTEMPT),
+    }
+    return {
+        f"{launcher} {os.environ[name]}": int(os.environ.get(count) or 0)
+        for launcher, (name, count) in variables.items()
+        if os.environ.get(name, "none") != "none"
+    }

@@ -1,0 +1,74 @@
+"""Settings that are each of the right type, and still make no sense."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from dali_imagenet.utils.errors import UserError, did_you_mean
+from dali_imagenet.utils.limits import read_limit
+from dali_imagenet.utils.plugins import is_import_path
+
+if TYPE_CHECKING:
+    from dali_imagenet.config.options import Config
+
+LOSSES = ("cross-entropy", "bce")
+
+
+def check_combinations(config: Config) -> None:
+    for name in ("crop_area", "crop_aspect", "resize_span"):
+        least, most = getattr(config, name)
+        if least > most:
+            raise UserError(f"{_flag(name)} takes the smaller number first, not {least} {most}.")
+    if config.max_bad_files is not None:
+        read_limit(config.max_bad_files, 0, "--max-bad-files")
+    config.seconds("checkpoint_interval")
+    for name in ("time_limit", "timeout"):
+        if config.seconds(name) == 0:
+            raise UserError(f"{_flag(name)} must be above 0.")
+    if config.loss not in LOSSES and not is_import_path(config.loss):
+        hint = did_you_mean(config.loss, LOSSES)
+        raise UserError(f"--loss must be cross-entropy, bce or MODULE:LOSS, not {config.loss!r}.{hint}")
+    for message, applies in _contradictions(config).items():
+        if applies:
+            raise UserError(message)
+
+
+def _contradictions(config: Config) -> dict[str, object]:
+    is_topk = config.compressor_in_use == "topk"
+    return {
+        "--pretrained and --weights both say where to start. Give one of them.": (
+            config.pretrained and config.weights
+        ),
+        "--openset needs --evaluate, and does not go with --prof.": config.openset
+        and (config.prof or not config.evaluate),
+        "--predictions needs --evaluate.": config.predictions and not config.evaluate,
+        "--compile max-autotune picks kernels by timing, so it cannot be --deterministic.": (
+            config.deterministic and config.compile == "max-autotune"
+        ),
+        "Synthetic data has no accuracy to evaluate. Give --no-synthetic and a dataset.": (
+            config.synthetic and config.evaluate
+        ),
+        f"--density is for topk, not --compressor {config.compressor}. Leave out one of them.": (
+            config.density != 1 and not is_topk
+        ),
+        f"--threshold is for --merge overlapped, not {config.merge}. Leave out one of them.": (
+            config.threshold is not None and config.merge not in (None, "overlapped")
+        ),
+        "--density-warmup needs a --density below 1.": config.density_warmup and config.density == 1,
+        "--momentum-correction needs top-k gradients, and plain SGD with a momentum between 0 and 1.": (
+            config.momentum_correction
+            and not (
+                is_topk and config.optimizer == "sgd" and 0 < config.momentum < 1 and not config.nesterov
+            )
+        ),
+        "--nesterov needs a --momentum above 0.": config.nesterov and not config.momentum,
+        "--min-lr must not be above --lr.": config.min_lr > config.lr,
+        "--bce-threshold needs --loss bce.": config.bce_threshold is not None and config.loss != "bce",
+        "--use-ema goes with --evaluate or --weights. To keep an average in training, give --ema-decay.": (
+            config.use_ema and not (config.evaluate or config.weights)
+        ),
+    }
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

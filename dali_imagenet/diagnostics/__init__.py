@@ -1,0 +1,1 @@
+"""The self-checks that a run and `dali-imagenet doctor` make on a GPU."""

@@ -1,0 +1,107 @@
+"""A loader's pixels beside Pillow's, and its kernels' beside the CPU's, on images like ImageNet's."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from dali_imagenet.pipelines.augment.settings import Augmentation
+from dali_imagenet.pipelines.decode.reader import ImageReader
+from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.loaders import train_loader, val_loader
+from dali_imagenet.pipelines.sampler import Plan, TrainPlan, ValPlan
+from dali_imagenet.utils.preprocessing import INTERPOLATIONS
+
+_IMAGES, _CROP, _SIZE = 64, 224, 256  # nvJPEG takes its batched path only above 50 images
+_RESIZED_IMAGES, _KERNEL_CROP = 4, 90
+_UNCHANGED = ((0, 0, 0), (1 / 255,) * 3)  # as a mean and a deviation
+
+
+def draw_photographs(folder: Path, count: int = _IMAGES) -> DatasetIndex:
+    """Patches of colour under a grey grain, so that a shifted crop shows but chroma upsampling does not."""
+    random = np.random.default_rng(0)
+    sizes = random.integers(300, 520, (count, 2))
+    names = [f"{number}.jpg" for number in range(count)]
+    for number, (width, height) in enumerate(sizes.tolist()):
+        patches = Image.fromarray(random.integers(50, 206, (6, 6, 3), np.uint8)).resize((width, height))
+        grain = Image.fromarray(random.integers(0, 100, (height // 3, width // 3), np.uint8)).resize(
+            (width, height)
+        )
+        image = Image.fromarray(
+            (np.asarray(patches, int) + np.asarray(grain)[..., None] - 50).clip(0, 255).astype(np.uint8)
+        )
+        image = image.convert("L") if number % 16 == 5 else image
+        image.save(folder / names[number], quality=95, subsampling=number % 3, progressive=number % 16 == 7)
+    return DatasetIndex.of(folder, ["photograph"], names, sizes, [0] * count)
+
+
+def distance_from_pillow(backend: str, on_gpu: bool, region: bool, triton: bool, device: str) -> float:
+    """Of 255: the mean difference within the image that differs most."""
+    options: dict[str, Any] = {"backend": backend, "device": device, "dali_cpu": not on_gpu, "threads": 2}
+    options |= {"mean": _UNCHANGED[0], "std": _UNCHANGED[1], "triton": triton}
+    with tempfile.TemporaryDirectory() as scratch:
+        index = draw_photographs(Path(scratch))
+        training = train_loader(index, _IMAGES, _CROP, region_decode=region or None, **options)
+        validation = val_loader(index, _IMAGES, _CROP, _SIZE, **options)
+        passes: list[tuple[Any, Plan, int]] = [(training, TrainPlan(index), epoch) for epoch in range(2)]
+        distances = [
+            (images.cpu() - _through_pillow(plan, epoch)).abs().mean(dim=(1, 2, 3))
+            for loader, plan, epoch in [*passes, (validation, ValPlan(index, _CROP, _SIZE), 0)]
+            for images, _, _ in loader.epoch(epoch)
+        ]
+    return torch.cat(distances).nan_to_num(255).max().item()
+
+
+def distance_of_kernels(device: str) -> float:
+    """The same measure, for each filter and for both augmentation policies. No decoder has a part in it."""
+    from dali_imagenet.pipelines.augment.executor import edit_in_groups, plan_edits
+    from dali_imagenet.pipelines.kernels.augment import augment_batch
+    from dali_imagenet.pipelines.kernels.resize import resize_batch
+    from dali_imagenet.pipelines.torch_backend.cpu import HostImages
+
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    pairs, crop, ids = [], _KERNEL_CROP, np.arange(_RESIZED_IMAGES)
+    with tempfile.TemporaryDirectory() as scratch:
+        reader = ImageReader(draw_photographs(Path(scratch), len(ids)))
+        samples = TrainPlan(reader.index).samples(0, ids)
+        images = [
+            torch.tensor(reader.pixels(i)).permute(2, 0, 1).contiguous().to(device)
+            for i in samples.ids.tolist()
+        ]
+        for interpolation in INTERPOLATIONS:
+            output = Output(crop, interpolation, *_UNCHANGED, torch.float16)
+            expected = torch.from_numpy(HostImages(reader, output, False, 1).normalised(samples)).permute(
+                0, 3, 1, 2
+            )
+            pairs.append((resize_batch(images, samples, output, confined=False), expected))
+    pixels, output = (
+        expected.round().byte().repeat(_IMAGES // len(ids), 1, 1, 1),
+        Output(crop, "bilinear", *_UNCHANGED, torch.bfloat16),
+    )
+    for policy in ("randaugment", "trivialaugment"):
+        settings = Augmentation(
+            auto_augment=policy, random_erase=0.5, crop_padding=4 * (policy == "randaugment")
+        )
+        edits = plan_edits(settings, output, 0, 0, np.arange(_IMAGES))
+        pairs.append(
+            (augment_batch(pixels.to(device), edits, output), edit_in_groups(pixels.clone(), edits, output))
+        )
+    distances = [(own.cpu().float() - expected).abs().mean(dim=(1, 2, 3)) for own, expected in pairs]
+    return torch.cat(distances).nan_to_num(255).max().item()
+
+
+def _through_pillow(plan: Plan, epoch: int) -> torch.Tensor:
+    images = []
+    for image_id, (left, top, width, height), flip in zip(
+        *plan.samples(epoch, np.arange(_IMAGES)), strict=True
+    ):
+        with Image.open(plan.index.root / plan.index.path(image_id)) as image:
+            box = (left, top, left + width, top + height)
+            pixels = np.asarray(image.convert("RGB").resize((_CROP, _CROP), Image.Resampling.BILINEAR, box))
+        images.append(pixels[:, ::-1] if flip else pixels)
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)

@@ -1,0 +1,1 @@
+"""Data parallelism: the ranks, and the gradient sync between them."""

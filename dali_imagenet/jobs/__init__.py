@@ -1,0 +1,1 @@
+"""What a rank does with a Config: train, evaluate, profile or predict."""

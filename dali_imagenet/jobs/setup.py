@@ -1,0 +1,138 @@
+"""From settings to a job that is ready to run. The checks happen here, before any file is touched."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dali_imagenet.checkpoint.restart import JobIdentity
+from dali_imagenet.config.options import Config
+from dali_imagenet.config.precedence import Layers
+from dali_imagenet.distributed.world import World
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.task import Task
+from dali_imagenet.job.loading import Loaders, make_loaders
+from dali_imagenet.job.own_code import make_hook
+from dali_imagenet.jobs.data import Dataset, find_data, open_dataset, synthetic_dataset
+from dali_imagenet.jobs.model import build_model, check_input, choose_preprocessing
+from dali_imagenet.jobs.resume import find_start
+from dali_imagenet.launch.devices import claim_device
+from dali_imagenet.launch.elastic import warn_if_nodes_cannot_join
+from dali_imagenet.launch.hardware import bind_to_gpu
+from dali_imagenet.launch.logging import rank_log
+from dali_imagenet.launch.process_group import check_rank_counts
+from dali_imagenet.launch.tuning import repeatable, tune_for_speed
+from dali_imagenet.losses import make_task
+from dali_imagenet.models.registry import fetch_pretrained, find_architecture
+from dali_imagenet.precision.modes import Precision, choose_precision
+from dali_imagenet.run_dir.paths import check_writable
+from dali_imagenet.utils.checkpoint import Checkpoint
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.plugins import is_import_path, require
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config  # with every default resolved
+    folder: Path
+    is_writer: bool  # of the folder, for its node and any that share it
+    identity: JobIdentity
+    resumed: Checkpoint | None
+    dataset: Dataset
+    device: torch.device
+    precision: Precision
+    model: nn.Module
+    loaders: Loaders
+    task: Task
+    hooks: Sequence[Hook]  # the user's
+    has_own_code: bool  # a model, loss or hook of the user's
+
+
+def set_up(
+    layers: Layers, world: World, lasting: ExitStack, started: float, hooks: Sequence[Hook] = ()
+) -> Job:
+    """`lasting` takes what must be undone when the job ends."""
+    warn_if_nodes_cannot_join()
+    start = find_start(layers, world, lasting, started)
+    config, folder, resumed, source = start.config, start.folder, start.resumed, start.source
+    if config.rank_logs:
+        lasting.enter_context(rank_log(folder, world.rank))
+    check_rank_counts(config.nworkers, config.nwpernode, world)
+    architecture = find_architecture(config.arch)
+    hooks = [*map(make_hook, config.hooks), *hooks]
+    if config.tensorboard and not config.evaluate:
+        require("tensorboard", "--tensorboard", "tensorboard")
+    data = None if config.synthetic else find_data(config, resumed)
+    if world.is_leader and config.predictions:
+        _check_predictions(Path(config.predictions).expanduser())
+
+    lasting.enter_context(repeatable(config.deterministic))
+    device = claim_device(config.device, world)
+    tune_for_speed(device)
+    bind_to_gpu(device, world, config.numa_bind)
+    images = choose_preprocessing(config, architecture)
+    if source is None and config.pretrained:
+        source = world.from_leader(lambda: fetch_pretrained(architecture, images.crop_size))
+
+    if data is None:
+        dataset = synthetic_dataset(config, world, device.type == "cuda")
+    else:
+        # A resumed run's class map lives on in its checkpoint; the file is read only if it is named again.
+        labelling = replace(config, class_map=layers.merge().class_map)
+        dataset = open_dataset(labelling, data, source, resumed is not None, world)
+    model = build_model(config, architecture, images.crop_size, dataset, source, resumed is not None)
+    has_own_code = bool(hooks) or architecture.is_users or is_import_path(config.loss)
+    precision = _choose_precision(config, device, model, resumed)
+    if not has_own_code:
+        precision.narrow_inputs(device)
+    loaders = make_loaders(config, dataset, images, world, device, precision.input_dtype)
+    smallest_batch = min(loaders.train.shard.step_batch_sizes()) if loaders.train else 1
+    for crop in {images.crop_size, config.start_crop_size or images.crop_size}:
+        check_input(model, architecture, crop, smallest_batch, loaders.train is not None)
+    if config.val_crop_size:
+        check_input(model, architecture, config.val_crop_size, 1, training=False)
+    if config.sync_bn and loaders.train and world.size > 1:
+        model = _with_sync_batch_norm(model, len(loaders.train.loss_weights), world)
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    paths = {"data": data, "checkpoint": folder, "class_map": config.class_map, "weights": config.weights}
+    absolute: dict[str, Any] = {
+        name: Path(path).expanduser().absolute() for name, path in paths.items() if path
+    }
+    config = replace(config, **asdict(images), **absolute, precision=precision.name)
+    task = make_task(config, dataset.num_classes, device)
+    parts = (dataset, device, precision, model, loaders, task, hooks, has_own_code)
+    return Job(config, folder, start.is_writer, start.identity, resumed, *parts)
+
+
+def _with_sync_batch_norm(model: nn.Module, batches_in_a_step: int, world: World) -> nn.Module:
+    from dali_imagenet.distributed.sync_bn import with_sync_batch_norm  # it loads timm
+
+    if len(set(world.gather(batches_in_a_step))) > 1:
+        raise UserError("--sync-bn needs as many batches in a step on every rank. Use a larger -b.")
+    return with_sync_batch_norm(model)
+
+
+def _check_predictions(path: Path) -> None:
+    if path.is_dir():
+        raise UserError(f"--predictions names the folder {path}. Give a file, such as predictions.csv.")
+    check_writable(path.parent, "--predictions")
+
+
+def _choose_precision(
+    config: Config, device: torch.device, model: nn.Module, resumed: Checkpoint | None
+) -> Precision:
+    static_scale = None if config.dynamic_loss_scale else config.static_loss_scale
+    stays_in_bf16 = resumed is not None and resumed.settings.get("precision") == "bf16"
+    eager_model = model if config.compile == "off" and not stays_in_bf16 else None
+    precision = choose_precision(config.precision, device, static_scale, eager_model)
+    if static_scale and precision.name not in ("fp16", "amp"):
+        log.warning("--static-loss-scale has no effect in %s.", precision.name)
+    return precision

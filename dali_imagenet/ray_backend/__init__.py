@@ -1,0 +1,1 @@
+"""Ranks as Ray actors. Nothing outside this package imports Ray."""

@@ -1,0 +1,153 @@
+"""`train --ray`: the ordinary job on Ray workers, started again when some are lost or more fit."""
+
+import logging
+import os
+import signal
+import sys
+import time
+import uuid
+from collections import deque
+from functools import partial
+from io import TextIOBase
+from itertools import count
+from typing import Any
+
+import ray
+
+from dali_imagenet.cluster.connection import connected
+from dali_imagenet.cluster.worker import Worker
+from dali_imagenet.config.precedence import Layers
+from dali_imagenet.launch import signals
+from dali_imagenet.launch.console import show_log_messages
+from dali_imagenet.launch.environment import read_placement
+from dali_imagenet.ray_backend.cluster import Group, free_room, room
+from dali_imagenet.utils.errors import UserError, WorkerLostError
+
+log = logging.getLogger(__name__)
+
+_LOOK_FOR_ROOM_SECONDS = 5
+_MOST_LOSSES_IN_A_ROW, _RECOVERED_SECONDS = 10, 1800
+
+_printed: deque[tuple[int, str]] = deque()  # on a worker: the descriptor, and the text
+
+
+def train_on_ray(layers: Layers, address: str | None, wanted: int | None) -> int:
+    """Returns the exit status. Without `wanted`, there is a worker for each GPU."""
+    config, name, started, losses = layers.merge(), uuid.uuid4().hex, time.time(), 0
+    if wanted is not None and wanted < 1:
+        raise UserError(f"--nproc must be at least 1, not {wanted}.")
+    with connected(address):
+        use_gpu = config.device == "cuda" or (config.device == "auto" and room(use_gpu=True) > 0)
+        wanted = wanted or (max(1, room(use_gpu)) if use_gpu else 1)
+        for attempt in count():
+            began = time.monotonic()
+            try:
+                supervision = _Supervision(
+                    wanted, use_gpu, attempt > 0, trains=not (config.evaluate or config.prof)
+                )
+                status = supervision.run(partial(_run_rank, layers, started, name, attempt))
+                if status is not None:
+                    return status
+            except WorkerLostError as error:
+                losses = 1 if time.monotonic() - began > _RECOVERED_SECONDS else losses + 1
+                if losses > _MOST_LOSSES_IN_A_ROW:
+                    raise
+                log.warning("%s Starting again, from the last checkpoint.", error)
+    raise AssertionError
+
+
+class _Supervision:
+    """Of one attempt: it passes signals to the workers, and their lines back."""
+
+    def __init__(self, wanted: int, use_gpu: bool, may_shrink: bool, trains: bool) -> None:
+        self._group = Group(wanted, use_gpu, may_shrink, threads=2)
+        self._wanted, self._use_gpu, self._trains = wanted, use_gpu, trains
+        self._signals: list[int] = []
+        self._is_stopping = False
+        self._last_look = time.monotonic()
+        self._fetching: list[Any] = []
+
+    def run(self, rank: Any) -> int | None:
+        """None if the workers have stopped so that more can join."""
+        try:
+            with signals.handling_stop_signals(self._note):
+                status = max(self._group.call(rank, self._meanwhile))
+            return None if status > 128 and self._is_stopping and not self._signals else status
+        except WorkerLostError:
+            if self._signals:
+                return 128 + self._signals[0]
+            raise
+        finally:
+            self._show_lines(wait=True)  # a fetch under way may have left before the last lines
+            self._show_lines(wait=True)
+            self._group.end()
+
+    def _note(self, number: int, _: object) -> None:
+        if not self._trains or (number == signal.SIGINT and number in self._signals):
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        self._signals.append(number)
+
+    def _meanwhile(self) -> None:
+        self._show_lines(wait=False)
+        if not self._is_stopping and (self._signals or self._could_grow()):
+            self._is_stopping = True
+            self._group.tell(partial(_ask_to_stop, self._signals[0] if self._signals else signal.SIGUSR1))
+
+    def _could_grow(self) -> bool:
+        if not self._trains or self._group.size == self._wanted:
+            return False
+        if time.monotonic() - self._last_look < _LOOK_FOR_ROOM_SECONDS:
+            return False
+        self._last_look = time.monotonic()
+        if has_room := free_room(self._use_gpu) > 0:
+            log.info("The cluster has room for more workers. Saving, to start again with them.")
+        return has_room
+
+    def _show_lines(self, wait: bool) -> None:
+        """Ray's own forwarding would prefix them, fold repeats and lose the last."""
+        self._fetching = self._fetching or self._group.tell(_take_printed)
+        if self._fetching:
+            done, self._fetching = ray.wait(self._fetching, num_returns=len(self._fetching), timeout=2 * wait)
+            for call in done:
+                try:
+                    for descriptor, text in ray.get(call):
+                        print(text, end="", file=sys.stdout if descriptor == 1 else sys.stderr, flush=True)
+                except ray.exceptions.RayError:  # the job's own call reports the loss
+                    continue
+
+
+class _Printing(TextIOBase):
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def write(self, text: str) -> int:
+        _printed.append((self._descriptor, text))
+        return len(text)
+
+
+def _take_printed(_: Worker) -> list[tuple[int, str]]:
+    return [_printed.popleft() for _ in range(len(_printed))]
+
+
+def _ask_to_stop(number: int, _: Worker) -> None:
+    signals.passed_on.append(number)
+
+
+def _run_rank(layers: Layers, started: float, name: str, attempt: int, _: Worker) -> int:
+    os.environ.pop("OMP_NUM_THREADS", None)  # Ray's 1; a rank takes its share of the cores
+    from dali_imagenet.checkpoint.restart import RAY_ATTEMPT, RAY_JOB
+    from dali_imagenet.jobs.run import run_as_rank
+    from dali_imagenet.launch.process_group import joined
+
+    os.environ.update({RAY_JOB: name, RAY_ATTEMPT: str(attempt)})
+    sys.stdout, sys.stderr = _Printing(1), _Printing(2)
+    config = layers.merge()
+    with (
+        show_log_messages(),
+        joined(read_placement(), config.device != "cpu", config.seconds("timeout")) as world,
+    ):
+        try:
+            run_as_rank(layers, world, started)
+        except signals.Stopped as stop:
+            return stop.status
+    return 0

@@ -1,0 +1,1 @@
+"""RaySGD's PyTorchTrainer: any model, from creator functions, on the one Trainer."""

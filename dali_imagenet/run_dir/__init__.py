@@ -1,0 +1,1 @@
+"""A run's folder: where it is, its lock, its logs and its plots."""

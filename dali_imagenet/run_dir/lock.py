@@ -1,0 +1,116 @@
+"""Claiming a run's folder: one writer for each copy of it, and no second run."""
+
+import errno
+import fcntl
+import json
+import logging
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from dali_imagenet.checkpoint.restart import JobIdentity
+from dali_imagenet.distributed.world import World
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.files import explaining_os_errors
+
+log = logging.getLogger(__name__)
+
+_LOCK = ".lock"
+_PATIENCE_SECONDS = 3  # for a run that is just ending
+_PATIENCE_WITH_OWN_JOB_SECONDS = 180  # an NFS server frees a lost node's lock after 90
+
+
+@contextmanager
+def claimed(folder: Path, world: World, job: JobIdentity) -> Iterator[bool]:
+    """For every rank. Yields whether this one writes. Folders that stay empty are removed again."""
+    with ExitStack() as held:
+        with explaining_os_errors(f"write in {folder} (name another place with -c)"):
+            if world.looks_at_its_disk:
+                held.enter_context(_existing(folder))
+            is_writer = _is_first_to_see(folder, world)
+            if is_writer:
+                held.enter_context(_locked(folder / _LOCK, job))
+        world.barrier()
+        yield is_writer
+
+
+@contextmanager
+def _existing(folder: Path) -> Iterator[None]:
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+def _is_first_to_see(folder: Path, world: World) -> bool:
+    """Each node leaves a mark. Nodes that see each other's marks share the folder."""
+    if world.size == 1:
+        return True
+    prefix = f".node-{world.from_leader(lambda: uuid.uuid4().hex[:8])}-"
+    mark = folder / f"{prefix}{world.rank}" if world.looks_at_its_disk else None
+    try:
+        if mark:
+            mark.touch()
+        world.barrier()
+        seen = [int(path.name.removeprefix(prefix)) for path in folder.glob(f"{prefix}*")] if mark else []
+        world.barrier()
+    finally:
+        if mark:
+            mark.unlink(missing_ok=True)
+    return min(seen, default=-1) == world.rank
+
+
+@contextmanager
+def _locked(path: Path, job: JobIdentity) -> Iterator[None]:
+    """The system frees the lock when its process dies, so a file that is left behind means nothing."""
+    started = time.monotonic()
+    while not _try_lock(file := path.open("a+"), path):
+        with file:
+            holder = _holder(file)
+        is_own = job.has_agent_of(holder.get("job"))
+        if time.monotonic() - started > (_PATIENCE_WITH_OWN_JOB_SECONDS if is_own else _PATIENCE_SECONDS):
+            who = f" (process {holder['process']} on {holder['host']})" if holder else ""
+            raise UserError(
+                f"Another run{who} is using {path.parent}. Stop it, or name another folder with -c."
+            )
+        time.sleep(0.2)
+    with file:
+        try:
+            with suppress(OSError):  # on a full disk, the lock still holds
+                file.truncate(0)
+                holder = {"process": os.getpid(), "host": socket.gethostname(), "job": job.record()}
+                os.write(file.fileno(), json.dumps(holder).encode())
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+
+
+def _try_lock(file: IO[str], path: Path) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())  # its last holder may have removed it
+    except (BlockingIOError, FileNotFoundError):
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        log.warning("The file system of %s has no locks. Make sure that no other run uses it.", path.parent)
+        return True
+
+
+def _holder(file: IO[str]) -> dict[str, Any]:
+    try:
+        file.seek(0)
+        return json.load(file)
+    except (OSError, ValueError):
+        return {}

@@ -1,0 +1,48 @@
+"""Where a run's folder is."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from dali_imagenet.config.options import Config
+from dali_imagenet.run_dir.logs import METRICS, TABLE
+from dali_imagenet.utils.checkpoint import Checkpoint
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.files import explaining_os_errors
+
+SETTINGS = "config.yaml"
+EVALUATION, PER_CLASS, CONFUSIONS = "evaluation.json", "per_class.csv", "confusions.csv"
+OPEN_SET_FIGURES, OPEN_SET_PICTURE, OPEN_SET_MODEL = "openset.json", "openset.png", "openset.pth"
+CURVES, TENSORBOARD = "curves.png", "tensorboard"
+FINAL, FINAL_EMA = "model_final", "model_final_ema"  # each as .pth, with .json beside it
+_HOME = Path("checkpoints/imagenet")
+
+
+def run_folder(config: Config, resumed: Checkpoint | None = None) -> Path:
+    """-c; else the folder of the resumed checkpoint, if that is a run's; else the default."""
+    if config.checkpoint:
+        return Path(config.checkpoint).expanduser()
+    if resumed:
+        home = Path(resumed.origin).parent
+        signs = (
+            (METRICS, TABLE) if config.evaluate or not resumed.is_ours else (METRICS,)
+        )  # older runs: log.txt
+        if any((home / name).exists() for name in signs):
+            return home
+    name = f"{re.sub(r'[^A-Za-z0-9_.-]', '_', config.arch)}_{config.precision.upper()}"
+    return _HOME / (f"{name}_synthetic" if config.synthetic else name)
+
+
+def no_such_checkpoint(name: str, folder: Path) -> UserError:
+    given = Path(name).expanduser()
+    elsewhere = sorted(str(run / given.name) for run in _HOME.glob("*") if (run / given.name).is_file())
+    hint = f" Did you mean {' or '.join(elsewhere[:3])}?" if elsewhere else ""
+    also = "" if given.is_absolute() else f", here or in {folder}"
+    return UserError(f"Cannot resume: there is no checkpoint {given}{also}.{hint}")
+
+
+def check_writable(folder: Path, flag: str) -> None:
+    """Fail now, and not after an epoch. Nothing is created."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    with explaining_os_errors(f"write in {folder} (name another place with {flag})"):
+        tempfile.TemporaryFile(dir=existing).close()

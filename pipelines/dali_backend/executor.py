@@ -1,0 +1,126 @@
+"""Runs a planned pipe epoch by epoch, in a thread of its own."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
+
+import torch
+from nvidia.dali import Pipeline
+from nvidia.dali.plugin.pytorch.torch_utils import to_torch_tensor
+from torch import Tensor
+
+from dali_imagenet.pipelines.bad_files import Casualties
+from dali_imagenet.pipelines.dali_backend.feed import Inputs
+from dali_imagenet.pipelines.dali_backend.pipes import PlannedPipe
+from dali_imagenet.pipelines.executing import Batch
+from dali_imagenet.pipelines.prefetch import BATCHES_AHEAD, hand_over, loader_threads, on_own_stream
+from dali_imagenet.pipelines.sampler import Samples, plan_batches
+from dali_imagenet.pipelines.sharding import Positions
+from dali_imagenet.utils.errors import UserError, first_line
+from dali_imagenet.utils.threads import iterate_ahead, map_ahead
+
+
+@dataclass(eq=False)
+class _Job:
+    samples: Samples
+    through_pillow: bool = False
+
+
+class DaliExecutor:
+    """Keeps one pipe over the epochs. An epoch that is left unfinished takes its pipe with it."""
+
+    def __init__(
+        self, make_pipe: Callable[[], PlannedPipe], casualties: Casualties, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self._make_pipe, self._casualties, self._dtype = make_pipe, casualties, dtype
+        self._idle = [make_pipe()]
+        self._plan, gpu = self._idle[0].plan, self._idle[0].device_id
+        self._device = torch.device("cuda", gpu) if self._idle[0].options.on_gpu else torch.device("cpu")
+        self._preparer = ThreadPoolExecutor(1, "feed")
+        self._runner = loader_threads(1, "dali", self._device)
+
+    def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]:
+        for images, labels, ids in iterate_ahead(self._runner, self._run(epoch, batches), BATCHES_AHEAD):
+            hand_over(images, labels)
+            yield images, labels, ids
+
+    def _run(self, epoch: int, batches: Iterator[Positions]) -> Generator[Batch, None, None]:
+        """DALI fails a whole batch without naming the image. Pillow then reads all that was under way."""
+        jobs: Iterator[_Job] = map(_Job, plan_batches(self._plan, epoch, batches))
+        while True:
+            under_way: deque[_Job] = deque()
+            try:
+                yield from self._run_jobs(epoch, jobs, under_way)
+                return
+            except UserError:
+                raise
+            except (RuntimeError, ValueError, IndexError):
+                if all(job.through_pillow for job in under_way) or self._plan.index.is_raw:
+                    raise
+                jobs = chain([_Job(job.samples, through_pillow=True) for job in under_way], jobs)
+
+    def _run_jobs(self, epoch: int, jobs: Iterator[_Job], under_way: deque[_Job]) -> Iterator[Batch]:
+        pipe = self._idle.pop() if self._idle else self._make_pipe()
+        fed: deque[tuple[_Job, Inputs]] = deque()
+
+        def taken() -> Iterator[_Job]:
+            for job in jobs:
+                under_way.append(job)
+                yield job
+
+        def prepare(job: _Job) -> tuple[_Job, Inputs | None]:
+            make = partial(pipe.feed.prepare, all_through_pillow=job.through_pillow)
+            return job, self._casualties.making(make, epoch, job.samples)
+
+        def prepared() -> Iterator[Inputs]:  # in a thread, since preparing can mean reading or decoding
+            for job, inputs in map_ahead(self._preparer, prepare, taken(), ahead=2):
+                if inputs is None:
+                    under_way.remove(job)
+                else:
+                    fed.append((job, inputs))
+                    yield inputs
+
+        stream = prepared()
+        if (first := next(stream, None)) is not None:  # DALI refuses an empty source
+            pipe.feed.inputs = chain([first], stream)
+            self._build(pipe)
+            pipe.reset()
+            pipe.schedule_run()
+            while not pipe.empty():
+                # Not the pipe's own method: it would stop at the first bad image, and this loader goes on.
+                images, labels = self._as_tensors(Pipeline.share_outputs(pipe))
+                pipe.release_outputs()
+                pipe.schedule_run()
+                job, inputs = fed.popleft()
+                under_way.remove(job)
+                yield images.permute(0, 3, 1, 2), labels[:, 0], torch.from_numpy(inputs.ids)
+        self._idle = [pipe]
+
+    def _build(self, pipe: PlannedPipe) -> None:
+        try:
+            pipe.build()
+        except RuntimeError as error:
+            if self._device.type == "cpu":
+                raise
+            cause = first_line(error).rstrip(":")
+            raise UserError(
+                f"DALI cannot use the GPU ({cause}). Run `dali-imagenet doctor`, or use --loader torch."
+            ) from error
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
+
+    def _as_tensors(self, outputs: Any) -> tuple[Tensor, Tensor]:
+        """From a GPU they are copied. DALI waits for the whole device whenever a tensor that it has lent is
+        freed, in a thread of its own, and that would void a CUDA graph's capture.
+        """
+        on_gpu = self._device.type == "cuda"
+        with on_own_stream(self._stream) if on_gpu else nullcontext():
+            images, labels = (to_torch_tensor(output.as_tensor(), copy=on_gpu) for output in outputs)
+            return images.to(self._dtype), labels

@@ -1,0 +1,156 @@
+"""What a DALI graph is fed for each batch: where the images are, and what to do with them."""
+
+import io
+import os
+import resource
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from nvidia.dali import fn, types
+from PIL import Image
+
+from dali_imagenet.pipelines.decode.formats import Content, needs_pillow
+from dali_imagenet.pipelines.decode.reader import ImageReader
+from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.sampler import Samples
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.files import explaining_os_errors, refuse_shortage
+
+_MOST_BATCHES_IN_FLIGHT = 6
+_SPARE_DESCRIPTORS = 256
+
+
+class Inputs(NamedTuple):
+    ids: NDArray[np.int64]
+    arrays: tuple[Any, ...]
+
+
+class Feed:
+    """The graph's external source. It hands over `inputs`, which `prepare` makes in any thread.
+
+    An image that needs Pillow is decoded here, and DALI gets its pixels as a BMP file.
+    """
+
+    def __init__(
+        self, index: DatasetIndex, batches: Iterator[Samples], threads: int, batch_size: int
+    ) -> None:
+        self.index, self._reader = index, ImageReader(index)
+        self.inputs: Iterator[Inputs] = map(self.prepare, batches)
+        self._sends_paths = index.extents is None and _can_open(batch_size)
+        self._root = os.fsencode(index.root) + b"/"
+        self._pool = ThreadPoolExecutor(threads, "feed")
+        self._lent: deque[Inputs] = deque(maxlen=_MOST_BATCHES_IN_FLIGHT)  # DALI reads them in place
+
+    def __call__(self) -> tuple[Any, ...]:
+        self._lent.append(next(self.inputs))
+        return self._lent[-1].arrays
+
+    def prepare(self, samples: Samples, all_through_pillow: bool = False) -> Inputs:
+        ids, boxes, flips = samples
+        sources = self._paths if self._sends_paths else self._contents
+        top_left = boxes[:, [1, 0]]
+        arrays = (
+            sources(ids, all_through_pillow),
+            np.ascontiguousarray(top_left, np.float32),
+            np.ascontiguousarray(top_left + boxes[:, [3, 2]], np.float32),
+            flips.astype(np.int32),
+            self.index.labels[ids, None].astype(np.int64),
+            *([] if self.index.is_pack else [np.ascontiguousarray(self.index.sizes[ids, ::-1])]),
+        )
+        return Inputs(ids, arrays)
+
+    def define_nodes(self) -> tuple[Any, ...]:
+        """Each image's bytes (or pixels, from a raw pack), its box's two corners, its flip and its label."""
+        dtypes = [types.UINT8, types.FLOAT, types.FLOAT, types.INT32, types.INT64]
+        if not self.index.is_pack:  # whose images cannot change unnoticed: they have checksums
+            dtypes.append(types.INT32)
+        sources, *rest = fn.external_source(
+            source=self,
+            num_outputs=len(dtypes),
+            dtype=dtypes,
+            layout=["HWC" if self.index.is_raw else "", *[""] * (len(dtypes) - 1)],
+            no_copy=True,
+        )
+        if self._sends_paths:
+            # A mapped file that shrinks or goes stale on a network file system kills the process with SIGBUS.
+            sources = fn.io.file.read(sources, dont_use_mmap=True)
+        return sources if self.index.is_pack else _of_indexed_size(sources, rest.pop()), *rest
+
+    @contextmanager
+    def naming_bad_images(self) -> Iterator[None]:
+        """DALI fails a whole batch without naming the image. If Pillow finds one under way, it is named."""
+        try:
+            yield
+        except (RuntimeError, ValueError, IndexError):
+            for inputs in list(self._lent):
+                deque(self._pool.map(self._reader.pixels, inputs.ids.tolist()), maxlen=0)
+            raise
+
+    def _paths(self, ids: NDArray[np.int64], all_through_pillow: bool) -> list[Any]:
+        paths = [np.frombuffer(self._root + path, np.uint8) for path in self.index.encoded_paths(ids)]
+        places = np.flatnonzero(self.index.needs_pillow[ids] | all_through_pillow)
+        for place, path in zip(places, self._pool.map(self._as_temporary_file, ids[places]), strict=True):
+            paths[place] = path
+        return paths
+
+    def _contents(self, ids: NDArray[np.int64], all_through_pillow: bool) -> list[Any]:
+        numbers = ids.tolist()
+        self._reader.announce(numbers)
+        if self.index.is_raw:
+            return list(map(self._reader.pixels, numbers))
+        contents = list(
+            map(self._reader.read, numbers)
+            if self.index.is_pack
+            else self._pool.map(self._reader.read, numbers)
+        )
+        suspects = np.flatnonzero(self.index.needs_pillow[ids] | all_through_pillow)
+        places = [place for place in suspects if all_through_pillow or needs_pillow(contents[place])]
+        bitmaps = self._pool.map(lambda place: self._as_bitmap(numbers[place], contents[place]), places)
+        for place, bitmap in zip(places, bitmaps, strict=True):
+            contents[place] = bitmap
+        return [np.frombuffer(content, np.uint8) for content in contents]
+
+    def _as_bitmap(self, image_id: int, content: Content | None = None) -> Content:
+        file = io.BytesIO()
+        Image.fromarray(self._reader.pixels(image_id, content)).save(file, "BMP")
+        return file.getbuffer()
+
+    def _as_temporary_file(self, image_id: int) -> NDArray[np.uint8]:
+        """Its path. The file lasts as long as that array does."""
+        bitmap = self._as_bitmap(image_id)
+        try:
+            descriptor, name = tempfile.mkstemp(".bmp", "dali-imagenet-")
+            path = np.frombuffer(os.fsencode(name), np.uint8)
+            weakref.finalize(path, Path(name).unlink, missing_ok=True)
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(bitmap)
+        except OSError as error:
+            refuse_shortage(error, "hand an image to DALI")
+            place = f"{tempfile.gettempdir()} (TMPDIR names another place)"
+            raise UserError(f"Cannot write in {place}: {error.strerror or error}.") from error
+        return path
+
+
+def _of_indexed_size(encoded: Any, indexed: Any) -> Any:
+    """Fails the batch if an image has changed its size. DALI would crop the wrong box, or die of SIGFPE."""
+    found = fn.peek_image_shape(encoded, adjust_orientation=False, dtype=types.INT32)
+    differs = fn.reductions.max(fn.cast(found[:2] != indexed, dtype=types.INT32), keep_dims=True)
+    return fn.reshape(encoded, shape=differs - 1)  # -1 keeps the shape, and 0 is refused
+
+
+def _can_open(batch_size: int) -> bool:
+    """DALI's reader opens a whole batch at once, and a run has two. This may raise the soft limit."""
+    with explaining_os_errors("count this process's open files"):
+        needed = len(os.listdir("/proc/self/fd")) + 2 * batch_size + _SPARE_DESCRIPTORS  # noqa: PTH208
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < needed <= hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+    return needed <= hard

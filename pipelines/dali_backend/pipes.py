@@ -1,0 +1,207 @@
+"""HybridTrainPipe and HybridValPipe: DALI pipelines that execute the sample plan."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from nvidia.dali import Pipeline
+
+from dali_imagenet.pipelines.dali_backend.feed import Feed
+from dali_imagenet.pipelines.dali_backend.graph import GraphOptions, define_graph
+from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.sampler import Plan, Samples, TrainPlan, ValPlan
+from dali_imagenet.pipelines.sharding import TrainShard, ValShard
+from dali_imagenet.pipelines.splits import open_index, open_val_index
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.files import PathLike
+from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD
+
+
+class PlannedPipe(Pipeline):
+    """Streams full batches for ever, like DALI's file reader, unless a loader replaces `feed.inputs`."""
+
+    _pipe = None  # Pipeline.__del__ reads it, even after a constructor that refused its arguments
+
+    def __init__(
+        self,
+        num_threads: int,
+        device_id: int | None,
+        plan: Plan,
+        shard: TrainShard | ValShard,
+        options: GraphOptions,
+    ) -> None:
+        depth = 3 if options.on_gpu else 2
+        super().__init__(shard.batch_size, num_threads, device_id, seed=0, prefetch_queue_depth=depth)
+        self.plan, self.shard, self.options = plan, shard, options
+        self.feed = Feed(plan.index, _endless_batches(plan, shard), num_threads, shard.batch_size)
+
+    def define_graph(self) -> tuple[Any, Any]:
+        return define_graph(self.feed, self.options)
+
+    def outputs(self, cuda_stream: Any = None) -> Any:
+        with self.feed.naming_bad_images():
+            return super().outputs(cuda_stream)
+
+    def share_outputs(self, cuda_stream: Any = None) -> Any:
+        with self.feed.naming_bad_images():
+            return super().share_outputs(cuda_stream)
+
+    def epoch_size(self, name: str | None = None) -> int | dict[str, int]:
+        """The number of images over all ranks."""
+        return {"Reader": self.shard.total} if name is None else self.shard.total
+
+    def reader_meta(self, name: str | None = None) -> dict[str, Any]:
+        """What an iterator with `reader_name="Reader"` asks of a reader."""
+        shard = self.shard
+        left_over = shard.total % shard.world_size if isinstance(shard, TrainShard) else 0
+        meta = {
+            "epoch_size": shard.total - left_over,
+            "epoch_size_padded": shard.total - left_over,
+            "number_of_shards": shard.world_size,
+            "shard_id": shard.rank,
+            "pad_last_batch": False,
+            "stick_to_shard": True,
+        }
+        return {"Reader": meta} if name is None else meta
+
+
+class HybridTrainPipe(PlannedPipe):
+    """Shuffled, randomly cropped and flipped images. `device_id=None` runs it all on the CPU."""
+
+    def __init__(
+        self,
+        batch_size: int,
+        num_threads: int,
+        device_id: int | None,
+        data_dir: PathLike | DatasetIndex,
+        crop: int,
+        dali_cpu: bool = False,
+        *,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        crop_area: Sequence[float] = CROP_AREA,
+        crop_aspect: Sequence[float] = CROP_ASPECT,
+        region_decode: bool | None = None,
+        plan: TrainPlan | None = None,
+        **output: Any,
+    ) -> None:
+        """A loader gives its own `plan`, in place of `seed` and the crop's ranges."""
+        index = open_index(data_dir)
+        options = graph_options(device_id, crop, dali_cpu, region_decode, **output)
+        shard = TrainShard(len(index), batch_size, *_place(rank, world_size))
+        plan = plan or TrainPlan(index, seed, crop_area, crop_aspect)
+        super().__init__(num_threads, device_id, plan, shard, options)
+
+
+class HybridValPipe(PlannedPipe):
+    """Images in order, resized to `size` on the shorter side and cropped at the centre."""
+
+    def __init__(
+        self,
+        batch_size: int,
+        num_threads: int,
+        device_id: int | None,
+        data_dir: PathLike | DatasetIndex,
+        crop: int,
+        size: int,
+        dali_cpu: bool = False,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **output: Any,
+    ) -> None:
+        index = open_val_index(data_dir)
+        options = graph_options(device_id, crop, dali_cpu, region_decode=False, **output)
+        shard = ValShard(len(index), batch_size, *_place(rank, world_size))
+        super().__init__(num_threads, device_id, ValPlan(index, crop, size), shard, options)
+
+
+def hybrid_pipe(
+    plan: TrainPlan | ValPlan,
+    shard: TrainShard | ValShard,
+    output: Output,
+    device: torch.device,
+    threads: int,
+    dali_cpu: bool,
+    region_decode: bool | None,
+) -> HybridTrainPipe | HybridValPipe:
+    """The pipe beneath a loader."""
+    shared = (shard.batch_size, threads, device.index, plan.index, output.crop)
+    options: dict[str, Any] = {
+        name: getattr(output, name) for name in ("interpolation", "mean", "std", "dtype")
+    }
+    options |= {
+        "rank": shard.rank,
+        "world_size": shard.world_size,
+        "channels_last": True,
+        "labels_on_device": True,
+    }
+    if isinstance(plan, TrainPlan):
+        return HybridTrainPipe(*shared, dali_cpu, region_decode=region_decode, plan=plan, **options)
+    return HybridValPipe(*shared, plan.size, dali_cpu, **options)
+
+
+def graph_options(
+    device_id: int | None,
+    crop: int,
+    dali_cpu: bool,
+    region_decode: bool | None,
+    *,
+    interpolation: str = "bilinear",
+    mean: Sequence[float] = IMAGENET_MEAN,
+    std: Sequence[float] = IMAGENET_STD,
+    half: bool = False,
+    dtype: torch.dtype = torch.float32,
+    channels_last: bool = False,
+    labels_on_device: bool = False,
+) -> GraphOptions:
+    on_gpu = device_id is not None
+    decode_on_gpu = on_gpu and not dali_cpu
+    return GraphOptions(
+        crop=crop,
+        interpolation=interpolation,
+        mean=mean,
+        std=std,
+        on_gpu=on_gpu,
+        decode_on_gpu=decode_on_gpu,
+        # Off by default on a GPU: nvImageCodec 0.9 is reported to crash on regions on A100 and H100.
+        region_decode=not decode_on_gpu if region_decode is None else region_decode,
+        dtype=torch.float16 if half else dtype,
+        channels_last=channels_last,
+        labels_on_gpu=on_gpu and labels_on_device,
+    )
+
+
+def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The global rank and world size, from the process group unless they are given."""
+    grouped = dist.is_available() and dist.is_initialized()
+    if rank is None:
+        rank = dist.get_rank() if grouped else 0
+    if world_size is None:
+        world_size = dist.get_world_size() if grouped else 1
+    return rank, world_size
+
+
+def _endless_batches(plan: Plan, shard: TrainShard | ValShard) -> Iterator[Samples]:
+    """One pass after another. An iterator with a `size` takes only full batches, so they span the seams."""
+    positions = shard.one_pass()
+    if not len(positions):
+        raise UserError(
+            f"Rank {shard.rank} has no share of the {shard.total} images. Use val_loader instead."
+        )
+    pieces: list[Samples] = []
+    missing = shard.batch_size
+    for epoch in count():
+        rest = positions
+        while len(rest):
+            taken, rest = rest[:missing], rest[missing:]
+            pieces.append(plan.samples(epoch, taken))
+            missing -= len(taken)
+            if not missing:
+                yield Samples(*map(np.concatenate, zip(*pieces, strict=True)))
+                pieces, missing = [], shard.batch_size

@@ -1,0 +1,80 @@
+"""The names of the files under a folder, and a fingerprint of them that is cheap to take."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tqdm import tqdm
+from xxhash import xxh3_128
+
+from dali_imagenet.pipelines.decode.formats import is_image_name
+from dali_imagenet.utils.files import explaining_os_errors, retrying
+
+_MOST_FILES_ASKED = 20_000  # asking for a million sizes takes seconds, or over a network, minutes
+_SEPARATOR = "\0"
+_PICTURES_OF_A_RUN = {"curves.png": "metrics.jsonl", "openset.png": "openset.json"}
+
+
+def is_litter(name: str) -> bool:
+    return name[:1] == "." or name == "__MACOSX"
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    def attempt() -> list[os.DirEntry[str]]:
+        with os.scandir(folder) as found:
+            return [entry for entry in found if not is_litter(entry.name)]
+
+    with explaining_os_errors(f"list the folder {folder}"):
+        return retrying(attempt)
+
+
+class Tree:
+    """Symlinks are followed, but for those that lead back up. Threads would only contend for the GIL."""
+
+    def __init__(self, root: Path, images_only: bool = False) -> None:
+        self.root, self._images_only = root, images_only
+        self._names: dict[str, str] = {}  # by folder, sorted and joined: a string for each would cost more
+        self._count = 0
+        with tqdm(desc="listing", unit=" files", delay=2, leave=False, disable=None) as bar:
+            self._walk("", (root.resolve(),), bar)
+
+    def files(self) -> Iterator[str]:
+        """Relative to the root."""
+        for folder, names in self._names.items():
+            yield from (folder + name for name in names.split(_SEPARATOR) if name)
+
+    def top_folders(self) -> list[str]:
+        return sorted(folder[:-1] for folder in self._names if folder.count("/") == 1)
+
+    def fingerprint(self) -> str:
+        """Of every name, and the size and time of every file, or in a large tree of an even sample."""
+        digest, stride = xxh3_128(), -(-self._count // _MOST_FILES_ASKED) or 1
+        for folder, names in self._names.items():
+            digest.update(os.fsencode(f"{folder}{_SEPARATOR}{names}{_SEPARATOR * 2}"))
+            for name in names.split(_SEPARATOR)[::stride] if names else ():
+                with suppress(OSError):  # such as a symlink to nothing, which probing reports
+                    status = os.stat(f"{self.root}/{folder}{name}")  # noqa: PTH116  (a Path costs as much again)
+                    digest.update(b"%d %d " % (status.st_size, status.st_mtime_ns))
+        return digest.hexdigest()
+
+    def _walk(self, folder: str, above: tuple[Path, ...], bar: tqdm) -> None:
+        names: list[str] = []
+        subfolders: list[str] = []
+        for entry in entries(self.root / folder):
+            try:
+                is_folder = entry.is_dir()
+            except OSError:  # a loop of symlinks
+                is_folder = False
+            (subfolders if is_folder else names).append(entry.name)
+        if self._images_only:  # so that a run's files in the same folder do not change the fingerprint
+            drawn = [picture for picture, beside in _PICTURES_OF_A_RUN.items() if beside in names]
+            names = [name for name in names if is_image_name(name) and name not in drawn]
+        if names or not self._images_only:
+            self._names[folder] = _SEPARATOR.join(sorted(names))
+        self._count += len(names)
+        bar.update(len(names))
+        for name in sorted(subfolders):
+            real = (above[-1] / name).resolve()
+            if not any(earlier.is_relative_to(real) for earlier in above):
+                self._walk(f"{folder}{name}/", (*above, real), bar)

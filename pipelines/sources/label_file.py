@@ -1,0 +1,148 @@
+"""The label-file layout: images anywhere, and a table that gives each one's label."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_128
+
+from dali_imagenet.pipelines.index import BadFile, DatasetIndex
+from dali_imagenet.pipelines.layouts.class_folders import ClassFolders
+from dali_imagenet.pipelines.layouts.file_finder import FileFinder
+from dali_imagenet.pipelines.sources.folders import Tree
+from dali_imagenet.pipelines.sources.label_table import NotALabelFileError, Row, read_label_table
+from dali_imagenet.pipelines.sources.labels import as_numbers, labelled_index
+from dali_imagenet.utils.errors import UserError, first_few
+from dali_imagenet.utils.files import explaining_os_errors
+
+
+class LabelFile:
+    """`tree` is the split's own folder, or the whole dataset if the split has none.
+
+    With `folders_suffice`, the dataset can be read as class folders too. They then stand, unless the file
+    sorts the images in some other way altogether.
+    """
+
+    def __init__(self, files: Sequence[Path], tree: Tree, is_own_folder: bool, folders_suffice: bool) -> None:
+        self.root, self._tree, self._files = tree.root, tree, files
+        self._is_own_folder, self._folders_suffice = is_own_folder, folders_suffice
+
+    def fingerprint(self) -> str:
+        digest = xxh3_128(
+            ascii((self._tree.fingerprint(), self._is_own_folder, self._folders_suffice)).encode()
+        )
+        for file in self._files:
+            with explaining_os_errors(f"read the label file {file}"):
+                digest.update(os.fsencode(file.name) + file.read_bytes())
+        return digest.hexdigest()
+
+    def listing(self) -> DatasetIndex:
+        finder = FileFinder(self._searched_files(), f"{self.root.name}/" if self._is_own_folder else "")
+        try:
+            file, rows = self._read(finder)
+        except NotALabelFileError as error:
+            if not self._folders_suffice:
+                raise
+            return self._by_folders(f"The class folders are used, and not the label file. {error}")
+        found, missing, repeats = _match(file, rows, finder)
+        unlisted = sorted(finder.images - found.keys()) if self._is_own_folder else []
+
+        # With no image there, as when only evaluating, the rows still say what the classes are.
+        labels = [row.label for row in found.values() or missing]
+        folders = _class_folders(list(found) or [row.file.replace("\\", "/") for row in missing])
+        self._refuse_contradiction(file, found, folders)
+        folder_of = _one_to_one(labels, folders)
+        names = folder_of if as_numbers(labels) else None
+        index = labelled_index(self.root, list(found) or [""] * len(labels), labels, file, names)
+        if self._folders_suffice and (folder_of or not found):
+            note = f"The class folders are used. {file.name} lists other images than they hold."
+            return replace(self._by_folders(note if unlisted or missing else None), numbers=index.numbers)
+
+        remarks = {
+            f"are not in {file.name}, and are not used": unlisted,
+            "are listed again, and count once": repeats,
+        }
+        notes = [
+            f"{len(paths)} image(s) {what}: {first_few(paths)}." for what, paths in remarks.items() if paths
+        ]
+        bad = tuple(BadFile(row.file, f"missing; line {row.line} of {file.name}") for row in missing)
+        keys = list(
+            zip(index.labels.tolist(), found, strict=False)
+        )  # the order that class folders would have
+        order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
+        return replace(index.subset(order), bad_files=bad, notes=(*index.notes, *notes))
+
+    def _searched_files(self) -> list[str]:
+        """A test set's names often repeat those of the other splits."""
+        files = self._tree.files()
+        return [file for file in files if self._is_own_folder or not file.lower().startswith("test/")]
+
+    def _read(self, finder: FileFinder) -> tuple[Path, list[Row]]:
+        tables, refusal = [], None
+        for file in self._files:
+            try:
+                tables.append((file, read_label_table(file, finder.names_image)))
+            except NotALabelFileError as error:
+                refusal = error
+        if refusal and not tables:
+            raise refusal
+        if len({frozenset(row[1:] for row in rows) for _, rows in tables}) > 1:
+            raise UserError(f"{' and '.join(str(file) for file, _ in tables)} both give labels. Keep one.")
+        return tables[0]
+
+    def _by_folders(self, note: str | None) -> DatasetIndex:
+        index = ClassFolders(self._tree).listing()
+        return replace(index, notes=(*index.notes, note)) if note else index
+
+    def _refuse_contradiction(self, file: Path, found: dict[str, Row], folders: list[str]) -> None:
+        if (
+            self._folders_suffice
+            and {row.label for row in found.values()} <= set(folders)
+            and not as_numbers(folders)
+        ):
+            for (path, row), folder in zip(found.items(), folders, strict=False):
+                if row.label != folder:
+                    raise UserError(
+                        f"{file}, line {row.line}: the label is {row.label}, but {path} is in the folder of "
+                        f"{folder}. Correct one of them, or remove the label file."
+                    )
+
+
+def _match(file: Path, rows: list[Row], finder: FileFinder) -> tuple[dict[str, Row], list[Row], list[str]]:
+    """The rows by their image's path, those with no image, and the paths that came again."""
+    found: dict[str, Row] = {}
+    missing, repeats = [], []
+    for row in rows:
+        paths = finder.find(row.file)
+        if len(paths) > 1:
+            raise UserError(
+                f"{file}, line {row.line}: {row.file} could be {first_few(paths)}. Give its path."
+            )
+        if not paths:
+            missing.append(row)
+        elif (earlier := found.setdefault(paths[0], row)) is not row:
+            if earlier.label != row.label:
+                raise UserError(
+                    f"{file} labels {paths[0]} as {earlier.label} on line {earlier.line}, "
+                    f"and as {row.label} on line {row.line}."
+                )
+            repeats.append(paths[0])
+    return found, missing, repeats
+
+
+def _one_to_one(labels: list[str], folders: list[str]) -> dict[str, str]:
+    """Each label's folder; empty unless each has one of its own."""
+    pairs = set(zip(labels, folders, strict=False))
+    return dict(pairs) if len(pairs) == len(set(labels)) == len(set(folders)) else {}
+
+
+def _class_folders(paths: list[str]) -> list[str]:
+    """Each path's first folder below what all of them share; none unless all have one."""
+    first, last = min(paths), max(paths)  # all share what these two do
+    shared = max(
+        end for end in range(len(first) + 1) if first[:end] == last[:end] and first[:end][-1:] in "/"
+    )
+    parts = [path[shared:].partition("/") for path in paths]
+    return [folder for folder, _, _ in parts] if all(slash for _, slash, _ in parts) else []

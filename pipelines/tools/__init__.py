@@ -1,0 +1,1 @@
+"""Preparing, packing, checking and generating datasets."""

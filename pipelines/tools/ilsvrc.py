@@ -1,0 +1,142 @@
+"""ImageNet's official archives to class folders.
+
+Only the last part of a member's name is ever used, and only plain files are written. So whatever an archive
+holds, nothing lands outside the target. A split takes its name only once it is complete.
+"""
+
+import os
+import re
+import tarfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
+
+from dali_imagenet.pipelines.archives.devkit import WORDNET_ID
+from dali_imagenet.pipelines.decode.formats import is_image_name
+from dali_imagenet.pipelines.sources.folders import entries, is_litter
+from dali_imagenet.pipelines.sources.tar_shards import read_members
+from dali_imagenet.utils.errors import UserError, first_few
+from dali_imagenet.utils.files import check_free_space, explaining_os_errors
+from dali_imagenet.utils.threads import run_with_progress
+
+_VALIDATION_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})\.JPEG", re.IGNORECASE)
+
+
+def unpack_training(archive: Path, target: Path) -> None:
+    """The archive holds a tar file for each class."""
+    inner = _members(archive, ".tar")
+    if strange := [name for name in inner if not WORDNET_ID.fullmatch(name.removesuffix(".tar"))]:
+        raise UserError(f"{archive} holds {first_few(strange)}, and not only a tar file for each WordNet id.")
+
+    def unpack(name: str) -> None:
+        with archive.open("rb") as file:
+            file.seek(inner[name].offset_data)
+            where, end = f"{name} in {archive}", inner[name].offset_data + inner[name].size
+            for bare, member in _by_bare_name(read_members(file, where, end), where, None).items():
+                file.seek(member.offset_data)
+                _write(work / name.removesuffix(".tar"), bare, file, member.size)
+
+    with _building(target, sum(member.size for member in inner.values())) as work:
+        run_with_progress(unpack, list(inner), "training classes")
+
+
+def unpack_validation(archive: Path, classes: Sequence[str], target: Path) -> None:
+    images = _members(archive, None)
+    class_of = _classes_of(list(images), classes, archive)
+
+    def unpack(name: str) -> None:
+        with archive.open("rb") as file:
+            file.seek(images[name].offset_data)
+            _write(work / class_of[name], name, file, images[name].size)
+
+    with _building(target, sum(member.size for member in images.values())) as work:
+        run_with_progress(unpack, list(images), "validation images")
+
+
+def sort_validation(folder: Path, classes: Sequence[str], target: Path) -> None:
+    """From images that were unpacked flat. They are moved if `folder` is the target, and else copied."""
+    names = flat_images(folder)
+    if folder.resolve() == target.resolve():
+        with explaining_os_errors(f"sort the images of {target}"):
+            for name, wordnet_id in _classes_of(names, classes, folder, may_be_partial=True).items():
+                (folder / name).rename(_own_folder(target / wordnet_id) / name)
+        return
+    class_of = _classes_of(names, classes, folder)
+
+    def copy(name: str) -> None:
+        with (folder / name).open("rb") as file:
+            _write(work / class_of[name], name, file, os.fstat(file.fileno()).st_size)
+
+    with _building(target, sum((folder / name).stat().st_size for name in names)) as work:
+        run_with_progress(copy, names, "validation images")
+
+
+def flat_images(folder: Path) -> list[str]:
+    return sorted(entry.name for entry in entries(folder) if is_image_name(entry.name) and entry.is_file())
+
+
+def _members(archive: Path, suffix: str | None) -> dict[str, tarfile.TarInfo]:
+    with explaining_os_errors(f"read {archive}"), archive.open("rb") as file:
+        return _by_bare_name(read_members(file, archive), archive, suffix)
+
+
+def _by_bare_name(
+    members: list[tarfile.TarInfo], archive: object, suffix: str | None
+) -> dict[str, tarfile.TarInfo]:
+    """The files that end in `suffix`, or else the images."""
+    found: dict[str, tarfile.TarInfo] = {}
+    for member in members:
+        path = PurePosixPath(member.name.replace("\\", "/"))
+        if path.is_absolute() or ".." in path.parts or not (member.isfile() or member.isdir()):
+            raise UserError(
+                f"{archive} holds {member.name}, a link or a path that leads out. It is not ImageNet's."
+            )
+        is_wanted = path.name.endswith(suffix) if suffix else is_image_name(path.name)
+        if (
+            member.isfile()
+            and is_wanted
+            and not is_litter(path.name)
+            and found.setdefault(path.name, member) is not member
+        ):
+            raise UserError(f"{archive} holds {path.name} twice. It is not ImageNet's.")
+    if not found:
+        raise UserError(f"{archive} holds no {suffix or 'image'} files. Is it the right archive?")
+    return found
+
+
+def _classes_of(
+    names: list[str], classes: Sequence[str], source: Path, may_be_partial: bool = False
+) -> dict[str, str]:
+    numbers = {name: int(match[1]) if (match := _VALIDATION_IMAGE.fullmatch(name)) else 0 for name in names}
+    if unknown := [name for name, number in numbers.items() if not 1 <= number <= len(classes)]:
+        raise UserError(f"{source} holds images that the devkit has no label for: {first_few(unknown)}.")
+    if len(names) != len(classes) and not may_be_partial:
+        raise UserError(f"{source} holds {len(names)} images, but the devkit labels {len(classes)}.")
+    return {name: classes[number - 1] for name, number in numbers.items()}
+
+
+@contextmanager
+def _building(target: Path, size: int) -> Iterator[Path]:
+    work = target.with_name(f".{target.name}.unfinished")
+    with explaining_os_errors(f"write in {target.parent}"):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        done = sum(file.lstat().st_size for file in _own_folder(work).glob("*/*"))
+        check_free_space(work, size - done, f"{target.name}/", "Free some space, or name another folder.")
+        yield work
+        work.rename(target)
+
+
+def _own_folder(folder: Path) -> Path:
+    if folder.is_symlink():
+        raise UserError(f"{folder} is a symlink, and writing there could leave the target. Remove it.")
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def _write(folder: Path, name: str, source: BinaryIO, size: int) -> None:
+    """A file of the right size was finished by an earlier attempt."""
+    path = _own_folder(folder) / name
+    if path.is_symlink() or not path.exists() or path.stat().st_size != size:
+        path.unlink(missing_ok=True)
+        path.write_bytes(source.read(size))

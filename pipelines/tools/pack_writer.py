@@ -1,0 +1,147 @@
+"""Writing packs: in parallel, shard by shard, and going on from where an earlier attempt stopped."""
+
+import fcntl
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from tqdm import tqdm
+from xxhash import xxh3_64_digest
+
+from dali_imagenet.pipelines.decode.reader import ImageReader
+from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.packs.conversion import convert, estimate_bytes
+from dali_imagenet.pipelines.packs.manifest import (
+    DamagedPackError,
+    Manifest,
+    PackSettings,
+    is_pack,
+    read_manifest,
+    shard_name,
+    write_manifest,
+)
+from dali_imagenet.pipelines.sources.packs import PackedImage, is_sound_shard, read_shard_index, write_shard
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.files import check_free_space, explaining_os_errors, remove_partial_files
+from dali_imagenet.utils.threads import map_ahead
+
+log = logging.getLogger(__name__)
+
+_MOST_SHARDS = 64  # each stays open while it is mapped, and macOS allows a process 256 files
+_FEWEST_IMAGES_IN_A_SHARD = 64
+
+
+class _Shard(NamedTuple):
+    path: Path
+    reader: ImageReader
+    ids: range
+    origin: bytes
+
+
+def write_packs(splits: Mapping[Path, DatasetIndex], settings: PackSettings, threads: int) -> None:
+    """Pack each index into its folder. Sound shards that are there already are kept."""
+    shards = {folder: _plan_shards(folder, index, settings) for folder, index in splits.items()}
+    with _locked(list(splits)), ThreadPoolExecutor(threads) as pool:
+        for folder in splits:
+            _check_target(folder, shards[folder], settings)
+            remove_partial_files(folder)
+        planned = [shard for folder in splits for shard in shards[folder]]
+        is_sound = map_ahead(pool, lambda shard: is_sound_shard(shard.path, shard.origin), planned, threads)
+        missing = [shard for shard, sound in zip(planned, is_sound, strict=True) if not sound]
+        if len(missing) < len(planned):
+            log.info(
+                "%d of %d shards are there already, and sound.", len(planned) - len(missing), len(planned)
+            )
+        needs = map_ahead(pool, lambda s: estimate_bytes(s.reader, s.ids, settings), missing, threads)
+        check_free_space(next(iter(splits)), sum(needs), "The pack", "Free some space, or lower --size.")
+
+        for folder in {shard.path.parent for shard in missing}:
+            write_manifest(folder, Manifest(settings, list(splits[folder].classes), None))
+        total = sum(len(shard.ids) for shard in planned)
+        done = total - sum(len(shard.ids) for shard in missing)
+        with tqdm(total=total, initial=done, desc="packing", unit="img", disable=None, leave=False) as bar:
+            for shard in missing:
+                write_shard(shard.path, _converted(shard, settings, pool, 4 * threads, bar), shard.origin)
+                done += len(shard.ids)
+                if bar.disable:
+                    log.info("Packed %d of %d images.", done, total)
+        for folder, index in splits.items():
+            _finish(folder, shards[folder], Manifest(settings, list(index.classes), None))
+
+
+def _plan_shards(folder: Path, index: DatasetIndex, settings: PackSettings) -> list[_Shard]:
+    # A power of two, so that removing a bad file does not move the edges of the shards before it.
+    length = max(_FEWEST_IMAGES_IN_A_SHARD, 1 << ((len(index) - 1) // _MOST_SHARDS).bit_length())
+    reader, shards = ImageReader(index), []
+    for number, first in enumerate(range(0, len(index), length)):
+        ids = range(first, min(first + length, len(index)))
+        sources = [(index.path(i), int(index.labels[i]), reader.version(i)) for i in ids]
+        origin = xxh3_64_digest(ascii((settings.flags(), sources)).encode())
+        shards.append(_Shard(folder / shard_name(number), reader, ids, origin))
+    return shards
+
+
+def _converted(
+    shard: _Shard, settings: PackSettings, pool: ThreadPoolExecutor, ahead: int, bar: tqdm
+) -> Iterator[PackedImage]:
+    for image in map_ahead(
+        pool, lambda image_id: convert(shard.reader, image_id, settings), shard.ids, ahead
+    ):
+        yield image
+        bar.update()
+
+
+def _finish(folder: Path, shards: list[_Shard], unfinished: Manifest) -> None:
+    for stale in set(folder.glob("*.shard")) - {shard.path for shard in shards}:
+        stale.unlink()
+    checksums = [read_shard_index(shard.path).checksum for shard in shards]
+    write_manifest(folder, Manifest(unfinished.settings, unfinished.classes, checksums))
+
+
+def _check_target(folder: Path, shards: list[_Shard], settings: PackSettings) -> None:
+    """Nothing is overwritten but damaged shards, and an unfinished pack's."""
+    advice = "Name another folder, or delete this one."
+    if not is_pack(folder):
+        if any(not entry.name.startswith(".") for entry in folder.iterdir()):
+            raise UserError(f"{folder} is not empty, and is not a pack. Name a new or empty folder.")
+        return
+    with suppress(DamagedPackError):
+        manifest = read_manifest(folder)
+        if manifest.settings != settings:
+            raise UserError(f"{folder} holds a pack made with {manifest.settings.flags()}. {advice}")
+        if manifest.shards is None:
+            return
+    origins = {shard.origin for shard in shards}
+    for path in folder.glob("*.shard"):
+        with suppress(DamagedPackError):
+            if read_shard_index(path).origin not in origins:
+                raise UserError(f"{folder} holds a pack of other images, or with other settings. {advice}")
+
+
+@contextmanager
+def _locked(folders: list[Path]) -> Iterator[None]:
+    """Create the folders and keep other writers out. Those that stay empty are removed again."""
+    descriptors = []
+    created = [folder for folder in folders if not folder.exists()]
+    try:
+        for folder in folders:
+            with explaining_os_errors(f"write in {folder}"):
+                folder.mkdir(parents=True, exist_ok=True)
+                descriptors.append(os.open(folder, os.O_RDONLY))
+            try:
+                fcntl.flock(descriptors[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"Another process is writing the pack {folder}.") from None
+            except OSError:  # some network file systems have no locks
+                continue
+        yield
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        for folder in created:
+            with suppress(OSError):
+                folder.rmdir()

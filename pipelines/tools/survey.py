@@ -1,0 +1,110 @@
+"""What a dataset holds: counts, sizes, formats, broken files and duplicates."""
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
+
+from dali_imagenet.pipelines.decode.formats import UnreadableError, opened
+from dali_imagenet.pipelines.decode.reader import BadImageError, ImageReader
+from dali_imagenet.pipelines.index import BadFile, DatasetIndex
+from dali_imagenet.utils.threads import map_with_progress
+
+_HEAD_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    index: DatasetIndex  # without what has turned out to be broken
+    formats: Counter[str]
+    byte_counts: NDArray[np.int64]
+
+
+def survey(index: DatasetIndex, decode_all: bool) -> Surveyed:
+    reader = ImageReader(index)
+
+    def look(image_id: int) -> tuple[str, int] | BadFile:
+        try:
+            if decode_all:
+                reader.pixels(image_id)
+            return _format(reader, image_id), reader.byte_count(image_id)
+        except BadImageError as error:
+            return BadFile(index.path(image_id), error.reason)
+        except UnreadableError as error:
+            return BadFile(index.path(image_id), str(error))
+
+    formats: Counter[str] = Counter()
+    bad, byte_counts = [], np.zeros(len(index), np.int64)
+    for image_id, found in enumerate(map_with_progress(look, range(len(index)), "checking")):
+        if isinstance(found, BadFile):
+            bad.append(found)
+        else:
+            formats[found[0]] += 1
+            byte_counts[image_id] = found[1]
+    sound = np.flatnonzero(byte_counts)
+    return Surveyed(
+        replace(index.subset(sound), bad_files=(*index.bad_files, *bad)), formats, byte_counts[sound]
+    )
+
+
+def summarise(split: Surveyed) -> dict[str, Any]:
+    index = split.index
+    counts = np.bincount(index.labels, minlength=len(index.classes)).tolist()
+    return {
+        "folder": str(index.root),
+        "images": len(index),
+        "bytes": int(split.byte_counts.sum()),
+        "classes": dict(zip(index.classes, counts, strict=True)),
+        "width": _range(index.sizes[:, 0]),
+        "height": _range(index.sizes[:, 1]),
+        "formats": dict(split.formats.most_common()),
+        "broken": [file._asdict() for file in index.bad_files],
+        "notes": list(index.notes),
+    }
+
+
+def find_duplicates(train: Surveyed, val: Surveyed) -> list[dict[str, str]]:
+    """Pairs with the same bytes. Only files whose length and size occur in both splits are read."""
+    keys = [
+        split.byte_counts << 24 ^ split.index.sizes[:, 0] << 12 ^ split.index.sizes[:, 1]
+        for split in (train, val)
+    ]
+    training_paths = defaultdict(list)
+    for path, digest in _digests(train.index, np.flatnonzero(np.isin(keys[0], keys[1]))):
+        training_paths[digest].append(path)
+    return [
+        {"train": twin, "val": path}
+        for path, digest in _digests(val.index, np.flatnonzero(np.isin(keys[1], keys[0])))
+        for twin in training_paths.get(digest, ())
+    ]
+
+
+def _digests(index: DatasetIndex, ids: NDArray[np.int64]) -> list[tuple[str, bytes]]:
+    reader = ImageReader(index)
+    return list(
+        map_with_progress(
+            lambda i: (index.path(i), xxh3_128_digest(reader.read(i))), ids.tolist(), "comparing"
+        )
+    )
+
+
+def _format(reader: ImageReader, image_id: int) -> str:
+    if reader.index.is_pack:  # all of it, so that its checksum is checked
+        head = reader.read(image_id)
+        if reader.index.is_raw:
+            return "raw RGB"
+    else:
+        head, _ = reader.read_ends(image_id, _HEAD_BYTES)
+    with suppress(UnreadableError), opened(head) as image:
+        return f"{image.format} {image.mode}"
+    with opened(reader.read(image_id)) as image:
+        return f"{image.format} {image.mode}"
+
+
+def _range(values: NDArray[np.int32]) -> dict[str, int]:
+    figures = np.percentile(values, [0, 50, 100]) if len(values) else [0, 0, 0]
+    return dict(zip(("min", "median", "max"), map(int, figures), strict=True))

@@ -1,0 +1,1 @@
+"""The loader backend that needs no DALI."""

@@ -1,0 +1,94 @@
+"""Planned samples as pixels, made on the host by a pool of threads."""
+
+import math
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_imagenet.pipelines.decode.formats import Pixels
+from dali_imagenet.pipelines.decode.reader import ImageReader
+from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.jpeg import decode_top
+from dali_imagenet.pipelines.sampler import Samples
+from dali_imagenet.pipelines.torch_backend.resample import resample
+from dali_imagenet.utils.preprocessing import INTERPOLATIONS
+
+_SPARE_BUFFERS = 4
+_SMALLEST_SHRUNK_CROP = 64  # below this, a JPEG's 8 px blocks would show at the crop's edges
+_WIDEST_FILTER = 3
+
+
+class HostImages:
+    """With `region_decode`, what lies outside a box is never looked at, and large crops are decoded small."""
+
+    def __init__(self, reader: ImageReader, output: Output, region_decode: bool, threads: int) -> None:
+        self._reader, self._output, self._region_decode = reader, output, region_decode
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads, "decoder")
+        self._spare: list[NDArray[np.float32]] = []
+
+    def normalised(self, samples: Samples) -> NDArray[np.float32]:
+        """N x H x W x RGB."""
+        images = self._buffer(len(samples.ids))
+        self._fill(images, samples, *self._output.gain_and_bias())
+        return images
+
+    def fill_with_grey_levels(self, images: NDArray[np.uint8], samples: Samples) -> None:
+        self._fill(images, samples, np.ones(3, np.float32), np.zeros(3, np.float32))
+
+    def _buffer(self, count: int) -> NDArray[np.float32]:
+        """New memory costs a page fault for each 4 kB. So a batch's is used again, once nothing holds it."""
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = None
+        if memory is None or len(memory) < count:
+            memory = np.empty((count, self._output.crop, self._output.crop, 3), np.float32)
+        images = memory[:count]
+        weakref.finalize(images, _keep_spare, self._spare, memory)
+        return images
+
+    def _fill(self, images: NDArray, samples: Samples, gain: NDArray, bias: NDArray) -> None:
+        crop, interpolation = self._output.crop, INTERPOLATIONS.index(self._output.interpolation)
+        gain, bias = np.tile(gain, crop), np.tile(bias, crop)
+        ids, boxes, flips = (column.tolist() for column in samples)
+
+        def fill_share(first: int) -> None:
+            for number in range(first, len(ids), self._threads):
+                pixels, box = self._decode(ids[number], boxes[number])
+                rows = pixels.reshape(len(pixels), -1)
+                rows.flags.writeable = False  # as a pack's are: one compiled version then serves both
+                out = images[number].reshape(crop, -1)
+                resample(rows, box, self._region_decode, flips[number], interpolation, gain, bias, out)
+
+        self._reader.announce(ids)
+        list(self._pool.map(fill_share, range(min(self._threads, len(ids)))))
+
+    def _decode(self, image_id: int, box: list[float]) -> tuple[Pixels, tuple[float, ...]]:
+        """Pixels that hold the box, and where it lies in them."""
+        reader = self._reader
+        content = reader.read(image_id)
+        if not reader.index.is_raw:
+            _, top, width, height = box
+            shrink, margin = 1, _WIDEST_FILTER * max(1, height / self._output.crop)
+            if self._region_decode:
+                shrink, margin = self._shrink(min(width, height)), 0
+            rows = math.ceil(top + height + margin) + 2 * shrink  # chroma is blended with the next rows'
+            pixels = decode_top(content, tuple(reader.index.sizes[image_id].tolist()), rows, shrink)
+            if pixels is not None:
+                return pixels, tuple(edge / shrink for edge in box)
+        return reader.pixels(image_id, content), tuple(box)
+
+    def _shrink(self, shorter_side: float) -> int:
+        """The largest of libjpeg's fast reductions that leaves the crop no smaller than the output."""
+        if self._output.interpolation == "nearest":
+            return 1
+        least = max(self._output.crop, _SMALLEST_SHRUNK_CROP)
+        return next((factor for factor in (8, 4, 2) if shorter_side >= factor * least), 1)
+
+
+def _keep_spare(spare: list[NDArray[np.float32]], memory: NDArray[np.float32]) -> None:
+    if len(spare) < _SPARE_BUFFERS:
+        spare.append(memory)

@@ -1,0 +1,129 @@
+"""Planned samples as pixels, decoded by nvJPEG through torchvision and resized on the same device."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+from torchvision.io import ImageReadMode, decode_jpeg
+
+from dali_imagenet.pipelines.decode.formats import whole_jpeg_size
+from dali_imagenet.pipelines.decode.reader import ImageReader
+from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.sampler import Samples
+from dali_imagenet.utils.device import upload
+from dali_imagenet.utils.preprocessing import INTERPOLATIONS
+
+TORCH_FILTERS = {"bilinear": "bilinear", "bicubic": "bicubic", "nearest": "nearest-exact"}
+# CUDA's `interpolate` keeps its weights in shared memory, and validation resizes the whole image.
+_MOST_REDUCTION, _MOST_ASPECT = 24, 16
+
+# Once torchvision drops its decoder, the check before training moves decoding to the CPU.
+warnings.filterwarnings("ignore", "The image decoding and encoding capabilities", DeprecationWarning)
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)  # it is only read
+
+
+class DeviceImages:
+    """`read` works on the host and `batch` on the device, so that two batches can overlap."""
+
+    def __init__(
+        self,
+        reader: ImageReader,
+        output: Output,
+        device: torch.device,
+        threads: int,
+        training: bool,
+        triton: bool = False,
+    ) -> None:
+        self._reader, self._output, self._device = reader, output, device
+        self._training, self._triton = training, triton
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads, "reader")
+
+    def read(self, samples: Samples) -> list[Tensor]:
+        """A JPEG's bytes, or the pixels (RGB x H x W) of what nvJPEG cannot be trusted with."""
+        ids = samples.ids.tolist()
+        self._reader.announce(ids)
+        if self._reader.index.is_pack:  # nothing waits for a disk, so threads would only queue for the GIL
+            return self._read_all(ids)
+        length = -(-len(ids) // self._threads)
+        shares = (ids[start : start + length] for start in range(0, len(ids), length))
+        return list(chain.from_iterable(self._pool.map(self._read_all, shares)))
+
+    def batch(self, samples: Samples, sources: list[Tensor]) -> Tensor:
+        """N x RGB x H x W. The stream must be idle: nvJPEG's hardware decoder does not wait for it."""
+        return self.resize(self.decode(samples.ids.tolist(), sources), samples)
+
+    def resize(self, images: list[Tensor], samples: Samples) -> Tensor:
+        if self._triton:
+            from dali_imagenet.pipelines.kernels.resize import resize_batch
+
+            return resize_batch(images, samples, self._output, self._training)
+        resized = torch.cat(
+            [self._resize_one(*pair) for pair in zip(images, samples.boxes.tolist(), strict=True)]
+        )
+        flips = torch.from_numpy(samples.flips).to(self._device, non_blocking=True)
+        pixels = torch.where(flips[:, None, None, None], resized.flip(3), resized).round_().clamp_(0, 255)
+        return normalised(pixels, self._output)
+
+    def _read_all(self, ids: list[int]) -> list[Tensor]:
+        return list(map(self._read_one, ids, self._reader.index.sizes[ids].tolist()))
+
+    def _read_one(self, image_id: int, size: list[int]) -> Tensor:
+        content = self._reader.read(image_id)
+        if whole_jpeg_size(content, content) == tuple(size):
+            return torch.frombuffer(content, dtype=torch.uint8)
+        return self._through_pillow(image_id)
+
+    def _through_pillow(self, image_id: int) -> Tensor:
+        return torch.tensor(self._reader.pixels(image_id)).permute(2, 0, 1)
+
+    def decode(self, ids: list[int], sources: list[Tensor]) -> list[Tensor]:
+        encoded = [source for source in sources if source.dim() == 1]
+        try:
+            decoded = iter(decode_jpeg(encoded, ImageReadMode.RGB, self._device) if encoded else [])
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # one odd file fails the whole batch. Pillow reads it, or names it.
+            return [image.to(self._device) for image in self._pool.map(self._through_pillow, ids)]
+        return [next(decoded) if source.dim() == 1 else source.to(self._device) for source in sources]
+
+    def _resize_one(self, image: Tensor, box: list[float]) -> Tensor:
+        left, top, width, height = box
+        crop = self._output.crop
+        if max(width, height) > _MOST_REDUCTION * crop or max(image.shape[1:]) > _MOST_ASPECT * min(
+            image.shape[1:]
+        ):
+            return self._resized_on_host(image, box)
+        if self._training:
+            return self._scaled(
+                image[:, int(top) : int(top + height), int(left) : int(left + width)], crop, crop
+            )
+        # A validation box lies on whole pixels only once the image is resized.
+        down, across = crop / height, crop / width
+        resized = self._scaled(image, round(image.shape[1] * down), round(image.shape[2] * across))
+        return resized.narrow(2, round(top * down), crop).narrow(3, round(left * across), crop)
+
+    def _resized_on_host(self, image: Tensor, box: list[float]) -> Tensor:
+        from dali_imagenet.pipelines.torch_backend.resample import resample  # it takes a second to load
+
+        crop, interpolation = self._output.crop, INTERPOLATIONS.index(self._output.interpolation)
+        rows = image.permute(1, 2, 0).contiguous().flatten(1).cpu().numpy()
+        resized, ones = np.empty((crop, 3 * crop), np.float32), np.ones(3 * crop, np.float32)
+        resample(rows, tuple(box), self._training, False, interpolation, ones, 0 * ones, resized)
+        return upload(resized, self._device).view(1, crop, crop, 3).permute(0, 3, 1, 2)
+
+    def _scaled(self, image: Tensor, height: int, width: int) -> Tensor:
+        mode = TORCH_FILTERS[self._output.interpolation]
+        return interpolate(image[None].float(), (height, width), mode=mode, antialias=mode != "nearest-exact")
+
+
+def normalised(pixels: Tensor, output: Output) -> Tensor:
+    if output.dtype == torch.uint8:
+        return pixels.to(torch.uint8, memory_format=torch.channels_last)
+    gain, bias = upload(np.stack(output.gain_and_bias()), pixels.device)[..., None, None]
+    images = torch.empty_like(pixels, dtype=output.dtype, memory_format=torch.channels_last)
+    return torch.addcmul(bias, pixels, gain, out=images)

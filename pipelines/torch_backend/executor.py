@@ -1,0 +1,85 @@
+"""Executes the sample plan without DALI."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dali_imagenet.pipelines import kernels
+from dali_imagenet.pipelines.bad_files import Casualties
+from dali_imagenet.pipelines.decode.reader import ImageReader
+from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.prefetch import BATCHES_AHEAD, hand_over, loader_threads, on_own_stream
+from dali_imagenet.pipelines.sampler import Plan, Samples, TrainPlan, plan_batches
+from dali_imagenet.pipelines.sharding import Positions
+from dali_imagenet.pipelines.torch_backend.cuda import TORCH_FILTERS, DeviceImages, normalised
+from dali_imagenet.utils.threads import map_ahead
+
+
+class TorchExecutor:
+    """Makes batches in the background: on a GPU, on a stream of their own."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        casualties: Casualties,
+        output: Output,
+        device: torch.device,
+        threads: int,
+        decode_on_cpu: bool,
+        region_decode: bool,
+        triton: bool = True,
+    ) -> None:
+        self._plan, self._output, self._device = plan, output, device
+        self._casualties = casualties
+        self._batch_makers = loader_threads(BATCHES_AHEAD, "batch", device)
+        reader = ImageReader(plan.index)
+        self._on_device: DeviceImages | None = None
+        if device.type == "cuda":
+            self._stream = torch.cuda.Stream(device)
+        if device.type == "cuda" and not (decode_on_cpu or plan.index.is_raw):
+            triton = triton and kernels.can_launch(device)
+            if triton or output.interpolation in TORCH_FILTERS:
+                self._on_device = DeviceImages(
+                    reader, output, device, threads, isinstance(plan, TrainPlan), triton
+                )
+        if self._on_device is None:
+            from dali_imagenet.pipelines.torch_backend.cpu import HostImages  # it takes a second to load
+
+            self._on_host = HostImages(reader, output, region_decode, threads)
+
+    def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        planned = plan_batches(self._plan, epoch, batches)
+        make = partial(self._casualties.making, self._make, epoch)
+        for images, labels, ids in filter(None, map_ahead(self._batch_makers, make, planned, BATCHES_AHEAD)):
+            hand_over(images, labels)
+            yield images, labels, ids
+
+    def _make(self, samples: Samples) -> tuple[Tensor, Tensor, Tensor]:
+        labels, dtype = torch.from_numpy(self._plan.index.labels[samples.ids]).long(), self._output.dtype
+        if self._device.type == "cuda":
+            images, labels = self._make_on_gpu(samples, labels.pin_memory())
+        elif dtype == torch.uint8:
+            images = self._resized_on_host(samples, pinned=False)
+        else:
+            images = torch.from_numpy(self._on_host.normalised(samples)).permute(0, 3, 1, 2).to(dtype)
+        return images, labels, torch.from_numpy(samples.ids)
+
+    def _make_on_gpu(self, samples: Samples, labels: Tensor) -> tuple[Tensor, Tensor]:
+        if self._on_device is not None:
+            sources = self._on_device.read(samples)
+        else:  # bytes cross the bus, a quarter of what floats would
+            pixels = self._resized_on_host(samples, pinned=True)
+        with on_own_stream(self._stream):
+            if self._on_device is not None:
+                images = self._on_device.batch(samples, sources)
+            else:
+                images = normalised(pixels.to(self._device, non_blocking=True), self._output)
+            return images, labels.to(self._device, non_blocking=True)
+
+    def _resized_on_host(self, samples: Samples, pinned: bool) -> Tensor:
+        crop = self._output.crop
+        pixels = torch.empty((len(samples.ids), crop, crop, 3), dtype=torch.uint8, pin_memory=pinned)
+        self._on_host.fill_with_grey_levels(pixels.numpy(), samples)
+        return pixels.permute(0, 3, 1, 2)
