@@ -1,0 +1,163 @@
+"""Run folders and checkpoints that a release wrote still open whole. write_fixtures.py made them."""
+
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import scenarios
+import torch
+import yaml
+from PIL import Image
+
+from dali_imagenet import Config, run
+from dali_imagenet.utils import Logger, load_checkpoint
+
+RELEASED = Path(__file__).parent.parent / "fixtures/files-0b89022"
+# These differ between any two runs.
+TIMES = {"images_per_s", "data_share", "compute_share", "communication_share"}
+PER_PROCESS = {"job", "saved_at"}
+
+
+@pytest.fixture(autouse=True)
+def _workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scenarios.write_workspace()
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+
+
+def command(*arguments):
+    """Run `python -m dali_imagenet` in this process."""
+    with mock.patch.object(sys, "argv", ["dali-imagenet", *arguments]), pytest.raises(SystemExit) as ending:
+        runpy.run_module("dali_imagenet", run_name="__main__")
+    assert not ending.value.code
+
+
+def read(path):
+    return torch.load(path, weights_only=True)
+
+
+def assert_contains(actual, expected, where="checkpoint"):
+    """Dicts may have gained keys. Numbers may differ by as much as CPUs round differently."""
+    if isinstance(expected, dict):
+        for key in expected.keys() - TIMES:
+            assert key in actual, f"{where} lacks {key!r}"
+            assert_contains(actual[key], expected[key], f"{where}[{key!r}]")
+    elif isinstance(expected, list | tuple):
+        assert len(actual) == len(expected), where
+        for number, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_contains(*pair, f"{where}[{number}]")
+    elif isinstance(expected, torch.Tensor | float):
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, msg=lambda why: f"{where}: {why}")
+    elif isinstance(actual, str):
+        assert actual.removeprefix(f"{Path.cwd()}/") == expected, where
+    else:
+        assert actual == expected, where
+
+
+def assert_finished_as_released(folder, name, ignored=()):
+    """Weights, EMA, optimizer, settings, metrics, and each rank's hook state, residuals and bucket plan."""
+    expected = read(f"{name}-finished.pth.tar")
+    for key in (*PER_PROCESS, *ignored):
+        del expected[key]
+    expected["settings"]["checkpoint"] = folder
+    assert_contains(read(f"{folder}/checkpoint.pth.tar"), expected)
+
+
+@pytest.mark.parametrize("name", scenarios.RUNS)
+def test_checkpoints_are_from_mid_epoch_and_hold_each_ranks_hook_state(name):
+    checkpoint, step = load_checkpoint(f"{name}/checkpoint.pth.tar"), scenarios.RUNS[name][1]
+    assert checkpoint["step"] == step and checkpoint["progress"]["position"]
+    assert len(checkpoint["ranks"]) == (1 if name == "ema" else 2)
+    for rank, state in checkpoint["ranks"].items():
+        totals = {key: hook["total"].item() for key, hook in state["hooks"].items()}
+        assert totals == {"Tally": step * (rank + 1), "Tally 2": 10 * step * (rank + 1)}
+
+
+def test_resume_restores_ema_and_hooks_and_continues_the_logs(capfd, caplog):
+    table, metrics = Path("ema/log.txt").read_text(), Path("ema/metrics.jsonl").read_text()
+    command(*scenarios.resume_command("ema"))
+
+    assert_finished_as_released("ema", "ema")
+    assert "has changed" not in "".join(capfd.readouterr()) + caplog.text  # the data is recognised
+    finished = read("ema-finished.pth.tar")
+    assert_contains(read("ema/model_final_ema.pth"), finished["state_dict_ema"])
+    new_table, new_metrics = Path("ema/log.txt").read_text(), Path("ema/metrics.jsonl").read_text()
+    assert new_table.startswith(table) and len(new_table.splitlines()) == 1 + 3
+    assert new_metrics.startswith(metrics)
+    assert_contains([json.loads(line) for line in new_metrics.splitlines()], finished["history"])
+
+
+@pytest.mark.slow
+def test_resume_on_two_ranks_restores_their_topk_residuals():
+    first, second = (
+        state["sync"]["residuals"] for state in read("topk/checkpoint.pth.tar")["ranks"].values()
+    )
+    assert not torch.equal(first["0.weight"], second["0.weight"])
+    subprocess.run(
+        [sys.executable, "-m", "dali_imagenet", *scenarios.resume_command("topk")], check=True, timeout=300
+    )
+    assert_finished_as_released("topk", "topk")
+
+
+@pytest.mark.parametrize(
+    ("name", "plan"), [("delayed", "Delayed()"), ("overlapped", "Overlapped(threshold=20)")]
+)
+def test_resume_keeps_the_stored_bucket_plan(name, plan):
+    stored = read(f"{name}/checkpoint.pth.tar")["ranks"][0]["sync"]["plan"]
+    assert stored["purpose"] == f"{plan}, topk, auto"
+    command(*scenarios.resume_command(name))
+    assert read(f"{name}/checkpoint.pth.tar")["ranks"][0]["sync"]["plan"] == stored
+    assert_finished_as_released(name, name)
+
+
+def test_the_stored_config_repeats_the_run():
+    command("train", "--config", "ema/config.yaml", "-c", "again")
+    assert_finished_as_released("again", "ema", ignored=["run"])
+    stored, written = (yaml.safe_load(Path(folder, "config.yaml").read_text()) for folder in ("ema", "again"))
+    assert_contains(written, stored | {"checkpoint": "again"}, "config.yaml")
+
+
+def test_the_same_command_has_the_same_digest():
+    """By this digest, a job that its launcher restarts after an upgrade recognises its own checkpoint."""
+    stored = read("ema/checkpoint.pth.tar")["job"]["command"]
+    command(*scenarios.train_command("ema"))
+    assert read("ema/checkpoint.pth.tar")["job"]["command"] == stored
+
+
+@pytest.mark.parametrize(("use_ema", "prefix"), [(False, "val"), (True, "ema")])
+def test_evaluation_gives_the_logged_metrics(use_ema, prefix):
+    settings = {"arch": "scenarios.py:tiny_net", "checkpoint": "scores", "loader": "torch", "workers": 1}
+    results = run(Config(resume="ema-finished.pth.tar", evaluate=True, use_ema=use_ema, **settings))
+    logged = read("ema-finished.pth.tar")["history"][-1]
+    assert results.keys() >= {"top1", "top5", "images_per_s"}
+    assert results["top1"] == logged[f"{prefix}_top1"]
+    assert_contains(
+        json.loads(Path("scores/evaluation.json").read_text()), {"loss": logged[f"{prefix}_loss"]}
+    )
+
+
+def test_logs_are_plotted():
+    command("plot", "ema", "topk/metrics.jsonl", "delayed/log.txt", "-o", "curves.png")
+    with Image.open("curves.png") as picture:
+        assert picture.format == "PNG"
+
+
+def test_logger_reads_the_table():
+    history = read("topk/checkpoint.pth.tar")["history"]
+    with Logger("topk/log.txt", resume=True) as logger:
+        losses = [float(value) for value in logger.numbers["Train Loss"]]
+    assert losses == pytest.approx([record["train_loss"] for record in history], abs=1e-5)
+
+
+def test_a_seed_gives_the_same_order_crops_flips_and_augmentations():
+    samples = scenarios.planned_samples()
+    for name, expected in read("samples.pth").items():
+        assert samples[name]["ids"] == expected["ids"], name
+        # Resampling may round differently. A crop that moves by one pixel changes a channel by 4.
+        difference = (samples[name]["pixels"].float() - expected["pixels"]).abs().mean(dim=(2, 3))
+        assert difference.max() <= 1, name
