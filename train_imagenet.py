@@ -2,7 +2,8 @@
 
 import sys
 
-from dali_imagenet.cli.main import main
+from dali_imagenet.cli import train
+from dali_imagenet.cli.output import run_command
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.exit(run_command(train.main, sys.argv[1:]))

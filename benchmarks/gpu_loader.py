@@ -18,7 +18,7 @@ from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.executor import Output
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sampler import TrainPlan
-from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.pipelines.torch_backend.cuda import DeviceImages
 
 BATCH, BATCHES, ROUNDS = 256, 20, 9

@@ -16,7 +16,7 @@ from dali_imagenet import Trainer
 from dali_imagenet.bench.baselines.loaders import Load, stock_dali
 from dali_imagenet.models import create_model
 from dali_imagenet.pipelines import train_loader
-from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.splits.open import open_index
 
 BATCH, CROP = 16, 32
 

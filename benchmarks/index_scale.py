@@ -20,12 +20,10 @@ import numpy as np
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
-from dali_imagenet.pipelines.index_cache import save_index
-from dali_imagenet.pipelines.layouts.class_folders import ClassFolders
-from dali_imagenet.pipelines.sampler import TrainPlan, plan_batches
-from dali_imagenet.pipelines.sharding import TrainShard
-from dali_imagenet.pipelines.sources.folders import Tree
-from dali_imagenet.pipelines.splits import Indexing, open_index
+from dali_imagenet.pipelines.index import save_index
+from dali_imagenet.pipelines.sampler import TrainPlan, TrainShard, plan_batches
+from dali_imagenet.pipelines.sources.folders import ClassFolders, Tree
+from dali_imagenet.pipelines.splits.open import Indexing, open_index
 
 IMAGES_IN_A_CLASS, SIZE, RANKS = 1280, (50, 38), 8
 

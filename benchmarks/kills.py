@@ -16,7 +16,7 @@ import psutil
 import torch
 from watching import STEP, Watched, small_job
 
-from dali_imagenet.pipelines.demo_images import draw_dataset
+from dali_imagenet.pipelines.tools.synthetic import draw_dataset
 
 MOST_SECONDS_OF_TRAINING = 1.5
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import torch
 
-from dali_imagenet.launch.cores import own_cores
+from dali_imagenet.launch.hardware import own_cores
 from dali_imagenet.models import create_model
-from dali_imagenet.models.architectures import imagenet_wordnet_ids
+from dali_imagenet.models.registry import imagenet_wordnet_ids
 from dali_imagenet.pipelines import val_loader
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.packs.manifest import PackSettings
-from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.sources.packs import PackSettings
+from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.pipelines.tools.pack_writer import write_packs
 
 PACKS = [

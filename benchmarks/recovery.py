@@ -16,7 +16,7 @@ from watching import STEP, Watched, small_job
 
 from dali_imagenet import Trainer
 from dali_imagenet.models import create_model
-from dali_imagenet.pipelines.demo_images import draw_dataset
+from dali_imagenet.pipelines.tools.synthetic import draw_dataset
 from dali_imagenet.utils import save_checkpoint
 
 

@@ -9,15 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dali_imagenet.config.options import Config
-from dali_imagenet.engine.task import Criterion, ImageClassification
+from dali_imagenet.engine.task import Criterion
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.plugins import call_checked, import_callable
-
-
-def make_task(config: Config, num_classes: int, device: torch.device) -> ImageClassification:
-    if config.evaluate:
-        return ImageClassification(flip_average=config.val_flip)
-    return ImageClassification(_criterion(config, device), _mixing(config, num_classes), config.val_flip)
 
 
 def binary_cross_entropy(

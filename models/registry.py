@@ -1,25 +1,170 @@
-"""From a name to a model."""
+"""From a name to a model: each family of architectures, and the registry of their names."""
 
-from collections.abc import Callable
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import torchvision
 from torch import nn
 
-from dali_imagenet.models.architectures import Architecture, OldResNet, Registered, Timm, Torchvision
 from dali_imagenet.models.cifar_resnet import DEPTHS, SmallResNet
-from dali_imagenet.models.network import BACKBONES
+from dali_imagenet.models.network import BACKBONES, Network
 from dali_imagenet.models.tweaks import add_blurpool, has_blurpool
-from dali_imagenet.models.weights import load_weights
+from dali_imagenet.models.weights import Weights, load_weights
 from dali_imagenet.utils.checkpoint import Checkpoint, read_checkpoint
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_line
 from dali_imagenet.utils.files import PathLike
-from dali_imagenet.utils.plugins import import_callable, is_import_path
+from dali_imagenet.utils.plugins import call_checked, import_callable, is_import_path
 from dali_imagenet.utils.preprocessing import Preprocessing
 
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
+
+
+class Architecture:
+    is_users = False  # from register_model or an import path
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def build(self, num_classes: int, image_size: int | None) -> nn.Module:
+        raise NotImplementedError
+
+    def pretrained_weights(self, image_size: int | None) -> Weights:
+        raise UserError(f"{self.name} has no pretrained weights. Load a file with --weights instead.")
+
+    def preprocessing(self, pretrained: bool) -> Preprocessing:
+        """What the model's authors use."""
+        return Preprocessing()
+
+
+class Registered(Architecture):
+    def __init__(
+        self,
+        name: str,
+        factory: Callable[..., nn.Module],
+        preprocessing: Preprocessing,
+        is_users: bool = True,
+    ) -> None:
+        super().__init__(name)
+        self.is_users = is_users
+        self._factory = factory
+        self._preprocessing = preprocessing
+
+    def build(self, num_classes: int, image_size: int | None) -> nn.Module:
+        model = call_checked(self._factory, f"The model {self.name}", num_classes=num_classes)
+        if not isinstance(model, nn.Module):
+            raise UserError(f"The model {self.name} returns a {type(model).__name__}, not a torch.nn.Module.")
+        return model
+
+    def preprocessing(self, pretrained: bool) -> Preprocessing:
+        return self._preprocessing
+
+
+class OldResNet(Architecture):
+    def build(self, num_classes: int, image_size: int | None) -> nn.Module:
+        return Network(self.name, num_classes)
+
+    def pretrained_weights(self, image_size: int | None) -> Weights:
+        """With torchvision's keys, which `load_weights` renames."""
+        return Torchvision(BACKBONES[self.name]).pretrained_weights(image_size)
+
+
+class Torchvision(Architecture):
+    @property
+    def _is_inception(self) -> bool:
+        return self.name in ("inception_v3", "googlenet")
+
+    @property
+    def _published(self) -> Any:
+        # V1 is what --pretrained has always meant; torchvision's DEFAULT changes between releases.
+        choices = torchvision.models.get_model_weights(self.name)
+        return choices.__members__.get("IMAGENET1K_V1", choices.DEFAULT)
+
+    def build(self, num_classes: int, image_size: int | None) -> nn.Module:
+        options: dict[str, Any] = {"init_weights": True} if self._is_inception else {}
+        if image_size and self.name.startswith("vit_"):
+            options["image_size"] = image_size
+        if image_size and self.name.startswith("maxvit"):
+            options["input_size"] = (image_size, image_size)
+        return torchvision.models.get_model(self.name, num_classes=num_classes, **options)
+
+    def pretrained_weights(self, image_size: int | None) -> Weights:
+        options = {"aux_logits": True} if self._is_inception else {}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "auxiliary heads")
+            return torchvision.models.get_model(self.name, weights=self._published, **options).state_dict()
+
+    def preprocessing(self, pretrained: bool) -> Preprocessing:
+        usual = Preprocessing(299, 320) if self.name == "inception_v3" else Preprocessing()
+        if not pretrained:
+            return usual
+        if self._is_inception:
+            # Stands in for torchvision's transform_input, which a checkpoint would not remember.
+            return replace(usual, mean=(0.5,) * 3, std=(0.5,) * 3)
+        preset = self._published.transforms()
+        sizes = preset.crop_size[0], preset.resize_size[0]
+        return Preprocessing(*sizes, preset.interpolation.value, tuple(preset.mean), tuple(preset.std))
+
+
+class Timm(Architecture):
+    def __init__(self, name: str) -> None:
+        import timm
+
+        super().__init__(name)
+        self._timm_name = name.removeprefix("timm:")
+        try:
+            self._published = timm.models.get_pretrained_cfg(self._timm_name)
+        except RuntimeError:  # a known model with an unknown tag
+            tagged = [
+                f"timm:{model}" for model in timm.list_pretrained(f"{self._timm_name.partition('.')[0]}.*")
+            ]
+            raise UserError(f"Unknown architecture {name!r}.{did_you_mean(name, tagged)}") from None
+        if self._published is None:
+            known = [f"timm:{model}" for model in {*timm.list_models(), *timm.list_pretrained()}]
+            raise UserError(f"Unknown architecture {name!r}.{did_you_mean(name, known)}")
+
+    def build(self, num_classes: int, image_size: int | None) -> nn.Module:
+        return self._create(image_size, num_classes=num_classes)
+
+    def pretrained_weights(self, image_size: int | None) -> Weights:
+        if not self._published.has_weights:
+            return super().pretrained_weights(image_size)
+        return self._create(image_size, pretrained=True).state_dict()
+
+    def preprocessing(self, pretrained: bool) -> Preprocessing:
+        published = self._published
+        crop = published.input_size[-1]
+        size = max(crop, int(crop / published.crop_pct))
+        return Preprocessing(crop, size, published.interpolation, tuple(published.mean), tuple(published.std))
+
+    def _create(self, image_size: int | None, **options: Any) -> nn.Module:
+        import timm
+
+        if image_size and self._published.fixed_input_size:
+            options["img_size"] = image_size
+        return timm.create_model(self._timm_name, **options)
+
+
+def imagenet_wordnet_ids() -> list[str]:
+    """ImageNet-1k's classes, in the label order of every pretrained model."""
+    from timm.data import ImageNetInfo
+
+    return list(ImageNetInfo("imagenet-1k").label_names())
+
+
+def readable_names(classes: Sequence[str]) -> list[str]:
+    """ImageNet's WordNet ids become words. Other names stay."""
+    if not any(re.fullmatch(r"n\d{8}", name) for name in classes):
+        return list(classes)
+    from timm.data import ImageNetInfo
+
+    words = ImageNetInfo("imagenet-1k").label_descriptions(as_dict=True)
+    return [words.get(name, name).partition(",")[0] for name in classes]
+
 
 _ARCHITECTURES: dict[str, Architecture] = {
     **{name: Torchvision(name) for name in torchvision.models.list_models(torchvision.models)},

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dali_imagenet.models.architectures import Weights
 from dali_imagenet.models.network import network_key
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError, first_few
 
 log = logging.getLogger(__name__)
+
+Weights = dict[str, Tensor]
 
 _WRAPPERS_ANYWHERE = ("module", "_orig_mod")  # DataParallel and its kin; torch.compile
 _WRAPPERS_IN_FRONT = ("1.", "network.")  # network_to_half; FP16Model

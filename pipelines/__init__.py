@@ -1,19 +1,21 @@
 """From image files to batches. DALI is imported only when a pipe or a loader is made."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from dali_imagenet.pipelines.augment.settings import Augmentation
-from dali_imagenet.pipelines.loaders import train_loader, val_loader
+from dali_imagenet.utils.plugins import lazy_exports
 
 if TYPE_CHECKING:
+    from dali_imagenet.pipelines.augment.settings import Augmentation
     from dali_imagenet.pipelines.dali_backend.pipes import HybridTrainPipe, HybridValPipe
+    from dali_imagenet.pipelines.loaders import train_loader, val_loader
 
 __all__ = ["Augmentation", "HybridTrainPipe", "HybridValPipe", "train_loader", "val_loader"]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in ("HybridTrainPipe", "HybridValPipe"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from dali_imagenet.pipelines.dali_backend import pipes as dali_pipes
-
-    return getattr(dali_pipes, name)
+__getattr__, __dir__ = lazy_exports(
+    __name__,
+    Augmentation="dali_imagenet.pipelines.augment.settings",
+    HybridTrainPipe="dali_imagenet.pipelines.dali_backend.pipes",
+    HybridValPipe="dali_imagenet.pipelines.dali_backend.pipes",
+    train_loader="dali_imagenet.pipelines.loaders",
+    val_loader="dali_imagenet.pipelines.loaders",
+)

@@ -12,7 +12,7 @@ from dali_imagenet.pipelines.decode.reader import BadImageError
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
 from dali_imagenet.pipelines.sampler import Plan, Samples
 from dali_imagenet.utils.errors import UserError, first_few
-from dali_imagenet.utils.limits import read_limit
+from dali_imagenet.utils.units import read_limit
 
 log = logging.getLogger(__name__)
 

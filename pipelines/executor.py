@@ -1,15 +1,26 @@
-"""What a loader is asked to deliver, whichever backend makes it."""
+"""What every loader backend shares: the output asked for, the Executor protocol, and prefetching."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import partial
+from typing import Protocol, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from dali_imagenet.pipelines.sampler import Positions
+from dali_imagenet.utils.device import CAPTURE_LOCK
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.preprocessing import IMAGENET_MEAN, IMAGENET_STD, INTERPOLATIONS
+
+Batch = tuple[Tensor, Tensor, Tensor]
+"""Normalised channels-last images (N x 3 x H x W) and labels, on the device; image ids, on the host."""
+
+BATCHES_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -40,3 +51,46 @@ class Output:
         """For each channel: a uint8 value times the first, plus the second, is the normalised value."""
         mean, std = (np.broadcast_to(values, 3) for values in (self.mean, self.std))
         return (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
+
+
+class Executor(Protocol):
+    def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]: ...
+
+
+class Resizing:
+    """Makes a new executor for an epoch that has another crop size than the last."""
+
+    def __init__(self, make: Callable[[int], Executor], size_in_epoch: Callable[[int], int]) -> None:
+        self._make, self._size_in_epoch = make, size_in_epoch
+        self._current = {size_in_epoch(0): make(size_in_epoch(0))}
+
+    def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]:
+        size = self._size_in_epoch(epoch)
+        if size not in self._current:
+            self._current.clear()  # first, so that two never hold a GPU's memory at once
+            self._current[size] = self._make(size)
+        return self._current[size].run(epoch, batches)
+
+
+def loader_threads(count: int, name: str, device: torch.device) -> ThreadPoolExecutor:
+    """A new thread starts on GPU 0, and would open a second context there."""
+    return ThreadPoolExecutor(
+        count, name, partial(torch.cuda.set_device, device) if device.type == "cuda" else None
+    )
+
+
+@contextmanager
+def on_own_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """For one thread at a time, and never while a CUDA graph is captured."""
+    with CAPTURE_LOCK, torch.cuda.stream(stream):
+        try:
+            yield
+        finally:
+            stream.synchronize()  # only this thread waits, and the next user finds the stream idle
+
+
+def hand_over(*tensors: Tensor) -> None:
+    """In the training thread. Without it, their memory would be used again while a step still reads it."""
+    for tensor in tensors:
+        if tensor.is_cuda:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))

@@ -8,12 +8,10 @@ import torch
 
 from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.bad_files import BadFileLimit, Casualties
-from dali_imagenet.pipelines.executing import Batch, Executor, Resizing
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.executor import Batch, Executor, Output, Resizing
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
-from dali_imagenet.pipelines.sampler import TrainPlan, ValPlan
-from dali_imagenet.pipelines.sharding import TrainShard, ValShard
-from dali_imagenet.pipelines.splits import Indexing, open_index, open_val_index
+from dali_imagenet.pipelines.sampler import TrainPlan, TrainShard, ValPlan, ValShard
+from dali_imagenet.pipelines.splits.open import Indexing, open_index, open_val_index
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import PathLike, cache_folder
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD

@@ -16,7 +16,7 @@ from support import command, metrics, snapshot
 
 from dali_imagenet.cli.main import main
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.pipelines.tools import ilsvrc
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

@@ -12,8 +12,7 @@ from torchvision.transforms import v2
 
 from dali_imagenet.pipelines import Augmentation, train_loader
 from dali_imagenet.pipelines.augment import policies
-from dali_imagenet.pipelines.augment.executor import Augmented
-from dali_imagenet.pipelines.augment.operations import operations
+from dali_imagenet.pipelines.augment.executor import Augmented, operations
 from dali_imagenet.pipelines.executor import Output
 
 SIDE, FILL = 64, (124, 116, 104)

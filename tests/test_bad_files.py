@@ -34,7 +34,7 @@ from dali_imagenet.pipelines import train_loader, val_loader
 from dali_imagenet.pipelines.decode import formats as image_formats
 from dali_imagenet.pipelines.decode import reader
 from dali_imagenet.pipelines.decode.formats import read_jpeg_header, whole_jpeg_size
-from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.utils import UserError, files
 
 both_loaders = pytest.mark.parametrize("backend", ["dali", "torch"])

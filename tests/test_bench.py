@@ -11,7 +11,7 @@ from dali_imagenet.bench.baselines import loops as plain_loops
 from dali_imagenet.bench.baselines.loaders import Load, installed_peers
 from dali_imagenet.cli.main import main
 from dali_imagenet.pipelines import train_loader
-from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.splits.open import open_index
 
 
 def results_of(capsys, *arguments):

@@ -24,10 +24,10 @@ from torch import nn
 from dali_imagenet import Config, Trainer
 from dali_imagenet.config.flags import parse_train_flags
 from dali_imagenet.config.precedence import Layers
+from dali_imagenet.distributed.compression import largest
 from dali_imagenet.distributed.factory import make_sync
 from dali_imagenet.distributed.world import World
-from dali_imagenet.job.optimizing import make_optimizer
-from dali_imagenet.parallel.topk import largest
+from dali_imagenet.optim.registry import make_optimizer
 
 
 def config_of(flags):

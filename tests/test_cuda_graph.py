@@ -16,14 +16,13 @@ from torch import nn
 
 from dali_imagenet import Hook, StepResult, Trainer, gradient_sync
 from dali_imagenet.config.options import Config
+from dali_imagenet.distributed.reducers import Channel
 from dali_imagenet.engine.ema import MovingAverage
-from dali_imagenet.job.optimizing import make_optimizer
-from dali_imagenet.launch.devices import claim_device
+from dali_imagenet.jobs.setup import make_task
 from dali_imagenet.launch.environment import read_placement
+from dali_imagenet.launch.hardware import claim_device, repeatable
 from dali_imagenet.launch.process_group import joined
-from dali_imagenet.launch.tuning import repeatable
-from dali_imagenet.losses import make_task
-from dali_imagenet.parallel.channel import Channel
+from dali_imagenet.optim.registry import make_optimizer
 
 gpu = pytest.mark.gpu
 PRECISIONS = ["fp32", "fp16", "amp", "bf16"]

@@ -9,7 +9,7 @@ import torch
 from nvidia.dali import Pipeline, backend, fn
 
 from dali_imagenet.cli.main import main
-from dali_imagenet.launch.tuning import repeatable
+from dali_imagenet.launch.hardware import repeatable
 from dali_imagenet.pipelines import HybridTrainPipe, HybridValPipe, train_loader, val_loader
 from dali_imagenet.pipelines.index import DatasetIndex
 

@@ -8,14 +8,16 @@ import pytest
 import torch
 from support import command, on_ranks
 
+from dali_imagenet import doctor as examination
 from dali_imagenet.cli.main import main
 from dali_imagenet.config.options import Config
+from dali_imagenet.diagnostics import decoders as decoding
+from dali_imagenet.diagnostics import isolation
 from dali_imagenet.diagnostics import isolation as verdicts
+from dali_imagenet.diagnostics.decoders import DecodingMode, trusted_mode
+from dali_imagenet.diagnostics.isolation import CheckFailedError, run_isolated
 from dali_imagenet.distributed.world import World
-from dali_imagenet.doctor import decoding, examination, isolation
-from dali_imagenet.doctor.decoding import DecodingMode, trusted_mode
-from dali_imagenet.doctor.isolation import CheckFailedError, run_isolated
-from dali_imagenet.job import loading
+from dali_imagenet.jobs import data as loading
 from dali_imagenet.jobs.data import open_dataset
 from dali_imagenet.pipelines.torch_backend import cpu as host_images
 from dali_imagenet.utils import UserError

@@ -25,8 +25,8 @@ from torch._inductor import cudagraph_trees
 from dali_imagenet import Hook, Trainer
 from dali_imagenet.apex import FP16_Optimizer, network_to_half
 from dali_imagenet.cli.main import main
-from dali_imagenet.launch.devices import claim_device
 from dali_imagenet.launch.environment import read_placement
+from dali_imagenet.launch.hardware import claim_device
 from dali_imagenet.launch.process_group import joined
 
 pytestmark = pytest.mark.gpu

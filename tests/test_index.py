@@ -6,10 +6,10 @@ from PIL import Image
 from support import command, on_ranks, snapshot, tiny_flags, write_split
 
 from dali_imagenet.distributed.world import World
-from dali_imagenet.pipelines import probing
-from dali_imagenet.pipelines.class_map import read_class_map
 from dali_imagenet.pipelines.sources import folders as tree
-from dali_imagenet.pipelines.splits import Indexing, open_index
+from dali_imagenet.pipelines.sources.labels import read_class_map
+from dali_imagenet.pipelines.splits import open as probing
+from dali_imagenet.pipelines.splits.open import Indexing, open_index
 from dali_imagenet.utils import UserError
 
 

@@ -9,7 +9,8 @@ from PIL import Image
 
 from dali_imagenet.pipelines import Augmentation
 from dali_imagenet.pipelines.augment import policies
-from dali_imagenet.pipelines.augment.executor import edit_in_groups, plan_edits
+from dali_imagenet.pipelines.augment.executor import edit_in_groups
+from dali_imagenet.pipelines.augment.policies import plan_edits
 from dali_imagenet.pipelines.executor import Output
 from dali_imagenet.pipelines.sampler import Samples
 from dali_imagenet.pipelines.torch_backend.resample import resample

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dali_imagenet.pipelines.layouts.file_finder import FileFinder
+from dali_imagenet.pipelines.sources.label_file import FileFinder
 from dali_imagenet.pipelines.sources.label_table import read_label_table
 from dali_imagenet.utils import UserError
 

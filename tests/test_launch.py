@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from dali_imagenet.distributed.world import World
-from dali_imagenet.launch import devices
-from dali_imagenet.launch.cores import cpu_quota, fair_share
-from dali_imagenet.launch.elastic import warn_if_nodes_cannot_join
+from dali_imagenet.launch import hardware as devices
 from dali_imagenet.launch.environment import Placement, meeting_point, read_placement
+from dali_imagenet.launch.hardware import cpu_quota, fair_share
+from dali_imagenet.launch.process_group import warn_if_nodes_cannot_join
 from dali_imagenet.utils import UserError
 
 

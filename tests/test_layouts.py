@@ -11,7 +11,7 @@ from support import command, evaluation, joined, metrics, saved, tiny_flags, tra
 from dali_imagenet.cli.main import main
 from dali_imagenet.pipelines import train_loader, val_loader
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.splits import open_index, open_val_index
+from dali_imagenet.pipelines.splits.open import open_index, open_val_index
 from dali_imagenet.utils import UserError
 
 

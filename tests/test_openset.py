@@ -18,8 +18,8 @@ from dali_imagenet import Config
 from dali_imagenet.cli.main import main
 from dali_imagenet.distributed.world import World
 from dali_imagenet.openset.fit import Fitter
+from dali_imagenet.openset.methods import fit_high
 from dali_imagenet.openset.metrics import curves_of, figures_of
-from dali_imagenet.openset.weibull import fit_high
 
 METHODS = ["softmax", "threshold", "openmax", "max_logit", "energy"]
 FIGURES = ["accuracy", "f1_micro", "f1_macro", "f1_weighted", "auroc", "fpr_at_95_tpr", "oscr"]

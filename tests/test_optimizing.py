@@ -30,9 +30,9 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from dali_imagenet import Config, Hook, Trainer
 from dali_imagenet.distributed.sync_bn import with_sync_batch_norm
 from dali_imagenet.engine.ema import MovingAverage
-from dali_imagenet.job.optimizing import make_optimizer, make_schedule, parameter_groups
-from dali_imagenet.losses import make_task
-from dali_imagenet.precision.stepping import restore_optimizer, step_unless
+from dali_imagenet.jobs.setup import make_task
+from dali_imagenet.optim.fused import restore_optimizer, step_unless
+from dali_imagenet.optim.registry import make_optimizer, make_schedule, parameter_groups
 from dali_imagenet.utils.schedules import growing_size
 
 STEPS = 7

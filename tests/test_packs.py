@@ -26,8 +26,8 @@ from support import (
 from dali_imagenet.cli.main import main
 from dali_imagenet.pipelines import train_loader, val_loader
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.packs.manifest import MANIFEST
-from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.sources.packs import MANIFEST
+from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.pipelines.tools import pack_writer as writing
 from dali_imagenet.utils import UserError
 

@@ -6,8 +6,7 @@ import torch
 from torchvision.transforms import RandomResizedCrop
 
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.sampler import TrainPlan
-from dali_imagenet.pipelines.sharding import TrainShard, ValShard
+from dali_imagenet.pipelines.sampler import TrainPlan, TrainShard, ValShard
 from dali_imagenet.utils import UserError
 from dali_imagenet.utils.randomness import permutation
 

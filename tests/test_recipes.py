@@ -14,9 +14,9 @@ from torchvision.models import ResNet50_Weights
 
 from dali_imagenet import Config, UserError, run
 from dali_imagenet.cli.main import main
+from dali_imagenet.config.precedence import FILES
 from dali_imagenet.models import create_model
 from dali_imagenet.models.tweaks import add_blurpool, draw_linear_layers, zero_last_norms
-from dali_imagenet.recipes import FILES
 
 
 def settings_of(folder):

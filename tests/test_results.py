@@ -18,7 +18,7 @@ from torchvision.transforms import functional
 
 from dali_imagenet.cli.main import main
 from dali_imagenet.models import create_model
-from dali_imagenet.utils.spreadsheets import as_text
+from dali_imagenet.utils.tables import as_text
 
 
 def table(path):

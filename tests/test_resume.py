@@ -27,9 +27,9 @@ from support import (
 )
 
 from dali_imagenet import Hook, UserError
+from dali_imagenet.engine.hook import check_plain
 from dali_imagenet.engine.metrics import Phase
-from dali_imagenet.hooks.state import check_plain
-from dali_imagenet.pipelines.sharding import TrainShard
+from dali_imagenet.pipelines.sampler import TrainShard
 
 
 @pytest.mark.parametrize("flags", ["--loader dali", "--loader torch --fp16 --nsteps-update 2 -b 4"])

@@ -9,11 +9,11 @@ from support import assert_same_training, command, metrics, saved, signalled, ti
 
 from dali_imagenet import Config, Hook, Trainer, run
 from dali_imagenet.cli.main import main
-from dali_imagenet.cuda_graph import optimizers
 from dali_imagenet.diagnostics import isolation as verdicts
 from dali_imagenet.engine import cuda_graph as step
 from dali_imagenet.hooks.watchdog import Watchdog
 from dali_imagenet.models import register_model, registry
+from dali_imagenet.optim import fused as optimizers
 from dali_imagenet.pipelines.kernels import has_triton
 
 pytestmark = pytest.mark.gpu

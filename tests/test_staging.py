@@ -7,10 +7,9 @@ from support import command, on_ranks, snapshot, tiny_flags
 
 from dali_imagenet.cli.main import main
 from dali_imagenet.distributed.world import World
-from dali_imagenet.pipelines import staging
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.splits import open_index
-from dali_imagenet.pipelines.team import Solo
+from dali_imagenet.pipelines.splits import staging
+from dali_imagenet.pipelines.splits.open import Solo, open_index
 from dali_imagenet.utils import files
 
 

@@ -37,8 +37,7 @@ from dali_imagenet.engine import timer as stages
 from dali_imagenet.engine.timer import Stages, pool_shares
 from dali_imagenet.hooks.progress import Progress
 from dali_imagenet.launch import hardware as numa
-from dali_imagenet.launch.hardware import bind_to, cores_near, share_of_cores
-from dali_imagenet.launch.tuning import repeatable, tune_for_speed
+from dali_imagenet.launch.hardware import bind_to, cores_near, repeatable, share_of_cores, tune_for_speed
 from dali_imagenet.models import create_model
 
 PRECISIONS = ["fp32", "fp16", "amp", "bf16"]

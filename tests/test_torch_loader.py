@@ -8,11 +8,12 @@ import torch
 from PIL import Image
 from support import SCRIPT, grey_levels_apart, joined, metrics, python, write_split
 
-from dali_imagenet.pipelines import jpeg, train_loader, val_loader
+from dali_imagenet.pipelines import train_loader, val_loader
+from dali_imagenet.pipelines.decode import formats as jpeg
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.executor import Output
 from dali_imagenet.pipelines.sampler import TrainPlan, ValPlan
-from dali_imagenet.pipelines.splits import open_index
+from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.pipelines.torch_backend import cpu as host_images
 from dali_imagenet.pipelines.torch_backend.cuda import DeviceImages
 from dali_imagenet.pipelines.torch_backend.resample import resample

@@ -1,21 +1,23 @@
 """Checkpoint files: atomic writing, and reading that runs no code from the file."""
 
+import json
+import pickle
+import re
 import shutil
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dali_imagenet.utils.description import DESCRIPTION_KEYS, read_description
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import PathLike, replacing, retrying
-from dali_imagenet.utils.unpickling import DamagedFileError, load_safely
+from dali_imagenet.utils.files import PathLike, explaining_os_errors, replacing, retrying, write_whole
+from dali_imagenet.utils.run_files import BEST, LATEST
 
 FORMAT_VERSION = 2
-LATEST = "checkpoint.pth.tar"
-PREVIOUS = "checkpoint.previous.pth.tar"
-BEST = "model_best.pth.tar"
 # With these, a file of format 1 is one of format 2.
 _ADDED_IN_FORMAT_2: dict[str, Any] = {
     **{"progress": None, "ranks": {}, "global_batch": None, "data": {}},
@@ -25,6 +27,8 @@ _OUR_KEYS = {
     *("format_version", "arch", "settings", "classes", "left_out_classes", "num_classes"),
     *("epoch", "step", "state_dict", "optimizer", "precision", "history"),
 }
+
+DESCRIPTION_KEYS = {"arch", "settings", "classes", "left_out_classes", "num_classes"}
 
 
 def save_checkpoint(
@@ -144,3 +148,99 @@ def _check_sums(path: Path) -> None:
                         archive.read(member)
     except Exception as error:  # damaged bytes surface as almost any exception type
         raise DamagedFileError(path) from error
+
+
+def write_description(path: Path, description: Mapping[str, Any], files: Sequence[Path]) -> Path:
+    """The files share their name but for the ending. Checksums tie the description to them."""
+    checksums = {file.suffix: _checksum(file) for file in files}
+    for ending in {".pth", ".safetensors"} - checksums.keys():  # an earlier export may have left the other
+        if all(
+            read_description(other := path.with_suffix(ending)).get(key) == description[key]
+            for key in DESCRIPTION_KEYS
+        ):
+            checksums[ending] = _checksum(other)
+    write_whole(
+        path, json.dumps({"export_version": 1, **description, "checksums": checksums}, indent=1) + "\n"
+    )
+    return path
+
+
+def read_description(weights: Path) -> dict[str, Any]:
+    """Empty if there is none, or it is that of other weights."""
+    try:
+        description = json.loads(weights.with_suffix(".json").read_bytes())
+        is_theirs = _checksum(weights) in description["checksums"].values()
+        return {key: description[key] for key in DESCRIPTION_KEYS} if is_theirs else {}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return {}
+
+
+def _checksum(path: Path) -> str:
+    return xxh3_64_hexdigest(path.read_bytes())
+
+
+class DamagedFileError(UserError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is damaged, or is not a checkpoint. Use another copy.")
+
+
+class _Fields:
+    """Receives the attributes of a pickled object, such as apex's loss scaler, in place of its class."""
+
+
+class _NumpyType:
+    def __init__(self, code: str, *_: object) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.code = state[1] + self.code  # its byte order
+
+
+def _numpy_scalar(kind: _NumpyType, content: bytes | str) -> Any:
+    """NumPy's own function would also rebuild objects. `frombuffer` refuses those."""
+    return np.frombuffer(content.encode("latin1") if isinstance(content, str) else content, kind.code).item()
+
+
+_KNOWN: dict[str, Any] = {
+    "apex.fp16_utils.loss_scaler.LossScaler": _Fields,
+    "apex.fp16_utils.loss_scaler.DynamicLossScaler": _Fields,
+    "apex.amp.scaler.LossScaler": _Fields,
+    "argparse.Namespace": _Fields,
+    "numpy.dtype": _NumpyType,
+    "numpy.core.multiarray.scalar": _numpy_scalar,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+}
+
+
+def load_safely(path: Path, lazily: bool = False) -> Any:
+    """Tensors come to the host. `lazily` maps the file instead of reading them, for a look at the rest."""
+    import safetensors.torch
+    import torch
+
+    with explaining_os_errors(f"read {path}"), path.open("rb") as file:
+        start = file.read(9)
+    try:
+        if start[8:] == b"{" and not start.startswith((b"PK", b"\x80\x02")):
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals([(stand_in, name) for name, stand_in in _KNOWN.items()]):
+            is_zip = start.startswith(b"PK")
+            return _plain(torch.load(path, map_location="cpu", weights_only=True, mmap=lazily and is_zip))
+    except MemoryError:
+        raise
+    except Exception as error:  # damaged bytes surface as almost any exception type
+        refused = re.search(r"GLOBAL ([\w.]+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and refused:
+            raise UserError(
+                f"{path} contains a pickled {refused[1]}, and loading that could run code. "
+                "Save the model's state_dict() alone and use that file."
+            ) from error
+        raise DamagedFileError(path) from error
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, _Fields):
+        return _plain(vars(value))
+    if isinstance(value, dict):  # in place: a state dict carries attributes
+        for key, item in value.items():
+            value[key] = _plain(item)
+    return [_plain(item) for item in value] if isinstance(value, list) else value

@@ -1,6 +1,8 @@
-"""What the loaders and the trainer share on a GPU."""
+"""Moving tensors between the host and a GPU."""
 
+import copy
 import threading
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,3 +17,11 @@ def upload(values: NDArray, device: torch.device) -> Tensor:
     """Through pinned memory, since a copy from pageable memory could make the host wait."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def host_copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    if isinstance(value, dict):
+        return {key: host_copy(item) for key, item in value.items()}
+    return type(value)(map(host_copy, value)) if type(value) in (list, tuple) else copy.copy(value)

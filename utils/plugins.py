@@ -55,6 +55,20 @@ def call_checked(function: Callable[..., Any], what: str, **arguments: Any) -> A
     return function(**arguments)
 
 
+def lazy_exports(package: str, **modules: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`. `modules` says where each public name is defined.
+
+    A name is imported on first use, so that `--help` does not wait for torch.
+    """
+
+    def get(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(modules[name]), name)
+
+    return get, lambda: sorted({*vars(sys.modules[package]), *modules})
+
+
 def _module(name: str, flag: str) -> ModuleType:
     if name.endswith(".py"):
         return _from_file(Path(name).expanduser().resolve(), flag)

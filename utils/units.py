@@ -1,4 +1,4 @@
-"""Lengths of time, as people write them."""
+"""Durations, counts and percentages, as people write them."""
 
 import re
 
@@ -19,3 +19,17 @@ def read_duration(text: str, flag: str) -> float:
             float(count or 0) * unit for count, unit in zip(match.groups(), _UNITS.values(), strict=True)
         )
     raise UserError(f"{flag} must be seconds, or a time such as 90m, 1d12h or 23:30:00, not {text!r}.")
+
+
+def read_limit(limit: int | float | str, total: int, flag: str) -> float:
+    """A whole number is a count. "2%" and 0.02 are shares of `total`."""
+    text = str(limit).strip()
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = -1.0
+    if text.endswith("%") and 0 <= number <= 100:
+        return round(number * total / 100, 6)
+    if not text.endswith("%") and (0 < number < 1 or (number >= 0 and number.is_integer())):
+        return round(number * total, 6) if number < 1 else number
+    raise UserError(f"{flag} must be a count, or a share such as 2% or 0.02, not {text!r}.")

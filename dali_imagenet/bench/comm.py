@@ -11,21 +11,18 @@ from typing import Any
 
 import torch
 
-from dali_imagenet.bench.baselines.loops import SGD_SETTINGS
-from dali_imagenet.bench.ddp_peers import ddp_peers
+from dali_imagenet.bench.baselines.loops import SGD_SETTINGS, ddp_peers
 from dali_imagenet.bench.step import Workload
 from dali_imagenet.bench.timer import ratios, spread
 from dali_imagenet.config.flags import parse_train_flags
 from dali_imagenet.config.options import Config
-from dali_imagenet.distributed.adaptive import AdaptiveSync
+from dali_imagenet.distributed.adaptive import PROFILED_STEPS, WARM_UP_STEPS, AdaptiveSync, measure_way
 from dali_imagenet.distributed.factory import make_reducer, make_sync
 from dali_imagenet.distributed.planner import Problem
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.trainer import Trainer
-from dali_imagenet.parallel.adaptive.measuring import measure_way
-from dali_imagenet.parallel.adaptive.profile import PROFILED_STEPS, WARM_UP_STEPS
 from dali_imagenet.utils.errors import UserError
 
 BASELINE, _PROFILER = "--merge delayed", "--merge adaptive"

@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dali_imagenet.bench.baselines.loaders import Load, installed_peers
+from dali_imagenet.bench.baselines.loaders import Load, feeding_alone, ffcv_batches, installed_peers
 from dali_imagenet.bench.timer import Contender, ratios, spread, take_turns, until_idle
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.loaders import has_dali, train_loader
-from dali_imagenet.pipelines.packs.conversion import DEFAULT_QUALITY, convert
-from dali_imagenet.pipelines.packs.manifest import PackSettings
-from dali_imagenet.pipelines.splits import open_index
-from dali_imagenet.pipelines.tools.pack_writer import write_packs
+from dali_imagenet.pipelines.sources.packs import PackSettings
+from dali_imagenet.pipelines.splits.open import open_index
+from dali_imagenet.pipelines.tools.pack_writer import DEFAULT_QUALITY, convert, write_packs
 from dali_imagenet.utils.errors import first_line
 
 # Faster contenders take more images in a round, or starting and stopping would be most of what is timed.
@@ -73,13 +72,13 @@ def compare_loaders(
 
 
 def _ffcv(raw_pack: DatasetIndex, load: Load, scratch: Path) -> dict[str, Contender]:
-    def batches(kind: str) -> Iterator[Tensor]:
-        from dali_imagenet.bench.ffcv_peer import ffcv_batches
-
-        yield from ffcv_batches(raw_pack, load, scratch / f"{kind}.beton", as_jpeg=kind == "JPEG")
-
     kinds = ("JPEG", "raw") if find_spec("ffcv") else ()
-    return {f"FFCV, {kind} pack": _taking(len(raw_pack), batches(kind)) for kind in kinds}
+    return {
+        f"FFCV, {kind} pack": _taking(
+            len(raw_pack), ffcv_batches(raw_pack, load, scratch / f"{kind}.beton", as_jpeg=kind == "JPEG")
+        )
+        for kind in kinds
+    }
 
 
 def _those_that_work(peers: dict[str, Contender], notes: list[str]) -> dict[str, Contender]:
@@ -104,8 +103,6 @@ def _ours(
                 pack.spread_sample(_PACK_ROUND * images), load, backend
             )
     if has_dali():
-        from dali_imagenet.bench.feeding import feeding_alone
-
         for name, source in {"feeding alone": sample, "feeding alone, JPEG pack": packs["JPEG pack"]}.items():
             contenders[name] = feeding_alone(source.spread_sample(_FEEDING_ROUND * images), load)
     return contenders

@@ -1,21 +1,24 @@
 """Our training step beside hand-written loops, on one fixed batch."""
 
 import platform
+import time
 from collections.abc import Sequence
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from dali_imagenet.bench.baselines.loops import SGD_SETTINGS, Step, channels_last, older_script
-from dali_imagenet.bench.host_time import HostClock
 from dali_imagenet.bench.timer import Contender, ratios, spread, take_turns
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.jobs.model import check_input
-from dali_imagenet.launch.tuning import tune_for_speed
+from dali_imagenet.launch.hardware import tune_for_speed
 from dali_imagenet.models.registry import create_model, find_architecture
 from dali_imagenet.pipelines.loaders import TrainLoader
-from dali_imagenet.pipelines.sharding import TrainShard
+from dali_imagenet.pipelines.sampler import TrainShard
 from dali_imagenet.pipelines.tools.synthetic import FixedBatch, synthetic_index
 from dali_imagenet.precision.modes import choose_precision
 from dali_imagenet.utils.errors import UserError
@@ -167,3 +170,27 @@ def _repeating(step: Step, workload: Workload) -> Contender:
         return workload.steps * workload.batch_size
 
     return run
+
+
+class HostClock(Hook):
+    """The GPU is drained after each step and before each read, and the clock stands still meanwhile."""
+
+    def __init__(self) -> None:
+        self._steps: list[float] = []
+        self._started = time.perf_counter()
+
+    def drain(self) -> None:
+        stopped = time.perf_counter()
+        torch.cuda.synchronize()
+        self._started += time.perf_counter() - stopped
+
+    def end_step(self) -> None:
+        self._steps.append(time.perf_counter() - self._started)
+        torch.cuda.synchronize()
+        self._started = time.perf_counter()
+
+    def on_step(self, trainer: Trainer, phase: Phase) -> None:
+        self.end_step()
+
+    def milliseconds(self) -> float:
+        return 1000 * median(self._steps)

@@ -1,29 +1,16 @@
 """Which checkpoint a run takes up, when nodes have their own folders and any file may be damaged."""
 
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from dali_imagenet.distributed.world import World
-from dali_imagenet.utils.checkpoint import BEST, LATEST, PREVIOUS, Checkpoint, read_checkpoint
+from dali_imagenet.run_dir.paths import snapshots
+from dali_imagenet.utils.checkpoint import Checkpoint, DamagedFileError, read_checkpoint
 from dali_imagenet.utils.errors import UserError, first_few
-from dali_imagenet.utils.unpickling import DamagedFileError
+from dali_imagenet.utils.run_files import BEST, LATEST, PREVIOUS
 
 log = logging.getLogger(__name__)
-
-_SNAPSHOT = re.compile(r"epoch-(\d+)\.(pth\.tar|pkl)")
-
-
-def snapshot_name(epoch: int) -> str:
-    return f"epoch-{epoch}.pth.tar"
-
-
-def snapshots(folder: Path, older_scripts_too: bool = False) -> list[tuple[int, Path]]:
-    """By epoch, the last first."""
-    matches = ((_SNAPSHOT.fullmatch(path.name), path) for path in folder.glob("epoch-*"))
-    found = [(int(m[1]), path) for m, path in matches if m and (older_scripts_too or m[2] != "pkl")]
-    return sorted(found, reverse=True)
 
 
 def newest(

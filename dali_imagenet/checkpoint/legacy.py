@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from dali_imagenet.config.options import Config
-from dali_imagenet.job.optimizing import parameter_groups
 from dali_imagenet.models.weights import with_model_keys
+from dali_imagenet.optim.registry import parameter_groups
 from dali_imagenet.precision.loss_scaler import scaler_state
-from dali_imagenet.run_dir.logs import TABLE, read_rows
+from dali_imagenet.run_dir.logs import read_rows
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.run_files import TABLE
 from dali_imagenet.utils.schedules import Schedule
 
 log = logging.getLogger(__name__)

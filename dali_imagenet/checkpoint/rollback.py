@@ -8,26 +8,30 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from dali_imagenet.checkpoint.discovery import peek, snapshot_name, snapshots
+from dali_imagenet.checkpoint.discovery import peek
 from dali_imagenet.checkpoint.saver import State, best_record, keep_snapshot, replace_latest
 from dali_imagenet.distributed.world import World
-from dali_imagenet.hooks.bad_files import REPORT
 from dali_imagenet.run_dir.logs import log_contents
-from dali_imagenet.run_dir.paths import (
+from dali_imagenet.run_dir.paths import snapshot_name, snapshots
+from dali_imagenet.utils.checkpoint import Checkpoint, dump, is_sound
+from dali_imagenet.utils.files import explaining_os_errors, remove_partial_files, write_whole
+from dali_imagenet.utils.run_files import (
+    BEST,
     CONFUSIONS,
     CURVES,
     EVALUATION,
     FINAL,
     FINAL_EMA,
+    LATEST,
     OPEN_SET_FIGURES,
     OPEN_SET_MODEL,
     OPEN_SET_PICTURE,
     PER_CLASS,
+    PREVIOUS,
+    REPORT,
     SETTINGS,
     TENSORBOARD,
 )
-from dali_imagenet.utils.checkpoint import BEST, LATEST, PREVIOUS, Checkpoint, dump, is_sound
-from dali_imagenet.utils.files import explaining_os_errors, remove_partial_files, write_whole
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dali_imagenet.checkpoint.discovery import snapshot_name, snapshots
-from dali_imagenet.utils.checkpoint import BEST, LATEST, PREVIOUS, copy_whole, dump
+from dali_imagenet.run_dir.paths import snapshot_name, snapshots
+from dali_imagenet.utils.checkpoint import copy_whole, dump
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import replacing, retrying
+from dali_imagenet.utils.run_files import BEST, LATEST, PREVIOUS
 
 State = Mapping[str, Any]
 

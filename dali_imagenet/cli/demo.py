@@ -8,9 +8,8 @@ from pathlib import Path
 from dali_imagenet.cli import train
 from dali_imagenet.config.flags import Parser, parse_train_flags
 from dali_imagenet.launch.environment import is_launched
-from dali_imagenet.pipelines.demo_images import draw_dataset
-from dali_imagenet.utils.checkpoint import BEST
 from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.run_files import BEST
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +36,8 @@ def main(argv: Sequence[str]) -> int:
     folder = Path(arguments.checkpoint).expanduser()
     images = folder / "demo-images"
     if not images.exists():
+        from dali_imagenet.pipelines.tools.synthetic import draw_dataset
+
         log.info("Drawing the demo's images in %s.", images)
         draw_dataset(images)
     ranks = 1 if flags.get("device") != "cpu" and _has_one_gpu() else 2

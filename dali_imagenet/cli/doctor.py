@@ -22,10 +22,10 @@ def main(argv: Sequence[str]) -> int:
     if is_launched():
         raise UserError("The doctor starts its own ranks. Run it without a launcher.")
 
-    from dali_imagenet.cli.data.opening import find_splits
-    from dali_imagenet.doctor.examination import Examination
+    from dali_imagenet.cli.data import find_splits
+    from dali_imagenet.doctor import Examination
     from dali_imagenet.models.registry import find_architecture
-    from dali_imagenet.pipelines.splits import open_index
+    from dali_imagenet.pipelines.splits.open import open_index
 
     own_crop = find_architecture(given.arch).preprocessing(pretrained=False).crop_size
     split = next(iter(find_splits(given.data).values())) if given.data else None

@@ -31,9 +31,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_settings("use_ema", "arch", "class_map", "crop_size", "val_size")
     arguments = parser.parse(argv)
 
-    from dali_imagenet.checkpoint.export import write_weights
-    from dali_imagenet.results.onnx_file import PACKAGES, write_onnx
-    from dali_imagenet.results.trained import open_trained
+    from dali_imagenet.checkpoint.export import PACKAGES, write_onnx, write_weights
+    from dali_imagenet.jobs.predict import open_trained
 
     source = Path(arguments.model).expanduser()
     stem, formats = _destination(source, arguments.output, arguments.format)

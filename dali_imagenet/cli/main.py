@@ -1,13 +1,12 @@
 """`dali-imagenet COMMAND`."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from importlib import import_module
 
-from dali_imagenet.cli.choosing import run_command
-from dali_imagenet.cli.output import INTERRUPTED, USER_ERROR, report_once_per_node
-from dali_imagenet.launch.console import show_log_messages
-from dali_imagenet.launch.environment import is_launched
-from dali_imagenet.utils.errors import UserError
+from dali_imagenet.cli.output import Command, run_command
+from dali_imagenet.utils.errors import UserError, did_you_mean
 
 _COMMANDS = {
     "train": "train or evaluate a classifier",
@@ -24,15 +23,23 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        with show_log_messages():
-            return run_command(
-                "dali-imagenet", "dali_imagenet.cli", _COMMANDS, sys.argv[1:] if argv is None else argv
-            )
-    except UserError as error:
-        report_once_per_node(error)
-        return USER_ERROR
-    except KeyboardInterrupt:
-        if not is_launched():
-            print("\nInterrupted.", file=sys.stderr)
-        return INTERRUPTED
+    commands = {name: (partial(_import_and_run, name), summary) for name, summary in _COMMANDS.items()}
+    return run_command(partial(dispatch, "dali-imagenet", commands), sys.argv[1:] if argv is None else argv)
+
+
+def dispatch(program: str, commands: Mapping[str, tuple[Command, str]], argv: Sequence[str]) -> int:
+    """Run the command that the first argument names. `commands` has each one's function and summary."""
+    name, *arguments = argv or ["--help"]
+    if name in ("-h", "--help"):
+        lines = "".join(f"  {known:9}{summary}\n" for known, (_, summary) in commands.items())
+        print(f"usage: {program} COMMAND [options]\n\n{lines}\nEach command takes --help.")
+        return 0
+    if name not in commands:
+        hint = did_you_mean(name, commands) or f" The commands are {', '.join(commands)}."
+        raise UserError(f"Unknown command {name!r}.{hint}")
+    command, _ = commands[name]
+    return command(arguments)
+
+
+def _import_and_run(name: str, argv: Sequence[str]) -> int:
+    return import_module(f"dali_imagenet.cli.{name}").main(argv)

@@ -1,12 +1,43 @@
-"""How commands report errors, and from which rank."""
+"""What a command prints, from which rank, and the status that it exits with."""
 
+from __future__ import annotations
+
+import json
+import logging
+import os
 import sys
 import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from dali_imagenet.launch.environment import speaks_for_its_node
+from dali_imagenet.launch.environment import Placement, is_launched, is_lost_peer, speaks_for_its_node
+from dali_imagenet.launch.logging import show_log_messages
+from dali_imagenet.launch.signals import Stopped
+from dali_imagenet.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from dali_imagenet.distributed.world import World
 
 FAILURE, USER_ERROR, INTERRUPTED = 1, 2, 130
 _WAIT_FOR_FIRST_RANK_SECONDS = 10
+
+Command = Callable[[Sequence[str]], int]
+Results = dict[str, Any]
+
+
+def run_command(command: Command, argv: Sequence[str]) -> int:
+    """Return its exit status. A user's mistake becomes one message, with no traceback."""
+    try:
+        with show_log_messages():
+            return command(argv)
+    except UserError as error:
+        report_once_per_node(error)
+        return USER_ERROR
+    except KeyboardInterrupt:
+        if not is_launched():
+            print("\nInterrupted.", file=sys.stderr)
+        return INTERRUPTED
 
 
 def report(message: object) -> None:
@@ -21,3 +52,60 @@ def report_once_per_node(error: Exception) -> None:
     if not speaks_for_its_node():
         time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)  # the launcher ends this rank as soon as that one has spoken
     report(error)
+
+
+def run_and_print(measure: Callable[[], Results], as_text: Callable[[Results], str], as_json: bool) -> int:
+    if as_json:
+        logging.getLogger("dali_imagenet").setLevel(logging.WARNING)
+    results = measure()
+    print(json.dumps(results, indent=2) if as_json else as_text(results))
+    return 0
+
+
+def rate(spread: Mapping[str, float]) -> str:
+    digits = 1 if spread["median"] < 100 else 0
+    return "{median:.{0}f} ({min:.{0}f} to {max:.{0}f})".format(digits, **spread)
+
+
+def ratio(spread: Mapping[str, float]) -> str:
+    return "{median:.2f}x ({min:.2f} to {max:.2f})".format(**spread)
+
+
+def on_this_rank(
+    work: Callable[[World], object], placement: Placement, may_use_gpu: bool, timeout: float | None = None
+) -> int:
+    """Returns the exit status."""
+    # Imported late, so that --help and a mistyped flag do not wait for torch.
+    from dali_imagenet.distributed.world import SharedError
+    from dali_imagenet.launch.process_group import joined
+
+    with joined(placement, may_use_gpu, timeout) as world:
+        try:
+            work(world)
+        except Stopped as stop:
+            return stop.status
+        except SharedError as error:
+            if world.local_rank == 0:
+                report(error)
+            return USER_ERROR
+        except (Exception, KeyboardInterrupt) as error:
+            if world.size == 1:
+                raise
+            _fail_alone(error, world.rank)
+    return 0
+
+
+def _fail_alone(error: BaseException, rank: int) -> NoReturn:
+    """Exit at once. The peers are inside a collective, and an orderly shutdown would wait for them."""
+    status = FAILURE
+    if isinstance(error, KeyboardInterrupt):
+        status = INTERRUPTED
+    elif isinstance(error, UserError):
+        report(f"On rank {rank}: {error}")
+        status = USER_ERROR
+    elif is_lost_peer(error):
+        report(f"Rank {rank} stops, because another rank has ended.")
+    else:
+        report(f"Rank {rank} failed.\n{''.join(traceback.format_exception(error))}")
+    sys.stdout.flush()
+    os._exit(status)

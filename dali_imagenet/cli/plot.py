@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dali_imagenet.config.flags import Parser
-from dali_imagenet.run_dir.plots import draw_curves, read_history
+from dali_imagenet.run_dir.logs import read_history
+from dali_imagenet.run_dir.plots import draw_curves
 
 
 def main(argv: Sequence[str]) -> int:

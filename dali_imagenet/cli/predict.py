@@ -27,9 +27,8 @@ def main(argv: Sequence[str]) -> int:
     if arguments.method and not fitted:
         parser.error("--method needs --openset")
 
-    from dali_imagenet.jobs.predict import image_files, logits_of_files, open_set_model
-    from dali_imagenet.models.architectures import readable_names
-    from dali_imagenet.results.trained import open_trained
+    from dali_imagenet.jobs.predict import image_files, logits_of_files, open_set_model, open_trained
+    from dali_imagenet.models.registry import readable_names
     from dali_imagenet.utils.meters import top_classes
 
     trained = open_trained(arguments.model, settings_in(arguments))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from dali_imagenet.cli.ranks import on_this_rank
+from dali_imagenet.cli.output import on_this_rank
 from dali_imagenet.config.flags import parse_train_flags
 from dali_imagenet.config.precedence import Layers
 from dali_imagenet.config.yaml_file import read_config

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from dali_imagenet.utils.errors import UserError, did_you_mean
-from dali_imagenet.utils.limits import read_limit
 from dali_imagenet.utils.plugins import is_import_path
+from dali_imagenet.utils.units import read_limit
 
 if TYPE_CHECKING:
     from dali_imagenet.config.options import Config

@@ -5,7 +5,8 @@ from typing import Any
 
 from dali_imagenet.config.checks import check_combinations
 from dali_imagenet.config.declaration import Option, Scope, option
-from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLATIONS, POLICIES
+from dali_imagenet.pipelines.augment.settings import POLICIES
+from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLATIONS
 from dali_imagenet.utils.units import read_duration
 
 SETTINGS, DATA, MODEL, IMAGES = "sets of settings", "data", "model", "preprocessing"
@@ -21,7 +22,7 @@ class _FilledFromRecipe(type):
     """Only a constructor's call tells a setting that was left out from one that was given its default."""
 
     def __call__(cls, **settings: Any) -> Any:
-        from dali_imagenet.recipes import with_recipe  # recipes are read by the declarations below
+        from dali_imagenet.config.precedence import with_recipe  # recipes are read by the declarations below
 
         return super().__call__(**with_recipe(settings))
 

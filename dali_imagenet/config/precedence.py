@@ -1,14 +1,36 @@
 """Precedence: defaults < recipe < YAML file < the resumed checkpoint's settings < flags."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from dali_imagenet.config.declaration import Scope
-from dali_imagenet.config.displacing import displaced_by
 from dali_imagenet.config.options import OPTIONS, Config
+from dali_imagenet.config.yaml_file import read_config
+from dali_imagenet.utils.errors import UserError, did_you_mean
 
 Settings = Mapping[str, Any]
+
+FILES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
+
+_SIZES = ("val_size", "val_crop_size", "start_crop_size")
+
+_DISPLACES = {
+    "crop_size": _SIZES,
+    "val_crop_size": ("val_size",),
+    "crop_area": ("crop_padding",),
+    "lr_step_size": ("lr_milestones",),
+    "merge": ("threshold",),
+    "threshold": ("merge",),
+    "compressor": ("density", "density_warmup"),
+    "static_loss_scale": ("dynamic_loss_scale",),
+    "pretrained": ("weights",),
+    "weights": ("pretrained",),
+}
+_GO_WITH_THE_OTHERS = (("merge", "overlapped"), ("compressor", "topk"))
 
 
 @dataclass(frozen=True)
@@ -31,3 +53,41 @@ class Layers:
             merged |= {other: OPTIONS[other].default for given in changed for other in displaced_by(*given)}
             merged.update(layer)
         return Config(**merged)  # which fills in the recipe
+
+
+def recipe_file(name: str) -> Path:
+    if name not in FILES:
+        hint = did_you_mean(name, FILES) or f" There are {', '.join(FILES)}."
+        raise UserError(f"There is no recipe {name!r}.{hint}" + " Give a file to --config." * ("." in name))
+    return FILES[name]
+
+
+@cache
+def recipe_settings(name: str | None) -> Mapping[str, Any]:
+    return {} if name is None else read_config(recipe_file(name))
+
+
+def with_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, over those of the recipe that they name."""
+    name, dataset = settings.get("recipe"), settings.get("dataset")
+    if name is None and dataset in FILES:
+        name = dataset
+    displaced = {other for given in settings.items() for other in displaced_by(*given)}
+    displaced |= {"lr_batch_size"} if "lr" in settings else set()  # a rate of the user's own is used as given
+    published = recipe_settings(None if name is None else str(name))
+    return {
+        **{key: value for key, value in published.items() if key not in displaced},
+        **settings,
+        "recipe": name,
+    }
+
+
+def displaced_by(name: str, value: object) -> tuple[str, ...]:
+    is_idle = value is None or value is False or (name, value) in _GO_WITH_THE_OTHERS
+    return () if is_idle else _DISPLACES.get(name, ())
+
+
+def data_folder(given: str | None, stored: str | None = None) -> Path:
+    """-d, else $IMAGENET_DIR, else a resumed run's `stored` folder if it still exists, else data/imagenet."""
+    last_resort = stored if stored and Path(stored).is_dir() else "data/imagenet"
+    return Path(given or os.environ.get("IMAGENET_DIR") or last_resort).expanduser()

@@ -1,24 +1,36 @@
-"""A loader's pixels beside Pillow's, and its kernels' beside the CPU's, on images like ImageNet's."""
+"""Which loader, decoder and kernels give the right pixels on this machine's GPU."""
 
+import logging
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
+from dali_imagenet.diagnostics.isolation import PixelCheck, Verdict
+from dali_imagenet.distributed.world import World
 from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.executor import Output
 from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.kernels import has_triton
 from dali_imagenet.pipelines.loaders import train_loader, val_loader
 from dali_imagenet.pipelines.sampler import Plan, TrainPlan, ValPlan
+from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
+
+log = logging.getLogger(__name__)
 
 _IMAGES, _CROP, _SIZE = 64, 224, 256  # nvJPEG takes its batched path only above 50 images
 _RESIZED_IMAGES, _KERNEL_CROP = 4, 90
 _UNCHANGED = ((0, 0, 0), (1 / 255,) * 3)  # as a mean and a deviation
+
+# For the worst image. Decoders that upsample chroma differently stay well below; a wrong crop is far above.
+_MOST_FROM_PILLOW = 4.0
+_AGAIN = "`dali-imagenet doctor` checks again."
 
 
 def draw_photographs(folder: Path, count: int = _IMAGES) -> DatasetIndex:
@@ -58,7 +70,8 @@ def distance_from_pillow(backend: str, on_gpu: bool, region: bool, triton: bool,
 
 def distance_of_kernels(device: str) -> float:
     """The same measure, for each filter and for both augmentation policies. No decoder has a part in it."""
-    from dali_imagenet.pipelines.augment.executor import edit_in_groups, plan_edits
+    from dali_imagenet.pipelines.augment.executor import edit_in_groups
+    from dali_imagenet.pipelines.augment.policies import plan_edits
     from dali_imagenet.pipelines.kernels.augment import augment_batch
     from dali_imagenet.pipelines.kernels.resize import resize_batch
     from dali_imagenet.pipelines.torch_backend.cpu import HostImages
@@ -105,3 +118,69 @@ def _through_pillow(plan: Plan, epoch: int) -> torch.Tensor:
             pixels = np.asarray(image.convert("RGB").resize((_CROP, _CROP), Image.Resampling.BILINEAR, box))
         images.append(pixels[:, ::-1] if flip else pixels)
     return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+
+
+KERNEL_CHECK = PixelCheck("the Triton kernels", distance_of_kernels, (), "the CPU", 0.5)
+
+
+class DecodingMode(NamedTuple):
+    backend: str
+    on_gpu: bool = True
+    region: bool = False  # on the GPU; the CPU always decodes regions
+    triton: bool = False
+
+    def flags(self, device: torch.device) -> str:
+        on_cpu = " --dali-cpu" if device.type == "cuda" and not self.on_gpu else ""
+        return f"--loader {self.backend}{on_cpu}{' --gpu-region-decode' if self.region else ''}"
+
+    @property
+    def check(self) -> PixelCheck:
+        subject = "the GPU's decoder" if self.on_gpu else "DALI's GPU operators"
+        return PixelCheck(subject, distance_from_pillow, tuple(self), "Pillow", _MOST_FROM_PILLOW)
+
+
+def check_decoder(mode: DecodingMode, device: torch.device) -> Verdict:
+    return mode.check.run(str(device))
+
+
+def trusts_kernels(are_wanted: bool, device: torch.device, world: World) -> bool:
+    """For every rank, and all agree."""
+    if not all(world.gather(are_wanted and has_triton())):
+        return False
+    if failure := KERNEL_CHECK.failure(str(device), world):
+        log.warning("The Triton kernels failed their check %s, so slower ones serve. %s", failure, _AGAIN)
+    return not failure
+
+
+def trusted_mode(
+    wanted: DecodingMode,
+    may_leave_dali: bool,
+    device: torch.device,
+    world: World,
+    kernels_pass: Callable[[], bool],
+) -> DecodingMode:
+    """For every rank, and all agree: `wanted`, or the nearest that gives Pillow's pixels on a GPU."""
+    # Nodes may differ in these, but must make the same checks, since each is an exchange between all ranks.
+    modes = world.gather(wanted)
+    backend = "dali" if all(mode.backend == "dali" for mode in modes) else "torch"
+    on_gpu = all(mode.on_gpu for mode in modes)
+    mode = wanted = DecodingMode(
+        backend, on_gpu, on_gpu and backend == "dali" and all(mode.region for mode in modes)
+    )
+    if mode.backend == "torch" and mode.on_gpu:
+        mode = mode._replace(triton=kernels_pass())
+    decoder_failure = mode.check.failure(str(device), world) if mode.on_gpu else None
+    if mode.on_gpu and not decoder_failure:
+        return mode
+    mode = DecodingMode(mode.backend, on_gpu=False)
+    if mode.backend == "dali" and (failure := mode.check.failure(str(device), world)):
+        problem = f"DALI failed its check {failure}"
+        if not may_leave_dali:
+            raise UserError(f"{problem}. Use --loader torch. {_AGAIN}")
+        log.warning("%s, so the torch loader takes over. %s", problem, _AGAIN)
+        return trusted_mode(DecodingMode("torch", wanted.on_gpu), False, device, world, kernels_pass)
+    if decoder_failure:
+        log.warning(
+            "GPU decoding failed its check %s, so images are decoded on the CPU. %s", decoder_failure, _AGAIN
+        )
+    return mode

@@ -1,22 +1,76 @@
-"""A gradient sync that times its first steps and the link, and then settles on a plan."""
+"""A gradient sync that times its first steps and the link, as in MG-WFBP and OMGS-SGD (Shi et al.)."""
 
 import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
+from statistics import median
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from dali_imagenet.distributed.buckets import Bucket, BucketPlan, Delayed, by_dtype
-from dali_imagenet.distributed.planner import Problem
-from dali_imagenet.distributed.reducers import Reducer
+from dali_imagenet.distributed.planner import Line, Link, Problem, Way
+from dali_imagenet.distributed.reducers import Channel, Reducer, Wait
 from dali_imagenet.distributed.sync import GradientSync
-from dali_imagenet.parallel.adaptive.measuring import measure_link, measure_way
-from dali_imagenet.parallel.adaptive.profile import Profile
 
 log = logging.getLogger(__name__)
+
+WARM_UP_STEPS, PROFILED_STEPS = 3, 12
+_TYPICAL = 0.3  # a quantile below the median, since other work on a machine only ever adds time
+
+_SMALL_MESSAGES = 24
+_FIRST_BYTES, _MOST_BYTES = 2**18, 2**26
+_LONG_ENOUGH_SECONDS = 0.25  # also to use up the burst that a shaped link allows
+_REPEATS = 3
+
+
+class Profile:
+    """On a GPU the marks are events in its stream, since the host runs ahead."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._steps: list[dict[Tensor | str, Any]] = []
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self._steps) >= WARM_UP_STEPS + PROFILED_STEPS
+
+    def begin_backward(self) -> None:
+        self._steps.append({})
+        self.mark("begin")
+
+    def mark(self, what: Tensor | str) -> None:
+        """A parameter; the "end" of backward; or the moment when all has been "sent"."""
+        if self._device.type == "cuda":
+            self._steps[-1][what] = torch.cuda.Event(enable_timing=True)
+            self._steps[-1][what].record(torch.cuda.current_stream(self._device))
+        else:
+            self._steps[-1][what] = time.perf_counter()
+
+    def ready(self, parameters: Sequence[Tensor]) -> NDArray[np.float64]:
+        """Seconds into backward. One that got no gradient is known to be complete only at the end."""
+        steps = self._steps[WARM_UP_STEPS:]
+        seconds = [
+            [self._between(step["begin"], step.get(p, step["end"])) for p in parameters] for step in steps
+        ]
+        return np.quantile(seconds, _TYPICAL, axis=0)
+
+    def rest(self) -> float:
+        """From one step's last message to the next one's backward: update, data, forward and accumulation."""
+        pairs = zip(self._steps[WARM_UP_STEPS - 1 :], self._steps[WARM_UP_STEPS:], strict=False)
+        seconds = [self._between(last["sent"], step["begin"]) for last, step in pairs if "sent" in last]
+        return float(np.quantile(seconds, _TYPICAL))
+
+    def _between(self, start: Any, end: Any) -> float:
+        if self._device.type != "cuda":
+            return end - start
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
 
 
 class Listed:
@@ -151,3 +205,66 @@ def _in_words(decision: Mapping[str, Any], problem: Problem) -> str:
         f"Gradients travel in {', '.join([f'{len(buckets)} bucket(s)', *counts])}. An all-reduce takes "
         f"{latency * 1e3:.2g} ms, at {8e-9 / per_byte:.3g} Gbit/s. A step should take {seconds:.3g} s."
     )
+
+
+def measure_link(device: torch.device) -> Link:
+    channel = Channel()
+    reduce, reduce_load = _fit(channel.add_up, device, _MOST_BYTES)
+    gather, gather_load = _fit(lambda tensor: channel.gather(tensor)[1], device, _MOST_BYTES // channel.size)
+    return Link(channel.size, reduce, gather, reduce_load, gather_load)
+
+
+def measure_way(make: Callable[[], Reducer], layers: Sequence[Tensor], density: float | None) -> Way:
+    """On stand-ins for the layers, with a reducer of its own, so that no residual is touched."""
+    smallest, elements = min(layers, key=Tensor.numel), sum(map(Tensor.numel, layers))
+    fixed, whole = (_work(make(), some, density) for some in ([smallest], layers))
+    reducer = make()
+    reduced, gathered = np.array([reducer.traffic(layer, density) for layer in layers], np.float64).T
+    work = Line(fixed, max(whole - fixed, 0) / elements)
+    return Way(density, work, reduced + gathered, bool(gathered.any()), reducer.rounds)
+
+
+def _fit(send: Callable[[Tensor], Wait], device: torch.device, most_bytes: int) -> tuple[Line, Line]:
+    """A queued message's time, and its processor time, from a tiny size and a large one."""
+
+    def timed(size: int, count: int) -> np.ndarray:
+        messages = [torch.zeros(size // 4, device=device) for _ in range(count)]
+        _largest_of_all(0, device)  # to start together
+        started = _clocks(device)
+        for wait in list(map(send, messages)):
+            wait()
+        return (_clocks(device) - started) / count
+
+    fixed = np.median([timed(64, _SMALL_MESSAGES) for _ in range(1 + _REPEATS)][1:], axis=0)
+    size = _FIRST_BYTES
+    while size < most_bytes and _largest_of_all(timed(size, 1)[0], device) < _LONG_ENOUGH_SECONDS:
+        size *= 2
+    slope = np.maximum(np.median([timed(size, 1) for _ in range(_REPEATS)], axis=0) - fixed, 1e-6) / size
+    wall, processor = Line(fixed[0], slope[0]), Line(min(fixed), min(slope))
+    return wall, processor if device.type == "cpu" else Line()
+
+
+@torch.no_grad()
+def _work(reducer: Reducer, layers: Sequence[Tensor], density: float | None) -> float:
+    reducer.channel, reducer.progress, device = Channel(is_silent=True), float("inf"), layers[0].device
+    random, seconds = torch.Generator(device).manual_seed(0), []
+    bucket = Bucket([layer.detach() for layer in layers], density)
+    for stand_in in bucket.parameters:
+        stand_in.grad = torch.empty_like(stand_in).normal_(generator=random)
+    for _ in range(1 + _REPEATS):
+        started = _clocks(device)[0]
+        bucket.collect()
+        reducer.start(bucket)()
+        seconds.append(_clocks(device)[0] - started)
+    return median(seconds[1:])
+
+
+def _largest_of_all(value: float, device: torch.device) -> float:
+    dist.all_reduce(tensor := torch.tensor([value], dtype=torch.float32, device=device), dist.ReduceOp.MAX)
+    return tensor.item()
+
+
+def _clocks(device: torch.device) -> np.ndarray:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return np.array([time.perf_counter(), time.process_time()])

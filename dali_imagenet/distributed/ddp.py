@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 
 from dali_imagenet.distributed.buckets import Delayed, Overlapped
-from dali_imagenet.distributed.sync import GradientSync
-from dali_imagenet.parallel.watcher import GradientWatcher
+from dali_imagenet.distributed.sync import GradientSync, GradientWatcher
 
 
 class DistributedDataParallel(nn.Module):

@@ -8,10 +8,9 @@ import torch
 from dali_imagenet.config.options import GRADIENTS, OPTIONS, Config
 from dali_imagenet.distributed.adaptive import AdaptiveSync
 from dali_imagenet.distributed.buckets import BucketPlan, Delayed, Overlapped
-from dali_imagenet.distributed.compression import PowerSGD
+from dali_imagenet.distributed.compression import PowerSGD, TopK
 from dali_imagenet.distributed.reducers import Dense, Narrowed, Reducer
 from dali_imagenet.distributed.sync import GradientSync
-from dali_imagenet.parallel.topk import TopK
 from dali_imagenet.utils.errors import UserError, did_you_mean
 
 USUAL_THRESHOLD = 5_000_000

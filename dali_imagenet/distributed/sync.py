@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from dali_imagenet.distributed.buckets import Bucket, BucketPlan, Delayed, by_dtype
 from dali_imagenet.distributed.reducers import Dense, Reducer
 from dali_imagenet.distributed.world import World
-from dali_imagenet.parallel.watcher import GradientWatcher
 
 log = logging.getLogger(__name__)
 
@@ -142,3 +141,16 @@ class GradientSync:
             dist.broadcast(flat.view(torch.uint8), src=0)  # as bytes: backends differ in their dtypes
             for tensor, piece in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
                 tensor.copy_(piece.view(tensor.shape))
+
+
+class GradientWatcher:
+    def __init__(self, parameters: Iterable[Tensor], on_gradient: Callable[[Tensor], None]) -> None:
+        self._unwatched = list(parameters)
+        self._on_gradient = on_gradient
+
+    def refresh(self) -> None:
+        """Call this before each backward pass: a frozen parameter takes no hook until it thaws."""
+        for parameter in self._unwatched:
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        self._unwatched = [parameter for parameter in self._unwatched if not parameter.requires_grad]

@@ -1,25 +1,32 @@
-"""When a trainer's step is warmed up, captured, replayed, or left eager."""
+"""The training step as CUDA graphs: when it is warmed up, captured, replayed, or left eager."""
 
 from __future__ import annotations
 
+import gc
 import logging
+import random
+import traceback
+import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from statistics import mean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dali_imagenet.cuda_graph import optimizers
-from dali_imagenet.cuda_graph.capture import capture, capturing, why_it_failed
 from dali_imagenet.engine.graph_guards import Guards, batch_layout
 from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.task import StepResult
 from dali_imagenet.engine.timer import COMMUNICATION, REPLAY
+from dali_imagenet.optim import fused
+from dali_imagenet.utils.device import CAPTURE_LOCK
+from dali_imagenet.utils.errors import first_line
 
 if TYPE_CHECKING:
     from dali_imagenet.engine.trainer import Trainer
@@ -29,6 +36,8 @@ log = logging.getLogger(__name__)
 # Graphs are given up after this many changes in a row that each came before a capture had paid off.
 _MOST_CHANGES, _REPLAYS_THAT_PAY = 12, 20
 _MOST_REPLAYS_AHEAD = 4  # or the host would fill the GPU's memory with batches that wait their turn
+
+Result = TypeVar("Result")
 
 
 class _BatchGraph:
@@ -94,7 +103,7 @@ class GraphedStep:
         self._graphs: list[_BatchGraph] = []  # by the batch's place in a step
         self._ema_graphs: dict[bool, torch.cuda.CUDAGraph] = {}
         self._guards: Guards | None = None
-        self._learning_rates: optimizers.LearningRates | None = None
+        self._learning_rates: fused.LearningRates | None = None
         self._layouts: dict[int, Any] = {}
         self._examples: dict[int, Any] = {}  # a batch of each layout, on the meta device
         self._sums: dict[str, Tensor] = {}
@@ -111,9 +120,7 @@ class GraphedStep:
         trainer = self._trainer
         if trainer.device.type != "cuda":
             return "the model is not on a GPU"
-        return trainer.sync.why_not_capturable() or optimizers.why_not_capturable(
-            self._optimizer, trainer.model
-        )
+        return trainer.sync.why_not_capturable() or fused.why_not_capturable(self._optimizer, trainer.model)
 
     def begin_epoch(self, phase: Phase) -> None:
         phase.accumulate_in(self._sums)
@@ -179,15 +186,15 @@ class GraphedStep:
         elif reason := self.why_not_capturable():
             self._give_up(reason)
         elif part == 0:
-            optimizers.fuse(optimizer)
-            self._learning_rates = optimizers.LearningRates(optimizer, trainer.device)
+            fused.fuse(optimizer)
+            self._learning_rates = fused.LearningRates(optimizer, trainer.device)
             ours = [vars(owner) for owner in (trainer.precision.scaler, trainer.ema) if owner]
-            tables = [*ours, *optimizers.optimizer_tables(optimizer)]
+            tables = [*ours, *fused.optimizer_tables(optimizer)]
             self._guards = Guards([trainer.model, trainer.task], self._settings(), tables)
 
     def _settings(self) -> dict[str, Any]:
         own = {name: getattr(self._trainer, name) for name in ("task", "clip_grad", "ema", "loss_weights")}
-        return {**own, "state": self._optimizer.state, **optimizers.group_settings(self._optimizer)}
+        return {**own, "state": self._optimizer.state, **fused.group_settings(self._optimizer)}
 
     def _capture(self, phase: Phase) -> None:
         assert self._learning_rates is not None
@@ -246,3 +253,90 @@ def _tensors(batch: Any) -> list[Tensor]:
 
 def _empty_like(batch: Any, device: torch.device) -> Any:
     return tree_map_only(Tensor, partial(torch.empty_like, device=device), batch)
+
+
+class _HostRandomnessError(Exception):
+    """A replay would repeat whatever was drawn."""
+
+
+@contextmanager
+def capturing(device: torch.device) -> Iterator[None]:
+    """For `capture`. Our loaders pause, and no garbage is collected, since a finaliser may use the GPU."""
+    collects, python_state, numpy_state = gc.isenabled(), random.getstate(), np.random.get_state()
+    with CAPTURE_LOCK, torch.cuda.device(device), torch.random.fork_rng(devices=[]):
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # a graph has its own pool, and cannot use what eager steps have cached
+        gc.disable()
+        try:
+            before = _host_generators()
+            yield
+            torch.cuda.synchronize()  # torch sets a graph's random state up on the capture's stream
+            if _host_generators() != before:
+                raise _HostRandomnessError
+        except BaseException:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            raise
+        finally:
+            if collects:
+                gc.enable()
+
+
+def capture(work: Callable[[], Result], pool: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """Python runs, but no kernel does."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+        # By default, CUDA would also forbid what NCCL's and DALI's own threads do meanwhile.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            result = work()
+        except BaseException:
+            with (
+                suppress(RuntimeError),
+                warnings.catch_warnings(action="ignore"),
+            ):  # the first names the cause
+                _end(graph, pool)
+            raise
+        _end(graph, pool)
+    return graph, result
+
+
+def why_it_failed(error: Exception) -> str:
+    if isinstance(error, _HostRandomnessError):
+        return "the step draws random numbers on the host"
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the capture ran out of GPU memory"
+    frames = traceback.extract_tb(error.__traceback__)
+    place = next(frame for frame in reversed(frames) if not frame.filename.startswith(torch.__path__[0]))
+    is_wait = "not permitted when stream is capturing" in str(error) or "between CPU and CUDA" in str(error)
+    cause = "the step waits for the GPU" if is_wait else f"the capture failed ({first_line(error)})"
+    return f"{cause} at {place.filename}:{place.lineno}"
+
+
+def _host_generators() -> tuple[Any, ...]:
+    _, keys, *rest = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.asarray(keys).tobytes(), rest
+
+
+def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _recover(pool)
+        raise
+
+
+def _recover(pool: Any) -> None:
+    """After a void capture, torch's allocator and random generator may both believe that it goes on."""
+    device = torch.cuda.current_device()
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device, pool)
+        torch._C._cuda_releasePool(device, pool)
+    generator = torch.cuda.default_generators[device]
+    generator.graphsafe_set_state(torch.Generator(generator.device).manual_seed(generator.initial_seed()))
+
+
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)

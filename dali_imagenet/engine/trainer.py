@@ -1,6 +1,6 @@
 """The one training loop."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import cycle, islice
 from typing import Any
@@ -13,15 +13,14 @@ from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.compile import Compiled
 from dali_imagenet.engine.cuda_graph import GraphedStep
 from dali_imagenet.engine.ema import MovingAverage
-from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.hook import Hook, hook_states, restore_hooks
 from dali_imagenet.engine.metrics import TIMINGS, Phase
 from dali_imagenet.engine.task import ImageClassification, StepResult, Task, prepare_batch, run_forward
 from dali_imagenet.engine.timer import COMMUNICATION, HOOKS
-from dali_imagenet.hooks.state import hook_states, restore_hooks
-from dali_imagenet.position import batches_from, place_in_epoch, step_length
+from dali_imagenet.optim.fused import restore_optimizer
+from dali_imagenet.pipelines.loaders import TrainLoader
 from dali_imagenet.precision.modes import Precision, choose_precision
-from dali_imagenet.precision.stepping import restore_optimizer
-from dali_imagenet.utils.copying import host_copy
+from dali_imagenet.utils.device import host_copy
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.randomness import hash_coordinates
 from dali_imagenet.utils.schedules import Schedule
@@ -322,3 +321,22 @@ class Trainer:
     def _notify(self, event: str, *details: Any) -> None:
         for hook in self.hooks:
             getattr(hook, event)(self, *details)
+
+
+def place_in_epoch(loader: Any, position: int) -> tuple[int, int]:
+    """The position, within a dataset that may have shrunk, and how many batches count as done there."""
+    if not isinstance(loader, TrainLoader):
+        return position, position
+    position = min(position, len(loader.index))
+    return position, len(loader) - loader.steps_left(position) * len(loader.loss_weights)
+
+
+def batches_from(loader: Any, epoch: int, position: int = 0) -> Iterable[Any]:
+    """Ours start at a sample. Others make the batches before `position` again, and those are dropped."""
+    if isinstance(loader, TrainLoader):
+        return loader.epoch(epoch, position)
+    return islice(loader.epoch(epoch) if hasattr(loader, "epoch") else loader, position, None)
+
+
+def step_length(loader: Any, batches_in_a_step: int) -> int:
+    return loader.global_batch if isinstance(loader, TrainLoader) else batches_in_a_step

@@ -12,10 +12,9 @@ from dali_imagenet.pipelines.index import BadFile
 from dali_imagenet.pipelines.loaders import Loader
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import explaining_os_errors, write_whole
+from dali_imagenet.utils.run_files import REPORT
 
 log = logging.getLogger(__name__)
-
-REPORT = "bad_files.txt"
 
 
 class BadFiles(Hook):

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from dali_imagenet.checkpoint.saver import Saver
-from dali_imagenet.distributed.world import World
-from dali_imagenet.engine.hook import Hook
+from dali_imagenet.distributed.world import Ballot, World
+from dali_imagenet.engine.hook import Hook, check_plain
 from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.trainer import Trainer
-from dali_imagenet.hooks.state import check_plain
 from dali_imagenet.launch.signals import OUT_OF_TIME, Stopped
-from dali_imagenet.parallel.ballot import Ballot
 from dali_imagenet.utils.checkpoint import FORMAT_VERSION
 
 log = logging.getLogger(__name__)

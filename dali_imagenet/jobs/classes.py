@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 
 from dali_imagenet.config.options import Config
-from dali_imagenet.models.architectures import imagenet_wordnet_ids
+from dali_imagenet.models.registry import imagenet_wordnet_ids
 from dali_imagenet.models.weights import head_width
-from dali_imagenet.pipelines.class_map import read_class_map
 from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.sources.labels import read_class_map
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
 

@@ -1,15 +1,86 @@
-"""The tables of --evaluate."""
+"""--evaluate: score the validation set, and write the reports."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from dali_imagenet.hooks.predictions import Prediction
-from dali_imagenet.models.architectures import readable_names
-from dali_imagenet.run_dir.paths import CONFUSIONS, PER_CLASS
-from dali_imagenet.utils.spreadsheets import write_csv
+import torch
+from torch import Tensor
+
+from dali_imagenet.distributed.world import World
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.metrics import Phase
+from dali_imagenet.engine.trainer import Trainer
+from dali_imagenet.hooks.bad_files import BadFiles
+from dali_imagenet.hooks.progress import Progress
+from dali_imagenet.jobs.setup import Job, guards
+from dali_imagenet.models.registry import readable_names
+from dali_imagenet.run_dir.logs import json_line
+from dali_imagenet.utils.files import write_whole
+from dali_imagenet.utils.meters import top_classes
+from dali_imagenet.utils.run_files import CONFUSIONS, EVALUATION, PER_CLASS
+from dali_imagenet.utils.tables import write_csv
+
+log = logging.getLogger(__name__)
 
 _CONFUSED_PAIRS = 100
+
+
+class Prediction(NamedTuple):
+    image_id: int
+    label: int
+    prediction: int
+    confidence: float
+    is_in_top5: bool
+
+
+class Predictions(Hook):
+    """For every rank. Afterwards `rows` has all images, in index order at any number of ranks."""
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[Tensor, ...]] = []
+        self.rows: list[Prediction] = []
+
+    def on_step(self, trainer: Trainer, phase: Phase) -> None:
+        _, labels, ids = phase.batch
+        logits = phase.result.output
+        # As the accuracy ranks them: fp16 scores do tie, and argmax could break a tie another way.
+        best = top_classes(logits, 5)
+        confidence = logits.softmax(dim=1).amax(dim=1)
+        self._batches.append((ids, labels.clone(), best[:, 0], confidence, (best == labels[:, None]).any(1)))
+
+    def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
+        columns = [torch.cat(column).tolist() for column in zip(*self._batches, strict=True)]
+        shares = trainer.world.gather(list(zip(*columns, strict=True)))
+        self.rows = sorted(Prediction(*row) for share in shares for row in share)
+
+
+def evaluate(job: Job, world: World) -> tuple[float, float, float]:
+    config = job.config
+    hooks: list[Hook] = [Progress(None, config.print_freq)] if world.is_leader else []
+    predictions = Predictions()
+    bad_files = BadFiles(job.folder, config.max_bad_files, job.is_writer)
+    with guards(job, world) as guarding:
+        trainer = make_evaluator(job, [*guarding, *hooks, *job.hooks, predictions, bad_files])
+        figures = trainer.validate()
+    bad_files.check(trainer)
+    with world.sharing_errors():
+        if world.is_leader:
+            results = {name: figures[name] for name in ("top1", "top5", "loss", "samples")}
+            write_whole(job.folder / EVALUATION, json_line(results))
+            write_class_reports(job.folder, predictions.rows, job.dataset.classes)
+            if config.predictions:
+                write_predictions(
+                    Path(config.predictions).expanduser(), predictions.rows, job.loaders.val.path
+                )
+            log.info("Scored %d images, with a loss of %.4f.", figures["samples"], figures["loss"])
+    return figures["top1"], figures["top5"], figures["images_per_s"]
+
+
+def make_evaluator(job: Job, hooks: Sequence[Hook] = ()) -> Trainer:
+    return Trainer(job.model, val_loader=job.loaders.val, task=job.task, precision=job.precision, hooks=hooks)
 
 
 def write_predictions(path: Path, rows: Sequence[Prediction], path_of: Callable[[int], str]) -> None:

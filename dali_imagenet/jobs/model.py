@@ -13,7 +13,7 @@ from torch import nn
 from dali_imagenet.config.options import Config
 from dali_imagenet.jobs.classes import head_rows
 from dali_imagenet.jobs.data import Dataset
-from dali_imagenet.models.architectures import Architecture
+from dali_imagenet.models.registry import Architecture
 from dali_imagenet.models.tweaks import add_blurpool, draw_linear_layers, has_blurpool, zero_last_norms
 from dali_imagenet.models.weights import Head, OtherClassCountError, head_width, load_weights
 from dali_imagenet.utils.checkpoint import Checkpoint, read_checkpoint

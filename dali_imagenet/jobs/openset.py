@@ -19,17 +19,14 @@ from dali_imagenet.engine.task import StepResult, scores
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.hooks.bad_files import BadFiles
 from dali_imagenet.hooks.progress import Progress
-from dali_imagenet.job.guards import guards
-from dali_imagenet.jobs.setup import Job
+from dali_imagenet.jobs.setup import Job, guards
 from dali_imagenet.openset.fit import Fitter
 from dali_imagenet.openset.methods import OpenSetModel, digest_of
-from dali_imagenet.openset.metrics import curves_of, figures_of
-from dali_imagenet.openset.pictures import draw_open_set
-from dali_imagenet.run_dir.paths import OPEN_SET_FIGURES, OPEN_SET_MODEL, OPEN_SET_PICTURE
+from dali_imagenet.openset.metrics import curves_of, draw_open_set, figures_of
 from dali_imagenet.utils.files import check_free_space, explaining_os_errors, write_whole
 from dali_imagenet.utils.meters import count_correct
-from dali_imagenet.utils.spreadsheets import write_csv
-from dali_imagenet.utils.tables import table
+from dali_imagenet.utils.run_files import OPEN_SET_FIGURES, OPEN_SET_MODEL, OPEN_SET_PICTURE
+from dali_imagenet.utils.tables import table, write_csv
 
 log = logging.getLogger(__name__)
 

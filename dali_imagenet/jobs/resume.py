@@ -1,23 +1,23 @@
 """Where a job starts: its settings, its folder, and the checkpoint or weights that it takes up."""
 
 import logging
+import shlex
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dali_imagenet.checkpoint import discovery as finding
+from dali_imagenet.checkpoint import discovery
 from dali_imagenet.checkpoint.legacy import earlier_results, older_settings
-from dali_imagenet.checkpoint.restart import JobIdentity
+from dali_imagenet.checkpoint.restart import JobIdentity, check_consensus
 from dali_imagenet.config.options import OPTIONS, Config
 from dali_imagenet.config.precedence import Layers
 from dali_imagenet.distributed.world import World
-from dali_imagenet.job.own_code import without_unasked_code
 from dali_imagenet.jobs.model import read_weights_file
-from dali_imagenet.recovery.consensus import check_consensus
 from dali_imagenet.run_dir.lock import claimed
 from dali_imagenet.run_dir.paths import check_writable, no_such_checkpoint, run_folder
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.plugins import is_import_path
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def find_start(layers: Layers, world: World, lasting: ExitStack, started: float)
     def own_checkpoint(folder: Path) -> Checkpoint | None:
         if not (trains and identity.can_be_restarted):
             return None
-        return finding.newest(folder, world, lambda glance: identity.restarts(glance.content))
+        return discovery.newest(folder, world, lambda glance: identity.restarts(glance.content))
 
     folder = run_folder(given)
     if given.checkpoint or given.resume == "auto":  # before reading, which a run that is ending could outdate
@@ -128,10 +128,10 @@ def _find_resumed(given: Config, world: World) -> Checkpoint | None:
     if given.resume is None:
         return None
     if given.resume != "auto":
-        if found := finding.named(given.resume, folder, world):
+        if found := discovery.named(given.resume, folder, world):
             return found
         raise no_such_checkpoint(given.resume, folder)
-    if (found := finding.newest(folder, world)) is None:
+    if (found := discovery.newest(folder, world)) is None:
         log.info("There is no checkpoint in %s to resume.", folder)
     return found
 
@@ -141,3 +141,21 @@ def _folder_of(config: Config, resumed: Checkpoint | None, world: World) -> Path
         return run_folder(config)
     views = world.gather(run_folder(config, resumed))  # a node that has just joined sees no run there
     return next((folder for folder in views if folder != run_folder(config)), views[0])
+
+
+def without_unasked_code(config: Config, given: Config, origin: str) -> Config:
+    """`config` has settings from the file `origin`, whose import paths would let it run code."""
+    if config.evaluate:
+        config = replace(config, hooks=given.hooks, loss=given.loss, bce_threshold=given.bce_threshold)
+    unasked = []
+    for name in ("arch", "loss", "hooks"):
+        value = getattr(config, name)
+        paths = value if name == "hooks" else [value] * is_import_path(value)
+        if paths and value != getattr(given, name):
+            unasked += [OPTIONS[name].flag, *paths]
+    if unasked:
+        raise UserError(
+            f"{origin} names code to import, which only you may ask for. If you trust it, add: "
+            f"{shlex.join(unasked)}"
+        )
+    return config

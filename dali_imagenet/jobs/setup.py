@@ -1,8 +1,8 @@
 """From settings to a job that is ready to run. The checks happen here, before any file is touched."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,27 +15,31 @@ from dali_imagenet.config.options import Config
 from dali_imagenet.config.precedence import Layers
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
-from dali_imagenet.engine.task import Task
-from dali_imagenet.job.loading import Loaders, make_loaders
-from dali_imagenet.job.own_code import make_hook
-from dali_imagenet.jobs.data import Dataset, find_data, open_dataset, synthetic_dataset
+from dali_imagenet.engine.task import ImageClassification, Task
+from dali_imagenet.hooks.progress import RankProgress
+from dali_imagenet.hooks.watchdog import Watchdog
+from dali_imagenet.jobs.data import Dataset, Loaders, find_data, make_loaders, open_dataset, synthetic_dataset
 from dali_imagenet.jobs.model import build_model, check_input, choose_preprocessing
 from dali_imagenet.jobs.resume import find_start
-from dali_imagenet.launch.devices import claim_device
-from dali_imagenet.launch.elastic import warn_if_nodes_cannot_join
-from dali_imagenet.launch.hardware import bind_to_gpu
+from dali_imagenet.launch.hardware import bind_to_gpu, claim_device, repeatable, tune_for_speed
 from dali_imagenet.launch.logging import rank_log
-from dali_imagenet.launch.process_group import check_rank_counts
-from dali_imagenet.launch.tuning import repeatable, tune_for_speed
-from dali_imagenet.losses import make_task
+from dali_imagenet.launch.process_group import (
+    COMPILING_TIME,
+    USUAL_TIMEOUT,
+    check_rank_counts,
+    warn_if_nodes_cannot_join,
+)
+from dali_imagenet.losses import _criterion, _mixing
 from dali_imagenet.models.registry import fetch_pretrained, find_architecture
 from dali_imagenet.precision.modes import Precision, choose_precision
 from dali_imagenet.run_dir.paths import check_writable
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.plugins import is_import_path, require
+from dali_imagenet.utils.plugins import call_checked, import_callable, is_import_path, require
 
 log = logging.getLogger(__name__)
+
+_STARTING_SECONDS = 30  # for the loader, cuDNN's autotuning and NCCL to get going
 
 
 @dataclass(frozen=True)
@@ -136,3 +140,30 @@ def _choose_precision(
     if static_scale and precision.name not in ("fp16", "amp"):
         log.warning("--static-loss-scale has no effect in %s.", precision.name)
     return precision
+
+
+def make_task(config: Config, num_classes: int, device: torch.device) -> ImageClassification:
+    if config.evaluate:
+        return ImageClassification(flip_average=config.val_flip)
+    return ImageClassification(_criterion(config, device), _mixing(config, num_classes), config.val_flip)
+
+
+def make_hook(path: str) -> Hook:
+    hook = call_checked(import_callable(path, "--hooks"), f"The hook {path}")
+    if not isinstance(hook, Hook):
+        raise UserError(f"--hooks: {path} makes a {type(hook).__name__}. Derive it from dali_imagenet.Hook.")
+    return hook
+
+
+@contextmanager
+def guards(job: Job, world: World) -> Iterator[list[Hook]]:
+    config = job.config
+    hooks: list[Hook] = [RankProgress(config.print_freq)] if config.rank_logs else []
+    timeout = config.seconds("timeout") or (USUAL_TIMEOUT if world.size > 1 else None)
+    if timeout is None:
+        yield hooks
+        return
+    allowance = _STARTING_SECONDS if config.compile == "off" else COMPILING_TIME.total_seconds()
+    watchdog = Watchdog(timeout, allowance, world)
+    with watchdog.watching():
+        yield [*hooks, watchdog]

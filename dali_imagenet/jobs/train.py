@@ -1,42 +1,50 @@
 """A training job: its trainer, the state that it takes up, and the hooks that keep it safe."""
 
+import copy
+import gc
 import logging
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from statistics import harmonic_mean
 from typing import Any
+
+import torch
 
 from dali_imagenet.checkpoint.export import write_weights
 from dali_imagenet.checkpoint.legacy import as_trainer_state, warn_of_another_rate
 from dali_imagenet.checkpoint.rollback import prepare_folder
 from dali_imagenet.checkpoint.saver import Saver
 from dali_imagenet.config.yaml_file import write_config
+from dali_imagenet.diagnostics.isolation import Verdict
+from dali_imagenet.diagnostics.replay import check_replay
 from dali_imagenet.distributed.factory import make_sync
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.ema import MovingAverage
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.hooks.bad_files import BadFiles
 from dali_imagenet.hooks.checkpoints import Checkpoints, Occasions
-from dali_imagenet.hooks.divergence import Divergence
 from dali_imagenet.hooks.progress import Progress
-from dali_imagenet.hooks.tensorboard import TensorBoard
-from dali_imagenet.hooks.trackers import Curves
-from dali_imagenet.job.advice import Advice
-from dali_imagenet.job.cuda_graphs import uses_cuda_graphs
-from dali_imagenet.job.guards import guards
-from dali_imagenet.job.optimizing import make_optimizer, make_schedule
-from dali_imagenet.jobs.setup import Job
+from dali_imagenet.hooks.trackers import Curves, TensorBoard
+from dali_imagenet.hooks.watchdog import Divergence, Watchdog
+from dali_imagenet.jobs.data import crop_sizes
+from dali_imagenet.jobs.setup import Job, guards
+from dali_imagenet.jobs.summary import Advice
 from dali_imagenet.launch.signals import OUT_OF_TIME, StopRequests
-from dali_imagenet.pipelines.identity import how_changed, identify
+from dali_imagenet.optim.registry import make_optimizer, make_schedule
+from dali_imagenet.pipelines.splits.checks import how_changed, identify
 from dali_imagenet.run_dir.logs import append_logs
-from dali_imagenet.run_dir.paths import FINAL, FINAL_EMA, SETTINGS, TENSORBOARD
-from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.errors import UserError, first_line
+from dali_imagenet.utils.run_files import FINAL, FINAL_EMA, SETTINGS, TENSORBOARD
 
 log = logging.getLogger(__name__)
 
 _NEW_RUN: dict[str, Any] = {"epoch": 0, "step": 0, "history": [], "progress": None, "earlier": None}
+
+_EAGERLY = "Training without CUDA graphs: %s."
 
 
 def train(job: Job, world: World) -> tuple[float, float, float]:
@@ -190,3 +198,53 @@ def _checkpoints(
         config.checkpoint_every, config.seconds("checkpoint_interval"), at_once, last_epoch, stop_status
     )
     return Checkpoints(saver, description, occasions, world)
+
+
+def uses_cuda_graphs(job: Job, epoch: int, make_trial: Callable[[Job], Trainer], world: World) -> bool:
+    """For every rank, and all agree. `make_trial` makes a trainer with graphs, for lists of batches."""
+    asked = job.config.cuda_graph
+    if asked is False or (asked is None and job.device.type != "cuda"):
+        return False
+    if asked is None and job.has_own_code:
+        log.info(_EAGERLY, "they are off for your own model, loss or hooks, unless you add --cuda-graph")
+        return False
+    reason = (
+        _why_not(job, epoch, make_trial, world) if job.device.type == "cuda" else "the run is not on a GPU"
+    )
+    gc.collect()
+    torch.cuda.empty_cache()
+    job.model.to(job.device)
+    if reason:
+        log.warning(_EAGERLY, reason)
+    else:
+        log.info("The step runs as CUDA graphs, which have passed their self-check.")
+    return not reason
+
+
+def _why_not(job: Job, epoch: int, make_trial: Callable[[Job], Trainer], world: World) -> str | None:
+    """The check trains a copy of the model, so it leaves no trace in the run."""
+    reason = None
+    try:
+        model, task = copy.deepcopy((job.model, job.task))
+    except Exception as error:  # a user's model may hold anything
+        reason = f"their self-check cannot copy the model ({first_line(error)})"
+    if reason := next(filter(None, world.gather(reason)), None):
+        return reason
+    job.model.cpu()  # so that the check needs no more of the GPU's memory than the run
+    try:
+        trial = replace(job, model=model, task=task, precision=copy.copy(job.precision))
+        verdict = _check(make_trial(trial), job, epoch, world)
+    except Exception as error:
+        if isinstance(error, UserError) or world.size > 1:  # the other ranks would wait in the all-reduce
+            error.add_note("This was in the self-check of CUDA graphs, which --no-cuda-graph leaves out.")
+            raise
+        return f"their self-check failed ({first_line(error)})"
+    return next((finding for is_sound, finding in world.gather(verdict) if not is_sound), None)
+
+
+def _check(trial: Trainer, job: Job, epoch: int, world: World) -> Verdict:
+    assert job.loaders.train is not None and job.config.crop_size is not None
+    crop, sizes = crop_sizes(job.config, job.config.crop_size), job.loaders.train.shard.step_batch_sizes()
+    with guards(job, world) as hooks:  # its all-reduce can hang too
+        trial.hooks = [hook for hook in hooks if isinstance(hook, Watchdog)]
+        return check_replay(trial, sizes, crop(epoch) if callable(crop) else crop, job.dataset.num_classes)

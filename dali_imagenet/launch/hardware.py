@@ -1,18 +1,152 @@
-"""Keeping a rank on the cores next to its GPU. Memory that it touches from then on is allocated there too."""
+"""A rank's share of the machine: its device, cores and NUMA node, and torch's switches for speed."""
 
+import math
 import os
 import socket
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dali_imagenet.distributed.world import World
+from dali_imagenet.utils.errors import UserError, first_line
+
+_MOST_THREADS_FOR_GPU_DECODING = 8  # each one holds decoder buffers on the GPU
 
 _NODES = Path("/sys/devices/system/node")
+
+
+def claim_device(requested: str, world: World) -> torch.device:
+    device = _open_device(requested, world.local_rank)
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    check_claims(world.gather((socket.gethostname(), gpu)))
+    return device
+
+
+def check_claims(claims: list[tuple[str, str | None]]) -> None:
+    """`claims` is each rank's (host, GPU). A UUID names a GPU whatever CUDA_VISIBLE_DEVICES calls it."""
+    if len({gpu is None for _, gpu in claims}) > 1:
+        rank, host = next((rank, host) for rank, (host, gpu) in enumerate(claims) if gpu is None)
+        raise UserError(f"Rank {rank} on {host} has no GPU, but other ranks have. Give every rank one.")
+    for rank, (host, gpu) in enumerate(claims):
+        if gpu is not None and (first := claims.index((host, gpu))) != rank:
+            gpus = len({other for other_host, other in claims if other_host == host})
+            raise UserError(
+                f"Ranks {first} and {rank} are on the same GPU of {host}. Start one rank for each GPU "
+                f"(--nproc_per_node={gpus}), or use --device cpu."
+            )
+
+
+def machine_has_gpu() -> bool:
+    """Whether there is one at all, asked without CUDA, which may be what is broken."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def _open_device(requested: str, local_rank: int) -> torch.device:
+    if requested == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if machine_has_gpu():
+            raise _cannot_open(
+                "this build of torch has no CUDA" if not torch.version.cuda else "no device answers"
+            )
+        if requested == "cuda":
+            raise UserError("--device cuda was given, but this machine has no visible GPU. Use --device cpu.")
+        return torch.device("cpu")
+    # With one visible GPU for each task, every rank's GPU is number 0. A real clash is caught by UUID.
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    try:
+        torch.cuda.set_device(device)
+        torch.zeros(1, device=device).item()
+    except RuntimeError as error:
+        raise _cannot_open(first_line(error)) from error
+    return device
+
+
+def _cannot_open(reason: str) -> UserError:
+    return UserError(
+        f"This machine has a GPU, but CUDA cannot open it: {reason}. Check nvidia-smi, CUDA_VISIBLE_DEVICES "
+        f"and that the driver suits torch {torch.__version__}; or use --device cpu."
+    )
+
+
+def tune_for_speed(device: torch.device) -> None:
+    """Let cuDNN time its algorithms, and use TF32, unless the results must repeat."""
+    if device.type == "cuda":
+        is_free = not torch.are_deterministic_algorithms_enabled()
+        torch.backends.cudnn.benchmark = is_free
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_free
+
+
+@contextmanager
+def repeatable(wanted: bool) -> Iterator[None]:
+    """Inside, torch takes deterministic kernels, and warns of any operation that has none."""
+    if not wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def claim_cores(world: World) -> int:
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    host = socket.gethostname()
+    neighbours = [cores for other, cores in world.gather((host, allowed)) if other == host]
+    return fair_share(allowed, neighbours, cpu_quota())
+
+
+def own_cores() -> int:
+    """For a process that has no other ranks."""
+    return claim_cores(World())
+
+
+def fair_share(allowed: set[int], neighbours: Sequence[set[int]], quota: float) -> int:
+    """Each core is divided among the ranks that may run on it; `neighbours` includes this rank."""
+    users = Counter(core for cores in neighbours for core in cores)
+    share = min(sum(1 / users[core] for core in allowed), quota / len(neighbours))
+    return max(1, int(share + 1e-6))
+
+
+def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The cores' worth of time that a container allows. Threads beyond it only get throttled."""
+    groups = [root]
+    with suppress(OSError):
+        for line in membership.read_text().splitlines():
+            if line.startswith("0::/"):
+                own = Path(line.removeprefix("0::/"))
+                groups += [root / group for group in (own, *own.parents)]
+    limits = [[group / "cpu.max"] for group in groups]
+    limits.append([root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"])  # cgroup v1
+    return min(map(_quota_in, limits))
+
+
+def set_threads(cores: int, workers: int | None, decodes_on_gpu: bool) -> int:
+    """Size torch's thread pool, and return the loader's thread count."""
+    chosen = os.environ.get("OMP_NUM_THREADS")
+    is_launchers_default = chosen == "1" and "TORCHELASTIC_RUN_ID" in os.environ
+    if not chosen or is_launchers_default:
+        torch.set_num_threads(cores)
+    return workers or loader_threads(cores, decodes_on_gpu)
+
+
+def loader_threads(cores: int, decodes_on_gpu: bool) -> int:
+    return min(cores, _MOST_THREADS_FOR_GPU_DECODING) if decodes_on_gpu else cores
+
+
+def _quota_in(files: list[Path]) -> float:
+    try:
+        quota, period = (int(word) for file in files for word in file.read_text().split())
+    except (OSError, ValueError):  # no such group, or "max"
+        return math.inf
+    return quota / period if quota > 0 else math.inf
 
 
 def bind_to_gpu(device: torch.device, world: World, is_wanted: bool = True) -> None:

@@ -1,12 +1,15 @@
-"""--rank-logs: what one rank did and met, in a file of its own."""
+"""Where log messages go: the console, from rank 0, and with --rank-logs a file for each rank."""
 
+import io
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dali_imagenet.launch.environment import speaks_for_all
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import explaining_os_errors
 
@@ -15,6 +18,31 @@ file_only = logging.getLogger("dali_imagenet_rank")
 file_only.propagate = False
 file_only.addHandler(logging.NullHandler())
 file_only.setLevel(logging.INFO)
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            print(record.getMessage(), flush=True)
+
+
+@contextmanager
+def show_log_messages() -> Iterator[None]:
+    """Rank 0 speaks for all."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path that the locale cannot print must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger = logging.getLogger("dali_imagenet")
+    handler = _Console() if speaks_for_all() else logging.NullHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from dali_imagenet.config.options import Config
 from dali_imagenet.distributed.world import World
-from dali_imagenet.openset.methods import Geometry, OpenSetModel
-from dali_imagenet.openset.weibull import Weibulls, fit_high
+from dali_imagenet.openset.methods import Geometry, OpenSetModel, Weibulls, fit_high
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import explaining_os_errors
 

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.optim import Optimizer
 
+from dali_imagenet.optim.fused import create_momentum
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.half import as_half, convert_to_half, warn_once_of_slow_cpu
 from dali_imagenet.precision.loss_scaler import LossScaler
-from dali_imagenet.precision.statistics import StatisticsGuard
-from dali_imagenet.precision.stepping import create_momentum
 from dali_imagenet.utils.errors import UserError
+
+_STATISTICS = ("running_mean", "running_var")
 
 
 class Precision:
@@ -224,3 +225,29 @@ def _cast_inputs(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _as_float(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
+
+
+class StatisticsGuard:
+    """Takes back a step's updates if any made a statistic infinite or NaN. The host reads nothing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = [m for m in model.modules() if isinstance(m, _NormBase) and m.running_mean is not None]
+        self._live: list[Tensor] = []
+        self._views: list[Tensor] = []
+
+    @torch.no_grad()
+    def remember(self) -> None:
+        self._live = [getattr(layer, name) for layer in self._layers for name in _STATISTICS]
+        if not self._live:
+            return
+        if not self._views:
+            self._before = torch.cat(self._live)
+            self._views = list(self._before.split([len(tensor) for tensor in self._live]))
+        torch.cat(self._live, out=self._before)
+
+    @torch.no_grad()
+    def undo_overflow(self) -> None:
+        if self._live:
+            now = torch.cat(self._live)
+            torch.where(now.isfinite().all(), now, self._before, out=self._before)
+            torch._foreach_copy_(self._live, self._views)

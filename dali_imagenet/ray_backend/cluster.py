@@ -1,30 +1,145 @@
-"""A set of workers that start, are called and end together."""
+"""Connecting to Ray, and a group of actors that start, are called and end together."""
 
 import logging
 import os
+import site
+import socket
 import sys
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
 
 import ray
 from ray import cloudpickle
 from ray.exceptions import ActorUnschedulableError, ObjectLostError, RayActorError, WorkerCrashedError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from dali_imagenet.cluster.worker import Call, Failure, Worker
-from dali_imagenet.launch.environment import LOOPBACK, LOOPBACK_INTERFACE
+from dali_imagenet.launch.environment import LOOPBACK, LOOPBACK_INTERFACE, is_lost_peer
 from dali_imagenet.utils.errors import UserError, WorkerLostError, first_line
 
 log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 5
+_TOKEN = ".ray/auth_token"
+
+_users: list[object] = []
+_ours = ExitStack()
+_token = bytearray()  # Ray remembers its first for the life of the process, so each later home needs that one
 
 _LOSSES = (RayActorError, ActorUnschedulableError, ObjectLostError, WorkerCrashedError)
 _PLACING_SECONDS = 10
 _FIRST_PATIENCE_SECONDS, _PATIENCE_AFTER_A_LOSS_SECONDS = 30, 600
 _GRACE_SECONDS = 3  # for the other workers to fail too, or to show the real cause
 _PASSED_ON = ("NCCL_", "GLOO_", "TORCH_", "HF_", "IMAGENET_DIR", "XDG_CACHE_HOME")
+
+
+@contextmanager
+def connected(address: str | None = None) -> Iterator[None]:
+    """What this starts, the last of its users ends."""
+    if not ray.is_initialized():
+        address = address or os.environ.get("RAY_ADDRESS") or "local"
+        _ours.enter_context(_local_ray() if address == "local" else _cluster_at(address))
+    _users.append(None)
+    try:
+        yield
+    finally:
+        _users.pop()
+        if not _users:
+            _ours.close()
+
+
+@contextmanager
+def _cluster_at(address: str) -> Iterator[None]:
+    try:
+        place = urlsplit(address if "//" in address else f"//{address}")
+        if address != "auto":  # Ray itself would try for many minutes
+            if place.port is None:
+                raise ValueError("an address is HOST:PORT, or auto")
+            socket.create_connection((place.hostname, place.port), _PATIENCE_SECONDS).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot reach a Ray cluster at {address}: {first_line(error)}.") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _local_ray() -> Iterator[None]:
+    """Without a bootstrap file in its home, Ray asks cloud metadata addresses where it runs."""
+    # Not in TMPDIR, which may be too long a path for Ray's sockets.
+    place = os.environ.get("RAY_TMPDIR", "/tmp")
+    with tempfile.TemporaryDirectory(prefix="ray-", dir=place, ignore_cleanup_errors=True) as scratch:
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        token, users_token = Path(scratch, _TOKEN), Path.home() / _TOKEN
+        if known := _token or (users_token.is_file() and users_token.read_bytes()):
+            token.parent.mkdir(0o700)
+            token.touch(0o600)
+            token.write_bytes(known)
+        quiet = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
+        try:
+            with mock.patch.dict(os.environ, quiet):
+                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=scratch)
+            _token[:] = token.read_bytes() if token.is_file() else b""
+            yield
+        finally:
+            ray.shutdown()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception that a call raised. The worker is still there."""
+
+    pickled: bytes | None
+    text: str
+    is_lost_peer: bool
+
+
+class Worker:
+    held: Any = None  # what the calls keep between them
+
+    def whereabouts(self) -> tuple[str, str, list[str], int]:
+        """Its node, that node's address, its GPUs and a free port."""
+        with socket.socket() as probe:
+            probe.bind(("", 0))
+            port = probe.getsockname()[1]
+        node = ray.get_runtime_context().get_node_id()
+        return node, ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids())), port
+
+    def settle(self, environment: Mapping[str, str], home: str, folder: str, paths: Sequence[str]) -> None:
+        """Take the driver's places, where this node has them."""
+        os.environ.update(environment)
+        if Path(home).is_dir():
+            os.environ["HOME"] = home
+        with suppress(OSError):
+            os.chdir(folder)
+        sys.path += [path for path in paths if path not in sys.path]
+
+    def call(self, pickled: bytes) -> Any:
+        """The function is unpickled only now, when the modules that it needs can be found."""
+        try:
+            return cloudpickle.loads(pickled)(self)
+        except Exception as error:
+            return Failure(_pickled(error), "".join(traceback.format_exception(error)), is_lost_peer(error))
+
+
+def _pickled(error: Exception) -> bytes | None:
+    try:
+        cloudpickle.loads(content := cloudpickle.dumps(error))
+    except Exception:  # any type of the user's
+        return None
+    return content
+
+
+Call = Callable[[Worker], Any]
 
 
 def room(use_gpu: bool) -> int:

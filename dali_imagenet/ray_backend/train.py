@@ -14,13 +14,11 @@ from typing import Any
 
 import ray
 
-from dali_imagenet.cluster.connection import connected
-from dali_imagenet.cluster.worker import Worker
 from dali_imagenet.config.precedence import Layers
 from dali_imagenet.launch import signals
-from dali_imagenet.launch.console import show_log_messages
 from dali_imagenet.launch.environment import read_placement
-from dali_imagenet.ray_backend.cluster import Group, free_room, room
+from dali_imagenet.launch.logging import show_log_messages
+from dali_imagenet.ray_backend.cluster import Group, Worker, connected, free_room, room
 from dali_imagenet.utils.errors import UserError, WorkerLostError
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Calling the user's creators, and checking what they return."""
+"""Calling the user's creator functions, checking what they return, and making loaders from it."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from dali_imagenet.distributed.world import World
 from dali_imagenet.utils.errors import UserError
 
 _PRECISIONS = {"O0": "fp32", "O1": "amp", "O2": "fp16"}
@@ -125,3 +126,29 @@ def _is_dataset(value: Any) -> bool:
 
 def _kind(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
+
+
+def make_loaders(
+    creators: Creators, batch_size: int, shuffles: bool, world: World
+) -> tuple[DataLoader, DataLoader | None]:
+    for has_its_turn in (world.local_rank == 0, world.local_rank > 0):  # so that a node downloads once
+        if has_its_turn:
+            train, val = creators.datasets()
+        world.barrier()
+    options = dict(creators.dataloader_config)
+    shuffles = options.pop("shuffle", shuffles)
+    is_stream = isinstance(train, IterableDataset) or isinstance(val, IterableDataset)
+    if "sampler" not in options and not is_stream:
+        options["sampler"] = DistributedSampler(train, world.size, world.rank, shuffles)
+    elif world.size > 1:
+        raise UserError("Several replicas need datasets that can be indexed, and no sampler of your own.")
+    training = DataLoader(train, batch_size, **options)
+    if val is None:
+        return training, None
+    each_once = None if isinstance(val, IterableDataset) else range(world.rank, len(val), world.size)
+    options.update(sampler=each_once, drop_last=False)
+    return training, DataLoader(val, batch_size, **options)
+
+
+def own_samples(loader: Any) -> int:
+    return len(loader.sampler if hasattr(loader.sampler, "__len__") else loader.dataset)

@@ -2,31 +2,92 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, DistributedSampler
 
-from dali_imagenet.creators.loading import make_loaders, own_samples
-from dali_imagenet.creators.pooling import pooled
-from dali_imagenet.creators.steps import Supervised
 from dali_imagenet.distributed.ddp import DistributedDataParallel
 from dali_imagenet.distributed.sync import GradientSync
 from dali_imagenet.distributed.world import World
+from dali_imagenet.engine.hook import Hook
+from dali_imagenet.engine.metrics import Phase
+from dali_imagenet.engine.task import StepResult, logits_of
+from dali_imagenet.engine.timer import COMMUNICATION, DATA, HOOKS
 from dali_imagenet.engine.trainer import Trainer
-from dali_imagenet.launch.devices import claim_device
+from dali_imagenet.launch.hardware import claim_device
+from dali_imagenet.optim.fused import match_state_layout
 from dali_imagenet.precision.amp import ScaledOnRequest
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.loss_scaler import LossScaler
 from dali_imagenet.precision.modes import Precision, choose_precision
-from dali_imagenet.precision.stepping import match_state_layout
-from dali_imagenet.raysgd.creators import Creators, one_or_all
-from dali_imagenet.utils.copying import host_copy
+from dali_imagenet.raysgd.creators import Creators, make_loaders, one_or_all, own_samples
+from dali_imagenet.utils.device import host_copy
 from dali_imagenet.utils.errors import UserError
+
+_TIMERS = {
+    "data_time": [DATA],
+    "d2h": ["transfer"],
+    "fwd": ["forward"],
+    "grad": ["backward", COMMUNICATION],
+    "apply": ["update", HOOKS],
+}
+
+
+class Supervised(Hook):
+    """A task and a hook. Batches are (features..., target)."""
+
+    def __init__(self, criterion: Any, schedulers: Sequence[Any], step_freq: str | None) -> None:
+        self._criterion, self._step_freq = criterion, step_freq
+        self._schedulers = [
+            one for one in schedulers if not isinstance(one, ReduceLROnPlateau)
+        ]  # needs a metric
+
+    def step(self, model: nn.Module, batch: Sequence[Any]) -> StepResult:
+        self._phase.stages.enter("transfer")
+        device = next(model.parameters()).device
+        *features, target = (x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for x in batch)
+        self._phase.stages.enter("forward")
+        output = model(*features)
+        return StepResult(self._criterion(output, target), len(target), _accuracy(output, target))
+
+    def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
+        self._phase = phase
+
+    def on_step(self, trainer: Trainer, phase: Phase) -> None:
+        self._step_schedulers(phase, "batch")
+
+    def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
+        self._step_schedulers(phase, "epoch")
+        each = phase.seconds / max(phase.batches_done, 1)
+        timers = {
+            name: each * sum(phase.shares.get(stage, 0) for stage in stages)
+            for name, stages in _TIMERS.items()
+        }
+        self.timings = {"batch_processed": phase.batches_done, "batch_time": each, **timers}
+
+    def _step_schedulers(self, phase: Phase, occasion: str) -> None:
+        for scheduler in self._schedulers if phase.name == "train" and occasion == self._step_freq else ():
+            scheduler.step()
+
+
+def _accuracy(output: Any, target: Any) -> dict[str, Tensor]:
+    if not isinstance(target, Tensor) or target.is_floating_point() or not isinstance(output, Tensor | tuple):
+        return {}
+    logits = logits_of(output)
+    if (
+        not isinstance(logits, Tensor)
+        or logits.dim() < 2
+        or logits.shape[:1] + logits.shape[2:] != target.shape
+    ):
+        return {}
+    return {"accuracy": (logits.argmax(1) == target).float().mean() * len(target)}
 
 
 class Replica:
@@ -194,3 +255,15 @@ def _as_float(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_as_float, value))
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
+
+
+def pooled(stats: Mapping[str, Any], samples: int, world: World) -> dict[str, Any]:
+    """Numbers are weighted by samples. Anything else is rank 0's."""
+    plain = {key: v.item() if isinstance(v, Tensor) and v.numel() == 1 else v for key, v in stats.items()}
+    ranks = world.gather({"num_samples": samples, **host_copy(plain)})
+    result = {key: value for own in reversed(ranks) for key, value in own.items()}
+    for key in result:
+        pairs = [(own[key], own["num_samples"]) for own in ranks if isinstance(own.get(key), Real)]
+        if len({value for value, count in pairs if count}) > 1:
+            result[key] = sum(value * count for value, count in pairs) / sum(count for _, count in pairs)
+    return {**result, "num_samples": sum(own["num_samples"] for own in ranks)}

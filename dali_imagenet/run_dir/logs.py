@@ -1,16 +1,15 @@
-"""log.txt and metrics.jsonl."""
+"""Writing and reading log.txt and metrics.jsonl."""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import explaining_os_errors, read_text
 from dali_imagenet.utils.logger import Logger, format_row
-
-TABLE = "log.txt"
-METRICS = "metrics.jsonl"
+from dali_imagenet.utils.run_files import METRICS, TABLE
 
 _COLUMNS = {
     "Learning Rate": "lr",
@@ -20,6 +19,8 @@ _COLUMNS = {
     "Valid Acc.": "val_top1",
     "Valid Top5.": "val_top5",
 }
+
+History = Sequence[Mapping[str, Any]]
 
 
 def append_logs(folder: Path, state: Mapping[str, Any]) -> None:
@@ -64,3 +65,29 @@ def json_line(record: Mapping[str, Any]) -> str:
 
 def _row(record: Mapping[str, Any]) -> list[Any]:
     return [record[name] for name in _COLUMNS.values()]
+
+
+def read_history(path: Path) -> History:
+    """Of a run's folder, its metrics.jsonl, or a log.txt, which may be an older script's."""
+    if path.is_dir():
+        logs = [path / name for name in (METRICS, TABLE) if (path / name).exists()]
+        if not logs:
+            raise UserError(f"{path} is not a run's folder: it has neither {METRICS} nor {TABLE}.")
+        path = logs[0]
+    history = _read_lines(path) if path.suffix == ".jsonl" else read_records(path)
+    if not history:
+        raise UserError(f"{path} has no finished epoch to draw.")
+    return history
+
+
+def _read_lines(path: Path) -> History:
+    *lines, unfinished = read_text(path, "log").split("\n")
+    history = []
+    for number, line in enumerate([*lines, unfinished], start=1):
+        try:
+            record = json.loads(line)
+            history.append({**record, "epoch": int(record["epoch"])})
+        except (ValueError, TypeError, KeyError):
+            if line.strip() and number <= len(lines):  # the last may be being written
+                raise UserError(f"Line {number} of {path} is not an epoch's record.") from None
+    return history

@@ -5,17 +5,17 @@ import tempfile
 from pathlib import Path
 
 from dali_imagenet.config.options import Config
-from dali_imagenet.run_dir.logs import METRICS, TABLE
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import explaining_os_errors
+from dali_imagenet.utils.run_files import (
+    METRICS,
+    TABLE,
+)
 
-SETTINGS = "config.yaml"
-EVALUATION, PER_CLASS, CONFUSIONS = "evaluation.json", "per_class.csv", "confusions.csv"
-OPEN_SET_FIGURES, OPEN_SET_PICTURE, OPEN_SET_MODEL = "openset.json", "openset.png", "openset.pth"
-CURVES, TENSORBOARD = "curves.png", "tensorboard"
-FINAL, FINAL_EMA = "model_final", "model_final_ema"  # each as .pth, with .json beside it
 _HOME = Path("checkpoints/imagenet")
+
+_SNAPSHOT = re.compile(r"epoch-(\d+)\.(pth\.tar|pkl)")
 
 
 def run_folder(config: Config, resumed: Checkpoint | None = None) -> Path:
@@ -46,3 +46,14 @@ def check_writable(folder: Path, flag: str) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     with explaining_os_errors(f"write in {folder} (name another place with {flag})"):
         tempfile.TemporaryFile(dir=existing).close()
+
+
+def snapshot_name(epoch: int) -> str:
+    return f"epoch-{epoch}.pth.tar"
+
+
+def snapshots(folder: Path, older_scripts_too: bool = False) -> list[tuple[int, Path]]:
+    """By epoch, the last first."""
+    matches = ((_SNAPSHOT.fullmatch(path.name), path) for path in folder.glob("epoch-*"))
+    found = [(int(m[1]), path) for m, path in matches if m and (older_scripts_too or m[2] != "pkl")]
+    return sorted(found, reverse=True)

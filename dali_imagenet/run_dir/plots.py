@@ -1,16 +1,12 @@
 """Loss, accuracy, rate and throughput by epoch."""
 
-import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dali_imagenet.run_dir.logs import METRICS, TABLE, read_records
-from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import read_text, replacing
-
-History = Sequence[Mapping[str, Any]]
+from dali_imagenet.run_dir.logs import History
+from dali_imagenet.utils.files import replacing
 
 _PANELS = {
     "Loss": ("val_loss", "train_loss", "ema_loss"),
@@ -20,19 +16,6 @@ _PANELS = {
 }
 _LINES: dict[str, Any] = {"validation": "-", "training": "--", "moving average": ":"}
 _MOST_MARKED_EPOCHS = 30
-
-
-def read_history(path: Path) -> History:
-    """Of a run's folder, its metrics.jsonl, or a log.txt, which may be an older script's."""
-    if path.is_dir():
-        logs = [path / name for name in (METRICS, TABLE) if (path / name).exists()]
-        if not logs:
-            raise UserError(f"{path} is not a run's folder: it has neither {METRICS} nor {TABLE}.")
-        path = logs[0]
-    history = _read_lines(path) if path.suffix == ".jsonl" else read_records(path)
-    if not history:
-        raise UserError(f"{path} has no finished epoch to draw.")
-    return history
 
 
 def draw_curves(runs: Mapping[str, History], path: Path) -> None:
@@ -64,19 +47,6 @@ def draw_curves(runs: Mapping[str, History], path: Path) -> None:
     )
     with replacing(path) as scratch:
         figure.savefig(scratch, format=path.suffix[1:].lower())
-
-
-def _read_lines(path: Path) -> History:
-    *lines, unfinished = read_text(path, "log").split("\n")
-    history = []
-    for number, line in enumerate([*lines, unfinished], start=1):
-        try:
-            record = json.loads(line)
-            history.append({**record, "epoch": int(record["epoch"])})
-        except (ValueError, TypeError, KeyError):
-            if line.strip() and number <= len(lines):  # the last may be being written
-                raise UserError(f"Line {number} of {path} is not an epoch's record.") from None
-    return history
 
 
 def _number(value: object) -> float:

@@ -1,27 +1,30 @@
-"""An executor that shifts, distorts, normalises and erases the uint8 pixels of another."""
+"""Applying a batch's planned augmentation to the uint8 pixels of another executor, on any device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+from torchvision.transforms.v2 import functional as vision
 
 from dali_imagenet.pipelines import kernels
-from dali_imagenet.pipelines.augment import policies
-from dali_imagenet.pipelines.augment.operations import operations
-from dali_imagenet.pipelines.augment.policies import Edits
+from dali_imagenet.pipelines.augment.policies import (
+    Edits,
+    plan_edits,
+)
 from dali_imagenet.pipelines.augment.settings import Augmentation
-from dali_imagenet.pipelines.executing import Batch, Executor
-from dali_imagenet.pipelines.executor import Output
-from dali_imagenet.pipelines.sampler import Draw
-from dali_imagenet.pipelines.sharding import Positions
+from dali_imagenet.pipelines.executor import Batch, Executor, Output
+from dali_imagenet.pipelines.sampler import Positions
 from dali_imagenet.utils.device import upload
-from dali_imagenet.utils.randomness import uniform
 
-# torchvision's RandomErasing
-_ERASED_AREA, _ERASED_ASPECT, _ERASE_ATTEMPTS = (0.02, 0.33), (0.3, 3.3), 10
+Operation = Callable[[Tensor, Tensor], Tensor]
+"""Of the images, and their amounts as N x 1 x 1 x 1."""
+
+
+Matrix = Callable[[Tensor, int], Sequence[Tensor | float]]
+"""Of the amounts and the image's side. See `_moved`."""
 
 
 class Augmented:
@@ -55,26 +58,6 @@ class Augmented:
             return augment_batch(images, edits, self._output)
 
 
-def plan_edits(settings: Augmentation, output: Output, seed: int, epoch: int, positions: Positions) -> Edits:
-    def draw(purpose: Draw, count: int) -> NDArray[np.float64]:
-        return uniform(seed, epoch, purpose, positions[:, None], np.arange(count))
-
-    shifts, rounds, fill, erased = None, [], np.zeros(3), np.zeros((len(positions), 4), np.int64)
-    if padding := settings.crop_padding:
-        shifts = (draw(Draw.SHIFT, 2) * (2 * padding + 1)).astype(np.int64) - padding
-    if settings.auto_augment == "trivialaugment":
-        rounds = [list(policies.trivial_augment(draw(Draw.OPERATION, policies.DRAWS)))]
-    elif settings.auto_augment == "randaugment":
-        count, fill = settings.randaugment_ops, np.rint(255 * np.broadcast_to(output.mean, 3))
-        rounds = [
-            list(policies.rand_augment(draws, settings.randaugment_magnitude, output.crop))
-            for draws in np.split(draw(Draw.OPERATION, count * policies.DRAWS), count, axis=1)
-        ]
-    if settings.random_erase:
-        erased = _erased_boxes(output.crop, settings.random_erase, draw(Draw.ERASE, 3 + 2 * _ERASE_ATTEMPTS))
-    return Edits(shifts, rounds, fill.astype(np.float32), erased)
-
-
 def edit_in_groups(images: Tensor, edits: Edits, output: Output) -> Tensor:
     """With torch's operators, once for each operation and the images that get it. It may change `images`."""
     device = images.device
@@ -103,13 +86,66 @@ def _shifted(images: Tensor, shifts: NDArray[np.int64]) -> Tensor:
     return windows[torch.arange(len(images), device=images.device), :, top, left]
 
 
-def _erased_boxes(side: int, chance: float, draws: NDArray[np.float64]) -> NDArray[np.int64]:
-    """Each image's first attempt that fits."""
-    (least, most), (flattest, tallest) = _ERASED_AREA, _ERASED_ASPECT
-    areas, aspects = np.split(draws[:, 3:], 2, axis=1)
-    area, aspect = side**2 * (least + (most - least) * areas), flattest * (tallest / flattest) ** aspects
-    attempts = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], axis=2))).astype(np.int64)
-    fits = attempts.max(axis=2) < side
-    sizes = attempts[np.arange(len(draws)), fits.argmax(axis=1)]
-    corners = (draws[:, [2, 1]] * (side - sizes + 1)).astype(np.int64)
-    return np.hstack([corners, corners + sizes]) * ((draws[:, 0] < chance) & fits.any(axis=1))[:, None]
+def _rotation(degrees: Tensor, side: int) -> tuple[Tensor, ...]:
+    cos, sin, middle = degrees.deg2rad().cos(), degrees.deg2rad().sin(), side / 2
+    return cos, -sin, middle * (1 - cos + sin), sin, cos, middle * (1 - sin - cos)
+
+
+MATRICES: dict[str, Matrix] = {
+    "shear_x": lambda slope, _: (1, slope, 0, 0, 1, 0),
+    "shear_y": lambda slope, _: (1, 0, 0, slope, 1, 0),
+    "translate_x": lambda pixels, _: (1, 0, pixels, 0, 1, 0),
+    "translate_y": lambda pixels, _: (1, 0, 0, 0, 1, pixels),
+    "rotate": _rotation,
+}
+
+
+def operations(fill: Tensor) -> dict[str, Operation]:
+    """`fill` (RGB x 1 x 1) is for the places that a moved image leaves empty."""
+
+    def moving(matrix: Matrix) -> Operation:
+        return lambda images, amounts: _moved(images, matrix(amounts[:, 0], images.shape[-1]), fill)
+
+    return {
+        **{name: moving(matrix) for name, matrix in MATRICES.items()},
+        "brightness": lambda images, more: _away_from(0, images, more),
+        "color": lambda images, more: _away_from(_grey(images), images, more),
+        "contrast": lambda images, more: _away_from(_grey(images).mean((2, 3), True).round(), images, more),
+        "sharpness": lambda images, more: _away_from(_smooth(images), images, more),
+        "posterize": lambda images, bits: images & (256 - 2 ** (8 - bits)).round().to(torch.uint8),
+        "solarize": lambda images, threshold: torch.where(images >= threshold, ~images, images),
+        "solarize_add": lambda images, more: torch.where(images < 128, images + more.to(torch.uint8), images),
+        "autocontrast": lambda images, _: vision.autocontrast(images),
+        "equalize": lambda images, _: vision.equalize(images),
+        "invert": lambda images, _: ~images,
+    }
+
+
+def _moved(images: Tensor, matrix: Sequence[Tensor | float], fill: Tensor) -> Tensor:
+    """The pixel at (x, y) of a square image comes from (ax + by + c, dx + ey + f)."""
+    a, b, c, d, e, f = matrix
+    side = images.shape[-1]
+    x = torch.arange(0.5, side, device=images.device)
+    sources = torch.stack(torch.broadcast_tensors(a * x + b * x[:, None] + c, d * x + e * x[:, None] + f), -1)
+    moved = functional.grid_sample(images.float(), sources * (2 / side) - 1, "bilinear", "border", False)
+    is_inside = ((sources >= 0) & (sources < side)).all(-1)[:, None]
+    return torch.where(is_inside, moved.round_(), fill).to(torch.uint8)
+
+
+def _away_from(plain: Tensor | float, images: Tensor, more: Tensor) -> Tensor:
+    values = images.float()
+    return values.addcmul(values - plain, more).clamp_(0, 255).to(torch.uint8)
+
+
+def _grey(images: Tensor) -> Tensor:
+    red, green, blue = images.float().split(1, dim=1)
+    return (0.299 * red + 0.587 * green + 0.114 * blue).round_()
+
+
+def _smooth(images: Tensor) -> Tensor:
+    """A 3 x 3 mean in which the centre counts five times. The border stays."""
+    values = images.float()
+    if min(values.shape[2:]) >= 3:
+        inner = values[..., 1:-1, 1:-1]
+        inner.copy_(((functional.avg_pool2d(values, 3, 1, divisor_override=1) + 4 * inner) / 13).round_())
+    return values

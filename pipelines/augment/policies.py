@@ -7,6 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dali_imagenet.pipelines.augment import policies
+from dali_imagenet.pipelines.augment.settings import Augmentation
+from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.sampler import Draw, Positions
+from dali_imagenet.utils.randomness import uniform
+
 Values = NDArray[np.float64]
 Amounts = Mapping[str, Callable[[Values, Values], Values]]
 """For each operation: from a strength between 0 and 1, and a sign."""
@@ -17,6 +23,9 @@ DRAWS = 5  # for one operation on one image
 _ENHANCEMENTS = ("brightness", "color", "contrast", "sharpness")
 _TRIVIAL_BINS = 31
 _MAGNITUDE_DEVIATION = 0.5
+
+# torchvision's RandomErasing
+_ERASED_AREA, _ERASED_ASPECT, _ERASE_ATTEMPTS = (0.02, 0.33), (0.3, 3.3), 10
 
 
 class Edits(NamedTuple):
@@ -83,3 +92,35 @@ def _choices(
     for number, (name, amount) in enumerate(amounts.items()):
         if name != "identity" and len(chosen := np.flatnonzero(applies & (picks == number))):
             yield name, chosen, amount(strength[chosen], sign[chosen])
+
+
+def plan_edits(settings: Augmentation, output: Output, seed: int, epoch: int, positions: Positions) -> Edits:
+    def draw(purpose: Draw, count: int) -> NDArray[np.float64]:
+        return uniform(seed, epoch, purpose, positions[:, None], np.arange(count))
+
+    shifts, rounds, fill, erased = None, [], np.zeros(3), np.zeros((len(positions), 4), np.int64)
+    if padding := settings.crop_padding:
+        shifts = (draw(Draw.SHIFT, 2) * (2 * padding + 1)).astype(np.int64) - padding
+    if settings.auto_augment == "trivialaugment":
+        rounds = [list(policies.trivial_augment(draw(Draw.OPERATION, policies.DRAWS)))]
+    elif settings.auto_augment == "randaugment":
+        count, fill = settings.randaugment_ops, np.rint(255 * np.broadcast_to(output.mean, 3))
+        rounds = [
+            list(policies.rand_augment(draws, settings.randaugment_magnitude, output.crop))
+            for draws in np.split(draw(Draw.OPERATION, count * policies.DRAWS), count, axis=1)
+        ]
+    if settings.random_erase:
+        erased = _erased_boxes(output.crop, settings.random_erase, draw(Draw.ERASE, 3 + 2 * _ERASE_ATTEMPTS))
+    return Edits(shifts, rounds, fill.astype(np.float32), erased)
+
+
+def _erased_boxes(side: int, chance: float, draws: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Each image's first attempt that fits."""
+    (least, most), (flattest, tallest) = _ERASED_AREA, _ERASED_ASPECT
+    areas, aspects = np.split(draws[:, 3:], 2, axis=1)
+    area, aspect = side**2 * (least + (most - least) * areas), flattest * (tallest / flattest) ** aspects
+    attempts = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], axis=2))).astype(np.int64)
+    fits = attempts.max(axis=2) < side
+    sizes = attempts[np.arange(len(draws)), fits.argmax(axis=1)]
+    corners = (draws[:, [2, 1]] * (side - sizes + 1)).astype(np.int64)
+    return np.hstack([corners, corners + sizes]) * ((draws[:, 0] < chance) & fits.any(axis=1))[:, None]

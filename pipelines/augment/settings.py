@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.preprocessing import POLICIES
+
+POLICIES = ("none", "randaugment", "trivialaugment")
 
 
 @dataclass(frozen=True, kw_only=True)

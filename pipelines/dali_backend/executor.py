@@ -17,10 +17,8 @@ from torch import Tensor
 from dali_imagenet.pipelines.bad_files import Casualties
 from dali_imagenet.pipelines.dali_backend.feed import Inputs
 from dali_imagenet.pipelines.dali_backend.pipes import PlannedPipe
-from dali_imagenet.pipelines.executing import Batch
-from dali_imagenet.pipelines.prefetch import BATCHES_AHEAD, hand_over, loader_threads, on_own_stream
-from dali_imagenet.pipelines.sampler import Samples, plan_batches
-from dali_imagenet.pipelines.sharding import Positions
+from dali_imagenet.pipelines.executor import BATCHES_AHEAD, Batch, hand_over, loader_threads, on_own_stream
+from dali_imagenet.pipelines.sampler import Positions, Samples, plan_batches
 from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.threads import iterate_ahead, map_ahead
 

@@ -13,9 +13,8 @@ from dali_imagenet.pipelines.dali_backend.feed import Feed
 from dali_imagenet.pipelines.dali_backend.graph import GraphOptions, define_graph
 from dali_imagenet.pipelines.executor import Output
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.sampler import Plan, Samples, TrainPlan, ValPlan
-from dali_imagenet.pipelines.sharding import TrainShard, ValShard
-from dali_imagenet.pipelines.splits import open_index, open_val_index
+from dali_imagenet.pipelines.sampler import Plan, Samples, TrainPlan, TrainShard, ValPlan, ValShard
+from dali_imagenet.pipelines.splits.open import open_index, open_val_index
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import PathLike
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD

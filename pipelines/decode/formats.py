@@ -14,6 +14,11 @@ from PIL import Image, UnidentifiedImageError
 from dali_imagenet.utils.errors import first_line
 from dali_imagenet.utils.files import refuse_shortage
 
+try:
+    import simplejpeg
+except ImportError:  # Pillow then decodes everything, to the same pixels
+    simplejpeg = None
+
 Content = bytes | memoryview
 Pixels = NDArray[np.uint8]
 """Height x width x RGB."""
@@ -33,6 +38,8 @@ _PNG_8_BIT_GREY_OR_RGB = (b"\x08\x00", b"\x08\x02")
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
 warnings.filterwarnings("ignore", "Palette images with Transparency", UserWarning)  # it is dropped anyway
+
+_ROWS_BELOW_THE_CUT = "extraneous bytes before marker 0xd9"
 
 
 class UnreadableError(Exception):
@@ -118,3 +125,26 @@ def decode(content: Content) -> Pixels:
             grey = (np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)
             return np.repeat(grey[..., None], 3, axis=2)
         return np.asarray(image.convert("RGB"))
+
+
+def decode_top(content: Content, size: tuple[int, int], rows: int, shrink: int) -> Pixels | None:
+    """At least the first `rows` rows, at 1/`shrink` of the scale. None if it has to be left to Pillow.
+
+    libjpeg's Python bindings have no region decoding. But a sequential JPEG whose header gives a lower
+    height is decoded that far, and the decoder then only warns of the bytes that are left over.
+    """
+    header = read_jpeg_header(content)
+    if simplejpeg is None or header is None or header.size != size:
+        return None
+    width, height = size
+    source: Content | bytearray = content
+    if header.height_offset is not None and rows < height:
+        source, height = bytearray(content), rows
+        struct.pack_into(">H", source, header.height_offset, height)
+    pixels = np.empty((-(-height // shrink), -(-width // shrink), 3), np.uint8)
+    try:
+        simplejpeg.decode_jpeg(source, min_height=pixels.shape[0], min_width=pixels.shape[1], buffer=pixels)
+    except ValueError as error:
+        if source is content or _ROWS_BELOW_THE_CUT not in str(error):
+            return None
+    return pixels

@@ -12,11 +12,18 @@ from xxhash import xxh3_64_intdigest
 
 from dali_imagenet.pipelines.decode.formats import TAIL_BYTES, Content, Pixels, UnreadableError, decode
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.packs.manifest import DamagedPackError
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import explaining_os_errors, refuse_shortage, retrying
 
 Result = TypeVar("Result")
+
+
+class DamagedPackError(UserError):
+    def __init__(self, path: Path, fault: str) -> None:
+        super().__init__(
+            f"The pack file {path} is damaged: {fault}. Copy it again, or repeat the "
+            "`dali-imagenet data pack` command that made it, which writes only what is damaged."
+        )
 
 
 class BadImageError(UserError):

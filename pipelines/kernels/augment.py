@@ -12,7 +12,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dali_imagenet.pipelines.augment.operations import MATRICES
+from dali_imagenet.pipelines.augment.executor import MATRICES
 from dali_imagenet.pipelines.augment.policies import Choice, Edits
 from dali_imagenet.pipelines.executor import Output
 from dali_imagenet.pipelines.kernels.common import IS_INTERPRETED, clipped, rounded

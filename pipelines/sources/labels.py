@@ -1,4 +1,4 @@
-"""From the labels that a label file or a tar shard gives, as text, to classes."""
+"""From labels as text to classes, and class maps, which give the classes' order."""
 
 import re
 import unicodedata
@@ -10,9 +10,13 @@ from pathlib import Path
 
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.utils.errors import UserError, first_few
+from dali_imagenet.utils.files import read_text
 
 # As typed, or as a spreadsheet or NumPy writes it: 3, 3.0, 3,0 or 3.0e+00.
 WHOLE_NUMBER = re.compile(r"-?\d{1,18}([.,]0{1,2}|\.0+)?|-?\d(\.\d+)?[eE]\+\d\d")
+
+# LOC_synset_mapping.txt and synset_words.txt follow each WordNet id with a description.
+_DESCRIBED_WORDNET_ID = re.compile(r"(n\d{8})[\s,;:].*")
 
 
 def as_numbers(labels: Sequence[str]) -> dict[str, int] | None:
@@ -65,3 +69,31 @@ def _near_twins(classes: Sequence[str], source: object) -> tuple[str, ...]:
     return (f"{who} has labels that are nearly the same, and are kept apart: {first_few(twins)}.",) * bool(
         twins
     )
+
+
+def read_class_map(path: Path, folder_names: frozenset[str] = frozenset()) -> list[str]:
+    """A line that is one of `folder_names` is taken as it stands."""
+    lines = read_text(path, "class map").rstrip().split("\n")
+    if lines == [""]:
+        raise UserError(f"The class map {path} is empty.")
+    line_of: dict[str, int] = {}
+    for number, line in enumerate(lines, start=1):
+        name = line if line in folder_names else _bare_name(line.strip(), folder_names)
+        if not name:
+            raise UserError(
+                f"Line {number} of the class map {path} is empty, which leaves the labels after it in doubt. "
+                "Give one class name a line."
+            )
+        if name in line_of:
+            raise UserError(f"The class map {path} has {name!r} on lines {line_of[name]} and {number}.")
+        line_of[name] = number
+    return list(line_of)
+
+
+def _bare_name(line: str, folder_names: frozenset[str]) -> str:
+    if line in folder_names:
+        return line
+    if len(line) > 1 and line[0] == line[-1] == '"':
+        line = line[1:-1].strip()
+    described = _DESCRIBED_WORDNET_ID.fullmatch(line)
+    return described[1] if described and line not in folder_names else line

@@ -1,17 +1,24 @@
-"""One shard file: a header, the images end to end, their index, and a footer that finds the index."""
+"""Packs: a split as a manifest and a few memory-mapped shards. docs/packs.md gives the format."""
 
+import json
 import os
 import struct
 from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_digest, xxh3_64_intdigest
+from xxhash import xxh3_64_digest, xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_hexdigest
 
-from dali_imagenet.pipelines.packs.manifest import FORMAT_VERSION, DamagedPackError
-from dali_imagenet.utils.files import explaining_os_errors, replacing
+from dali_imagenet.pipelines.decode.reader import DamagedPackError
+from dali_imagenet.pipelines.index import DatasetIndex, Extents
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.files import explaining_os_errors, replacing, write_whole
+
+FORMAT_VERSION = 1
+MANIFEST = "dali-imagenet-pack.json"
 
 _HEADER = b"DALIPACK" + struct.pack("<Q", FORMAT_VERSION)
 _INDEX_HEAD = struct.Struct("<Q8s")  # the number of images, and their origin
@@ -19,6 +26,62 @@ _FOOTER = struct.Struct("<Q8s")  # where the index starts, and its checksum
 _RECORD = np.dtype(
     [("span", "<i8", 2), ("checksum", "<u8"), ("size", "<i4", 2), ("label", "<i4"), ("path_length", "<i4")]
 )
+
+
+@dataclass(frozen=True)
+class PackSettings:
+    encoding: str = "jpeg"
+    size: int | None = None  # the cap on the shorter side
+    quality: int | None = None  # of the JPEGs that had to be resized
+
+    def flags(self) -> str:
+        return " ".join(f"--{name} {value}" for name, value in asdict(self).items() if value is not None)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    settings: PackSettings
+    classes: list[str]
+    shards: list[str] | None  # the checksum of each one's index; None until all of them are written
+
+
+def shard_name(number: int) -> str:
+    return f"{number:05}.shard"
+
+
+def is_pack(split: Path) -> bool:
+    with explaining_os_errors(f"list the folder {split}"):
+        return (split / MANIFEST).exists() or (split / shard_name(0)).exists()
+
+
+def write_manifest(split: Path, manifest: Manifest) -> None:
+    content = {"format_version": FORMAT_VERSION, **asdict(manifest)}
+    write_whole(split / MANIFEST, json.dumps({**content, "checksum": _checksum(content)}, indent=1) + "\n")
+
+
+def read_manifest(split: Path) -> Manifest:
+    path = split / MANIFEST
+    if not path.exists():
+        raise DamagedPackError(path, "it is missing")
+    with explaining_os_errors(f"read {path}"):
+        text = path.read_bytes()
+    try:
+        content = dict(json.loads(text))
+        is_newer = content["format_version"] > FORMAT_VERSION
+    except (ValueError, TypeError, KeyError):
+        raise DamagedPackError(path, "it is not a pack's manifest") from None
+    if is_newer:
+        raise UserError(
+            f"The pack {split} has format {content['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade dali-imagenet."
+        )
+    if content.pop("checksum", None) != _checksum(content):
+        raise DamagedPackError(path, "it fails its checksum")
+    return Manifest(PackSettings(**content["settings"]), content["classes"], content["shards"])
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
 class PackedImage(NamedTuple):
@@ -80,3 +143,39 @@ def is_sound_shard(path: Path, origin: bytes) -> bool:
             xxh3_64_intdigest(file.read(end - start)) == int(checksum)
             for (start, end), checksum in zip(index.records["span"], index.records["checksum"], strict=True)
         )
+
+
+def open_pack(split: Path) -> DatasetIndex:
+    """Checks all but the images themselves, which are checked as they are read."""
+    manifest = read_manifest(split)
+    if manifest.shards is None:
+        raise UserError(
+            f"The pack {split} is unfinished. To go on with it, repeat "
+            f"`dali-imagenet data pack SRC DST {manifest.settings.flags()}`."
+        )
+    names = tuple(map(shard_name, range(len(manifest.shards))))
+    shards = [read_shard_index(split / name) for name in names]
+    for name, shard, expected in zip(names, shards, manifest.shards, strict=True):
+        if shard.checksum != expected:
+            raise DamagedPackError(split / name, "it belongs to another pack, or has been renamed")
+
+    records = np.concatenate([shard.records for shard in shards])
+    files = np.repeat(np.arange(len(shards)), [len(shard.records) for shard in shards])
+    path_ends = np.cumsum(records["path_length"], dtype=np.int64)
+    return DatasetIndex(
+        split,
+        tuple(manifest.classes),
+        b"".join(shard.paths for shard in shards),
+        np.column_stack([path_ends - records["path_length"], path_ends]),
+        records["size"].copy(),
+        records["label"].copy(),
+        records["size"].min(axis=1) != (manifest.settings.size or 0),  # at the cap, none does
+        Extents(
+            names,
+            np.column_stack([files, records["span"]]),
+            records["checksum"].copy(),
+            is_raw=manifest.settings.encoding == "raw",
+        ),
+        is_numbered=manifest.classes == [str(number) for number in range(len(manifest.classes))],
+        fingerprint=xxh3_128_hexdigest("".join(manifest.shards).encode()),
+    )

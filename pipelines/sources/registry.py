@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Protocol
 
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.layouts.class_folders import ClassFolders, class_folders
-from dali_imagenet.pipelines.packs.manifest import is_pack
-from dali_imagenet.pipelines.sources.folders import Tree, is_litter
+from dali_imagenet.pipelines.sources.folders import ClassFolders, Tree, class_folders, is_litter
 from dali_imagenet.pipelines.sources.label_file import LabelFile
+from dali_imagenet.pipelines.sources.packs import is_pack
 from dali_imagenet.pipelines.sources.tar_shards import TarShards
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_few
 from dali_imagenet.utils.files import explaining_os_errors

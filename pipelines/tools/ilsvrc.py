@@ -4,6 +4,7 @@ Only the last part of a member's name is ever used, and only plain files are wri
 holds, nothing lands outside the target. A split takes its name only once it is complete.
 """
 
+import io
 import os
 import re
 import tarfile
@@ -12,15 +13,18 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from dali_imagenet.pipelines.archives.devkit import WORDNET_ID
 from dali_imagenet.pipelines.decode.formats import is_image_name
 from dali_imagenet.pipelines.sources.folders import entries, is_litter
 from dali_imagenet.pipelines.sources.tar_shards import read_members
-from dali_imagenet.utils.errors import UserError, first_few
+from dali_imagenet.pipelines.tools.small_datasets import read_files
+from dali_imagenet.utils.errors import UserError, first_few, first_line
 from dali_imagenet.utils.files import check_free_space, explaining_os_errors
 from dali_imagenet.utils.threads import run_with_progress
 
 _VALIDATION_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})\.JPEG", re.IGNORECASE)
+
+WORDNET_ID = re.compile(r"n\d{8}")
+_SYNSETS, _TRUTH = "meta.mat", "ILSVRC2012_validation_ground_truth.txt"
 
 
 def unpack_training(archive: Path, target: Path) -> None:
@@ -140,3 +144,21 @@ def _write(folder: Path, name: str, source: BinaryIO, size: int) -> None:
     if path.is_symlink() or not path.exists() or path.stat().st_size != size:
         path.unlink(missing_ok=True)
         path.write_bytes(source.read(size))
+
+
+def validation_classes(devkit: Path) -> list[str]:
+    """Each validation image's WordNet id, from number 1 on. The devkit numbers classes in its own way."""
+    from scipy.io import loadmat
+
+    files = read_files(devkit, (_SYNSETS, _TRUTH).__contains__)
+    if missing := [name for name in (_SYNSETS, _TRUTH) if name not in files]:
+        raise UserError(f"{devkit} has no {missing[0]}. It should be ILSVRC2012_devkit_t12.tar.gz.")
+    try:
+        synsets = loadmat(io.BytesIO(files[_SYNSETS]), squeeze_me=True)["synsets"].reshape(-1)
+        wordnet_id = {int(synset[0]): str(synset[1]) for synset in synsets}
+        classes = [wordnet_id[int(number)] for number in files[_TRUTH].split()]
+    except Exception as error:  # damaged bytes surface as almost any exception type
+        raise UserError(f"The devkit {devkit} is damaged ({first_line(error)}). Download it again.") from None
+    if strange := [name for name in classes if not WORDNET_ID.fullmatch(name)]:
+        raise UserError(f"The devkit {devkit} names the class {strange[0]!r}, which is no WordNet id.")
+    return classes

@@ -1,6 +1,7 @@
 """Writing packs: in parallel, shard by shard, and going on from where an earlier attempt stopped."""
 
 import fcntl
+import io
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -9,22 +10,26 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from PIL import Image
 from tqdm import tqdm
 from xxhash import xxh3_64_digest
 
-from dali_imagenet.pipelines.decode.reader import ImageReader
+from dali_imagenet.pipelines.decode.formats import needs_pillow
+from dali_imagenet.pipelines.decode.reader import DamagedPackError, ImageReader
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.packs.conversion import convert, estimate_bytes
-from dali_imagenet.pipelines.packs.manifest import (
-    DamagedPackError,
+from dali_imagenet.pipelines.sources.packs import (
     Manifest,
+    PackedImage,
     PackSettings,
     is_pack,
+    is_sound_shard,
     read_manifest,
+    read_shard_index,
     shard_name,
     write_manifest,
+    write_shard,
 )
-from dali_imagenet.pipelines.sources.packs import PackedImage, is_sound_shard, read_shard_index, write_shard
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import check_free_space, explaining_os_errors, remove_partial_files
 from dali_imagenet.utils.threads import map_ahead
@@ -33,6 +38,9 @@ log = logging.getLogger(__name__)
 
 _MOST_SHARDS = 64  # each stays open while it is mapped, and macOS allows a process 256 files
 _FEWEST_IMAGES_IN_A_SHARD = 64
+
+DEFAULT_QUALITY = 90
+_LONGEST_JPEG_SIDE = 65500
 
 
 class _Shard(NamedTuple):
@@ -145,3 +153,39 @@ def _locked(folders: list[Path]) -> Iterator[None]:
         for folder in created:
             with suppress(OSError):
                 folder.rmdir()
+
+
+def convert(reader: ImageReader, image_id: int, settings: PackSettings) -> PackedImage:
+    index = reader.index
+    own_size = tuple(index.sizes[image_id].tolist())
+    size = capped_size(own_size, settings.size)
+    content = reader.read(image_id)
+    is_kept = settings.encoding == "jpeg" and size == own_size and not index.is_raw
+    if not is_kept or (min(size) == settings.size and needs_pillow(content)):
+        image = Image.fromarray(reader.pixels(image_id, content)).resize(size, Image.Resampling.BILINEAR)
+        content = image.tobytes() if settings.encoding == "raw" else _encoded(image, settings.quality)
+    return PackedImage(bytes(content), size, int(index.labels[image_id]), os.fsencode(index.path(image_id)))
+
+
+def capped_size(size: tuple[int, ...], cap: int | None) -> tuple[int, int]:
+    """Rounded as torchvision's Resize rounds, so that validation at this size only has to crop."""
+    (width, height), shorter = size, min(size)
+    if cap is None or shorter <= cap:
+        return width, height
+    return cap * width // shorter, cap * height // shorter
+
+
+def estimate_bytes(reader: ImageReader, ids: range, settings: PackSettings) -> int:
+    """From a sample, scaled by area: a few very large images would otherwise be missed."""
+    sample = [convert(reader, image_id, settings) for image_id in ids[:: -(-len(ids) // 8)]]
+    pixels = sum(np.prod(capped_size(size, settings.size)) for size in reader.index.sizes[ids].tolist())
+    return int(pixels * sum(len(image.content) for image in sample) / sum(np.prod(i.size) for i in sample))
+
+
+def _encoded(image: Image.Image, quality: int | None) -> bytes:
+    file = io.BytesIO()
+    if max(image.size) > _LONGEST_JPEG_SIDE:
+        image.save(file, "PNG")
+    else:
+        image.save(file, "JPEG", quality=quality or DEFAULT_QUALITY)
+    return file.getvalue()

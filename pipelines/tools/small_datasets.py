@@ -1,24 +1,185 @@
-"""CIFAR-10 and CIFAR-100, from the Python or the binary version."""
+"""MNIST, Fashion-MNIST and CIFAR, from their published archives to raw packs."""
 
+import gzip
 import io
+import math
 import pickle
 import re
-from typing import Any
+import struct
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from dali_imagenet.pipelines.archives.small import SmallDataset, Split
+from dali_imagenet.pipelines.index import DatasetIndex, Extents
+from dali_imagenet.pipelines.sources.packs import PackSettings
+from dali_imagenet.pipelines.tools.pack_writer import write_packs
 from dali_imagenet.utils.errors import UserError, first_line
+from dali_imagenet.utils.files import write_whole
 
-_NAME = re.compile(
+_IDX_NAME = re.compile(r"(train|t10k)-(images[-.]idx3|labels[-.]idx1)-ubyte")
+_FASHION = [
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+]
+# The two datasets' files have the same names, so their first labels tell them apart.
+_FASHIONS_FIRST_LABELS = {"train": [9, 0, 0, 3, 0, 2, 7, 2], "val": [9, 2, 1, 1, 6, 1, 4, 6]}
+
+_CIFAR_NAME = re.compile(
     r"(data_batch_[1-5]|test_batch|train|test)(\.bin)?|batches\.meta(\.txt)?|meta|fine_label_names\.txt"
 )
 _PIXELS = 3 * 32 * 32
 
 
+class Split(NamedTuple):
+    images: NDArray[np.uint8]  # N x H x W x RGB
+    labels: NDArray[np.integer]
+
+
+class SmallDataset(NamedTuple):
+    name: str
+    classes: list[str]
+    splits: dict[str, Split]  # "train" and "val"; the published test set is the latter
+
+
+def read_files(source: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
+    """The wanted files by bare name, gunzipped: from an archive, or a folder and the archives in it."""
+    found: dict[str, bytes] = {}
+
+    def take(name: str, read: Callable[[], bytes]) -> None:
+        bare = PurePosixPath(name).name.removesuffix(".gz")
+        if is_wanted(bare):
+            content = read()
+            content = (
+                gzip.decompress(content) if name.endswith(".gz") and content[:2] == b"\x1f\x8b" else content
+            )
+            if found.setdefault(bare, content) != content:
+                raise UserError(
+                    f"{source} holds two different files named {bare}. Name one dataset's folder."
+                )
+
+    for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
+        try:
+            if path.is_dir() or path.name.startswith("._"):
+                continue
+            if path.name.endswith((".tar", ".tar.gz", ".tgz")):
+                with tarfile.open(path) as archive:
+                    for member in archive:
+                        if member.isfile() and (file := archive.extractfile(member)):
+                            take(member.name, file.read)
+            elif path.suffix == ".zip":
+                with zipfile.ZipFile(path) as zipped:
+                    for entry in zipped.infolist():
+                        if not entry.is_dir():
+                            take(entry.filename, partial(zipped.read, entry))
+            else:
+                take(path.name, path.read_bytes)
+        except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
+            raise UserError(f"Cannot read {path}: {first_line(error)}. Download it again.") from None
+    return found
+
+
+def import_dataset(source: Path, target: Path) -> SmallDataset:
+    dataset = _read(source)
+    with tempfile.TemporaryDirectory() as scratch:
+        splits = {
+            target / name: _as_index(split, dataset.classes, Path(scratch, name))
+            for name, split in dataset.splits.items()
+        }
+        write_packs(splits, PackSettings("raw"), threads=1)  # images this small are all Python's work
+    return dataset
+
+
+def _read(source: Path) -> SmallDataset:
+    if not source.exists():
+        raise UserError(f"There is no file or folder {source}.")
+    if source.is_file() and is_idx_file(source.name.removesuffix(".gz")):
+        source = source.parent
+    files = read_files(source, lambda name: is_idx_file(name) or is_cifar_file(name))
+    has_idx, has_cifar = any(map(is_idx_file, files)), any(map(is_cifar_file, files))
+    if has_idx == has_cifar:
+        what = (
+            "both MNIST's and CIFAR's files"
+            if has_idx
+            else "no IDX files of MNIST or Fashion-MNIST, and no CIFAR batches"
+        )
+        raise UserError(f"{source} holds {what}. Name one dataset's archive or folder.")
+    return read_idx(files) if has_idx else read_cifar(files)
+
+
+def _as_index(split: Split, classes: list[str], file: Path) -> DatasetIndex:
+    """The images keep their published order, and are named by their place in it."""
+    count, height, width, _ = split.images.shape
+    rows = np.ascontiguousarray(split.images).reshape(count, -1)
+    write_whole(file, rows.data)
+    starts = np.arange(count) * rows.shape[1]
+    extents = Extents(
+        (file.name,),
+        np.column_stack([np.zeros(count, np.int64), starts, starts + rows.shape[1]]),
+        np.array([xxh3_64_intdigest(row.data) for row in rows], np.uint64),
+        is_raw=True,
+    )
+    names = [f"{number:05}" for number in range(count)]
+    sizes = np.tile([width, height], (count, 1))
+    return replace(
+        DatasetIndex.of(file.parent, classes, names, sizes, split.labels.tolist()), extents=extents
+    )
+
+
+def is_idx_file(name: str) -> bool:
+    return bool(_IDX_NAME.fullmatch(name))
+
+
+def read_idx(files: dict[str, bytes]) -> SmallDataset:
+    files = {name.replace(".idx", "-idx"): content for name, content in files.items() if is_idx_file(name)}
+    splits = {}
+    for split, prefix in (("train", "train"), ("val", "t10k")):
+        names = (f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte")
+        if missing := [name for name in names if name not in files]:
+            raise UserError(f"The IDX file {missing[0]} is missing. Name the folder that holds all four.")
+        images, labels = _array(names[0], files[names[0]], 3), _array(names[1], files[names[1]], 1)
+        if len(images) != len(labels):
+            raise UserError(f"{names[0]} has {len(images)} images, but {names[1]} has {len(labels)} labels.")
+        splits[split] = Split(np.repeat(images[..., None], 3, axis=3), labels)
+    count = max(int(split.labels.max()) for split in splits.values()) + 1
+    if count <= 10 and all(
+        splits[name].labels[:8].tolist() == first for name, first in _FASHIONS_FIRST_LABELS.items()
+    ):
+        return SmallDataset("Fashion-MNIST", _FASHION, splits)
+    return SmallDataset("MNIST", [str(label) for label in range(count)], splits)
+
+
+def _array(name: str, content: bytes, dimensions: int) -> NDArray[np.uint8]:
+    start = 4 + 4 * dimensions
+    if content[:4] != bytes([0, 0, 8, dimensions]) or len(content) < start:
+        raise UserError(f"{name} is not an IDX file of bytes in {dimensions} dimension(s).")
+    shape = struct.unpack_from(f">{dimensions}I", content, 4)
+    if len(content) != start + math.prod(shape) or not all(shape):
+        raise UserError(
+            f"{name} is cut short or damaged: it does not hold the {shape[0]} items that it announces."
+        )
+    return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
+
+
 def is_cifar_file(name: str) -> bool:
-    return bool(_NAME.fullmatch(name))
+    return bool(_CIFAR_NAME.fullmatch(name))
 
 
 def read_cifar(files: dict[str, bytes]) -> SmallDataset:

@@ -1,14 +1,59 @@
-"""One fixed batch that stays on the device: what the model can do when data costs nothing."""
+"""Generated data: the demo's JPEG textures, and one fixed batch of noise for --synthetic."""
 
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 
-from dali_imagenet.pipelines.executing import Batch
+from dali_imagenet.pipelines.executor import Batch
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.sharding import Positions
+from dali_imagenet.pipelines.sampler import Positions
+from dali_imagenet.utils.files import explaining_os_errors
+
+IMAGES_PER_CLASS = {"train": 200, "val": 40}
+
+# Where the ink is, at coordinates in periods from a random centre. Crops and flips keep every class apart.
+_TEXTURES: dict[str, Callable[[NDArray, NDArray], NDArray]] = {
+    "checks": lambda x, y: (x % 1 < 0.5) ^ (y % 1 < 0.5),
+    "columns": lambda x, y: x % 1 < 0.5,
+    "diagonals": lambda x, y: (x + y) / 1.4 % 1 < 0.5,
+    "dots": lambda x, y: np.hypot(x % 1 - 0.5, y % 1 - 0.5) < 0.25,
+    "rings": lambda x, y: np.hypot(x, y) % 1 < 0.5,
+    "rows": lambda x, y: y % 1 < 0.5,
+}
+
+
+def draw_dataset(folder: Path) -> None:
+    """Make folder/train and folder/val. The folder appears only once it is complete."""
+    random = np.random.default_rng(0)
+    with explaining_os_errors(f"draw the demo's images in {folder}"):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
+        try:
+            for split, count in IMAGES_PER_CLASS.items():
+                for name, texture in _TEXTURES.items():
+                    class_folder = scratch / "images" / split / name
+                    class_folder.mkdir(parents=True)
+                    for number in range(count):
+                        _draw(texture, random).save(class_folder / f"{number:03}.jpg", quality=90)
+            (scratch / "images").rename(folder)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _draw(texture: Callable[[NDArray, NDArray], NDArray], random: np.random.Generator) -> Image.Image:
+    size = random.integers(64, 97, size=2)
+    rows, columns = np.indices(tuple(size)) - (size * random.uniform(0.35, 0.65, 2))[:, None, None]
+    turned = (columns + 1j * rows) * np.exp(1j * random.uniform(-0.12, 0.12)) / random.uniform(13, 22)
+    dark, light = random.uniform(0, 110, 3), random.uniform(145, 255, 3)
+    ink, paper = (dark, light) if random.random() < 0.5 else (light, dark)
+    pixels = np.where(texture(turned.real, turned.imag)[..., None], ink, paper)
+    return Image.fromarray((pixels + random.normal(0, 12, pixels.shape)).clip(0, 255).astype(np.uint8))
 
 
 def synthetic_index(images: int, classes: int) -> DatasetIndex:

@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_imagenet.pipelines.decode.formats import Pixels
+from dali_imagenet.pipelines.decode.formats import Pixels, decode_top
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.executor import Output
-from dali_imagenet.pipelines.jpeg import decode_top
 from dali_imagenet.pipelines.sampler import Samples
 from dali_imagenet.pipelines.torch_backend.resample import resample
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS

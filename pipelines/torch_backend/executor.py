@@ -9,10 +9,8 @@ from torch import Tensor
 from dali_imagenet.pipelines import kernels
 from dali_imagenet.pipelines.bad_files import Casualties
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.executor import Output
-from dali_imagenet.pipelines.prefetch import BATCHES_AHEAD, hand_over, loader_threads, on_own_stream
-from dali_imagenet.pipelines.sampler import Plan, Samples, TrainPlan, plan_batches
-from dali_imagenet.pipelines.sharding import Positions
+from dali_imagenet.pipelines.executor import BATCHES_AHEAD, Output, hand_over, loader_threads, on_own_stream
+from dali_imagenet.pipelines.sampler import Plan, Positions, Samples, TrainPlan, plan_batches
 from dali_imagenet.pipelines.torch_backend.cuda import TORCH_FILTERS, DeviceImages, normalised
 from dali_imagenet.utils.threads import map_ahead
 

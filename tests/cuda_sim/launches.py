@@ -19,8 +19,8 @@ from PIL import Image
 from dali_imagenet import Hook, Trainer
 from dali_imagenet.config.options import Config
 from dali_imagenet.engine.ema import MovingAverage
-from dali_imagenet.job.optimizing import make_optimizer
 from dali_imagenet.models import create_model
+from dali_imagenet.optim.registry import make_optimizer
 from dali_imagenet.pipelines import Augmentation, train_loader
 from dali_imagenet.pipelines.augment.executor import Augmented
 from dali_imagenet.pipelines.executor import Output

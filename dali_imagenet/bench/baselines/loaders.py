@@ -1,10 +1,15 @@
-"""Other people's loaders, as their own examples set them up, with our crop ranges and normalisation."""
+"""What `bench loader` compares with: other loaders, as their examples set them up, and ours undecoded."""
 
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr
+from functools import partial
 from importlib.util import find_spec
-from typing import NamedTuple
+from io import StringIO
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +18,13 @@ from torchvision import io, transforms
 from torchvision.datasets.folder import pil_loader
 from torchvision.transforms import v2
 
+from dali_imagenet.bench.timer import Contender
+from dali_imagenet.pipelines.bad_files import Casualties
+from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.loaders import has_dali
+from dali_imagenet.pipelines.sampler import TrainPlan, TrainShard
+from dali_imagenet.pipelines.tools.pack_writer import DEFAULT_QUALITY
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD
 
 
@@ -112,3 +122,56 @@ def _in_threads(load_one: Callable[[str], Tensor], index: DatasetIndex, load: Lo
         while True:
             for ids in random.permutation(len(index)).reshape(-1, load.batch_size):
                 yield torch.stack(list(pool.map(load_one, (str(index.root / index.path(i)) for i in ids))))
+
+
+def ffcv_batches(raw_pack: DatasetIndex, load: Load, file: Path, as_jpeg: bool) -> Iterator[Tensor]:
+    """FFCV reads only its own packs. It is given the pixels that ours hold."""
+    from ffcv import transforms
+    from ffcv.fields import IntField, RGBImageField
+    from ffcv.fields.decoders import RandomResizedCropRGBImageDecoder
+    from ffcv.loader import Loader, OrderOption
+    from ffcv.writer import DatasetWriter
+
+    reader = ImageReader(raw_pack)
+    rows = [(reader.pixels(image_id), int(label)) for image_id, label in enumerate(raw_pack.labels)]
+    image = RGBImageField(write_mode="jpg" if as_jpeg else "raw", jpeg_quality=DEFAULT_QUALITY)
+    with redirect_stderr(StringIO()):  # its progress bar
+        DatasetWriter(str(file), {"image": image, "label": IntField()}, num_workers=1).from_indexed_dataset(
+            rows
+        )
+    steps = [
+        RandomResizedCropRGBImageDecoder((load.crop, load.crop)),
+        transforms.RandomHorizontalFlip(),
+        transforms.NormalizeImage(255 * np.array(IMAGENET_MEAN), 255 * np.array(IMAGENET_STD), np.float32),
+        transforms.ToTensor(),
+        transforms.ToTorchImage(),
+    ]
+    loader = Loader(
+        str(file), load.batch_size, load.threads, order=OrderOption.RANDOM, pipelines={"image": steps}
+    )
+    while True:
+        for images, _ in loader:
+            yield images
+
+
+def feeding_alone(index: DatasetIndex, load: Load) -> Contender:
+    """The host's work when a GPU decodes: our DALI loader, with a graph that ends before the decoder."""
+    from nvidia.dali import fn
+
+    from dali_imagenet.pipelines.dali_backend.executor import DaliExecutor
+    from dali_imagenet.pipelines.dali_backend.pipes import PlannedPipe, graph_options
+
+    class FeedingPipe(PlannedPipe):
+        def define_graph(self) -> tuple[Any, Any]:
+            encoded, _, _, _, labels = self.feed.define_nodes()
+            # Files are read whole, and a pack's images for their checksums. Three bytes of each come out.
+            return fn.reshape(encoded[:3], shape=[1, 1, 3]), labels
+
+    warnings.filterwarnings("ignore", "The external source node .* are not used")
+    shard, epochs = TrainShard(len(index), load.batch_size), count()
+    options = graph_options(None, load.crop, dali_cpu=True, region_decode=None)
+    plan = TrainPlan(index)
+    executor = DaliExecutor(
+        partial(FeedingPipe, load.threads, None, plan, shard, options), Casualties(plan, 0), torch.uint8
+    )
+    return lambda: sum(len(ids) for _, _, ids in executor.run(next(epochs), shard.batches()))

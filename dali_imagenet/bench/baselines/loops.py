@@ -1,20 +1,34 @@
-"""Training steps as people write them by hand. Each function returns one step on a fixed batch."""
+"""Training steps as people write them by hand, on one rank or with torch's DistributedDataParallel."""
 
+from __future__ import annotations
+
+import time
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn import functional
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
 
+from dali_imagenet.config.options import OPTIONS
 from dali_imagenet.engine.task import logits_of
 from dali_imagenet.precision.half import convert_to_half
 from dali_imagenet.utils.meters import accuracy
+
+if TYPE_CHECKING:
+    from dali_imagenet.bench.step import Workload
 
 Step = Callable[..., None]
 """It takes a function to call before it reads from the device, or none."""
 SGD_SETTINGS: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
 _STATIC_LOSS_SCALE = 128.0
+
+_ONE_BUCKET_MB = 2**16  # with more than one, its PowerSGD hook hangs on gloo
+_STEPS_BEFORE_POWERSGD = 2
 
 
 def older_script(model: nn.Module, images: Tensor, labels: Tensor, half: bool) -> Step:
@@ -65,3 +79,44 @@ def channels_last(model: nn.Module, images: Tensor, labels: Tensor, dtype: torch
         scaler.update()
 
     return step
+
+
+def ddp_peers(workload: Workload) -> dict[str, Callable[[int], float]]:
+    plain, halved, factored = (_wrapped(workload, cap) for cap in (None, None, _ONE_BUCKET_MB))
+    halved.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    state = powerSGD_hook.PowerSGDState(None, OPTIONS["powersgd_rank"].default, _STEPS_BEFORE_POWERSGD)
+    factored.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    models = {"torch DDP": plain, "torch DDP, fp16 hook": halved, "torch DDP, PowerSGD hook": factored}
+    return {name: _stepping(model, workload) for name, model in models.items()}
+
+
+def _wrapped(workload: Workload, bucket_megabytes: int | None) -> DistributedDataParallel:
+    model = workload.model().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name needs a newer torch
+        options: dict[str, Any] = {
+            "broadcast_buffers": False,
+            "init_sync": False,
+            "gradient_as_bucket_view": True,
+        }
+        return DistributedDataParallel(model, bucket_cap_mb=bucket_megabytes, **options)
+
+
+def _stepping(model: DistributedDataParallel, workload: Workload) -> Callable[[int], float]:
+    optimizer, batch = torch.optim.SGD(model.parameters(), **SGD_SETTINGS, fused=True), workload.batch()
+    device = workload.device
+    dtype = torch.bfloat16 if workload.precision == "bf16" else torch.float16
+
+    def steps(count: int) -> float:
+        started = time.perf_counter()
+        for _ in range(count):
+            optimizer.zero_grad()
+            with torch.autocast(device.type, dtype, enabled=workload.precision != "fp32"):
+                loss = functional.cross_entropy(logits_of(model(batch.images)), batch.labels)
+            loss.backward()
+            optimizer.step()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+    steps(_STEPS_BEFORE_POWERSGD)  # it also regroups its buckets after the first
+    return steps

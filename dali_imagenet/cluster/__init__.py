@@ -1,1 +1,0 @@
-"""Ranks as Ray actors. Nothing outside this package imports Ray."""

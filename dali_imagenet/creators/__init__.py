@@ -1,1 +1,0 @@
-"""RaySGD's PyTorchTrainer: any model, from creator functions, on the one Trainer."""

@@ -1,1 +1,0 @@
-"""The ImageNet job: from settings to a Trainer, and the files that it leaves."""

@@ -1,0 +1,14 @@
+"""Optimizers and learning-rate schedules."""
+
+from typing import TYPE_CHECKING
+
+from dali_imagenet.utils.plugins import lazy_exports
+
+if TYPE_CHECKING:
+    from dali_imagenet.optim.lars_lamb import Lamb, Lars
+
+__all__ = ["Lamb", "Lars"]
+
+__getattr__, __dir__ = lazy_exports(
+    __name__, Lamb="dali_imagenet.optim.lars_lamb", Lars="dali_imagenet.optim.lars_lamb"
+)

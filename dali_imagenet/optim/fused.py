@@ -1,0 +1,130 @@
+"""torch's fused optimizers: skipping a step on the device, restoring their state, and capturing them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from dali_imagenet.optim.lars_lamb import Lamb, Lars
+
+
+def step_unless(found_inf: Tensor, optimizer: Any) -> None:
+    """Step if `found_inf` is zero. A fused optimizer decides that on the device; others make the host ask."""
+    # With dampening, SGD's first step differs from a step with zero momentum.
+    if not all(group.get("fused") and not group.get("dampening") for group in optimizer.param_groups):
+        if not found_inf:
+            optimizer.step()
+        return
+    create_momentum(optimizer)
+    optimizer.found_inf, optimizer.grad_scale = found_inf, None
+    try:
+        optimizer.step()
+    finally:
+        del optimizer.found_inf, optimizer.grad_scale
+
+
+def restore_optimizer(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
+    """It takes back its state, but keeps the settings that it was built with."""
+    groups = optimizer.state_dict()["param_groups"]
+    for group, earlier in zip(groups, saved.get("param_groups", ()), strict=False):
+        if "step" in earlier:  # LAMB counts its steps there
+            group["step"] = earlier["step"]
+    optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+    match_state_layout(optimizer)
+
+
+def match_state_layout(optimizer: torch.optim.Optimizer) -> None:
+    """Fused kernels walk a parameter and its state as flat memory, so their strides must be equal."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.dim() > 1 and value.shape == parameter.shape:
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def create_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD keeps uncleared momentum if its first step is skipped, and fails if a layer thaws later."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
+        needs_it = group["momentum"] and group.get("fused") and not group["dampening"]
+        for parameter in group["params"] if needs_it else ():
+            if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def why_not_capturable(optimizer: Optimizer, model: nn.Module) -> str | None:
+    """Others keep step counts on the host, where a replay would not advance them."""
+    if all(group.get("capturable") for group in optimizer.param_groups):
+        return None
+    if type(optimizer) not in (SGD, Adam, AdamW, Lars, Lamb):
+        name = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+        return (
+            f"{name} is not torch's SGD, Adam or AdamW, or the Lars or Lamb of dali_imagenet.optim.lars_lamb"
+        )
+    if any(getattr(module, "sparse", None) is True for module in model.modules()):
+        return "fused optimizers take no sparse gradients"
+    if any(group.get("dampening") for group in optimizer.param_groups):
+        return "with dampening, SGD treats a parameter's first step apart"
+    return None
+
+
+def fuse(optimizer: Optimizer) -> None:
+    """Only in their fused form do these take a learning rate, and skip a step, on the device."""
+    for group in optimizer.param_groups if type(optimizer) in (SGD, Adam, AdamW) else ():
+        group.update(fused=True, foreach=None)
+        for parameter in group["params"]:
+            if "step" in (state := optimizer.state.get(parameter, {})):
+                state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
+
+
+def optimizer_tables(optimizer: Any) -> list[dict[Any, Any]]:
+    hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    return [optimizer.state, *optimizer.state.values(), *hooks]
+
+
+def group_settings(optimizer: Optimizer) -> dict[str, Any]:
+    """All but the learning rates, which a replay follows."""
+    return {
+        f"param_groups[{number}][{name!r}]": tuple(value) if name == "params" else value
+        for number, group in enumerate(optimizer.param_groups)
+        for name, value in group.items()
+        if name != "lr"
+    }
+
+
+class LearningRates:
+    """Outside `installed`, the groups keep plain numbers, for hooks, schedulers and checkpoints."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._optimizer = optimizer
+        self._on_device = torch.zeros(len(optimizer.param_groups), device=device)
+        self._sent: list[float] = []
+
+    def send(self) -> None:
+        """A fill carries its value with it, so no host memory has to outlast the call."""
+        rates = [float(group["lr"]) for group in self._optimizer.param_groups]
+        if len(rates) != len(self._on_device):  # in eager steps only: a new group ends the graphs
+            self._on_device = self._on_device.new_zeros(len(rates))
+        if rates != self._sent and len(set(rates)) == 1:
+            self._on_device.fill_(rates[0])
+        elif rates != self._sent:
+            torch._foreach_zero_(slots := list(self._on_device))
+            torch._foreach_add_(slots, rates)
+        self._sent = rates
+
+    @contextmanager
+    def installed(self, capturing: bool = False) -> Iterator[None]:
+        groups = self._optimizer.param_groups
+        own: list[dict[str, Any]] = [
+            {name: group[name] for name in ("lr", "capturable") if name in group} for group in groups
+        ]
+        for group, rate in zip(groups, self._on_device, strict=True):
+            group["lr"] = rate
+            if capturing and "capturable" in group:  # torch warns of this flag outside a capture
+                group["capturable"] = True
+        try:
+            yield
+        finally:
+            for group, settings in zip(groups, own, strict=True):
+                group.update(settings)

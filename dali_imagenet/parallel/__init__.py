@@ -1,1 +1,0 @@
-"""Data parallelism: the ranks, and the gradient sync between them."""

@@ -1,1 +1,0 @@
-"""Buckets and densities that are chosen from measurements, as in MG-WFBP and OMGS-SGD (Shi et al.)."""

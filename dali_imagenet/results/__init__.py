@@ -1,1 +1,0 @@
-"""What becomes of a run: its curves, its reports, predictions and exported models."""

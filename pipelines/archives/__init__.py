@@ -1,1 +1,0 @@
-"""Published datasets, from the archives that they come in."""

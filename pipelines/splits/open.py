@@ -1,0 +1,232 @@
+"""The processes that open a dataset together."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dali_imagenet.pipelines.bad_files import BadFileLimit, check_bad_files
+from dali_imagenet.pipelines.decode.formats import (
+    UnreadableError,
+    check_pixel_count,
+    decode,
+    needs_pillow,
+    whole_jpeg_size,
+)
+from dali_imagenet.pipelines.decode.reader import BadImageError, ImageReader
+from dali_imagenet.pipelines.index import BadFile, DatasetIndex, load_index, numbering, save_index
+from dali_imagenet.pipelines.sources.folders import class_folders
+from dali_imagenet.pipelines.sources.packs import open_pack, read_manifest
+from dali_imagenet.pipelines.sources.registry import Place, find_place, why_absent
+from dali_imagenet.pipelines.splits.checks import how_copy_differs, sample_digests
+from dali_imagenet.utils.errors import UserError, first_few
+from dali_imagenet.utils.files import PathLike, cache_folder, explaining_os_errors
+from dali_imagenet.utils.threads import run_with_progress
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_HEAD_BYTES = 4096
+
+
+class Team(Protocol):
+    """The engine's World is one."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: T) -> list[T]: ...
+
+    def from_leader(self, produce: Callable[[], T]) -> T: ...
+
+
+class Solo:
+    rank, size = 0, 1
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def from_leader(self, produce: Callable[[], T]) -> T:
+        return produce()
+
+
+@dataclass(frozen=True)
+class Indexing:
+    """How splits are opened. Every member of `team` must open the same ones, in the same order."""
+
+    cache: Path = field(default_factory=cache_folder)
+    max_bad_files: BadFileLimit = None
+    team: Team = field(default_factory=Solo)
+    anew: bool = False  # trust nothing in the cache
+
+
+def open_index(
+    source: PathLike | DatasetIndex, classes: Sequence[str] | None = None, indexing: Indexing | None = None
+) -> DatasetIndex:
+    """`source` is DATASET/NAME, which need not be a folder if label files or tar shards carry that name."""
+    if not isinstance(source, DatasetIndex):
+        source = _open(Path(source).absolute(), indexing or Indexing())
+    return source if classes is None else source.with_classes(classes)
+
+
+def open_val_index(
+    source: PathLike | DatasetIndex, classes: Sequence[str] | None = None, indexing: Indexing | None = None
+) -> DatasetIndex:
+    """Without `classes`, labels follow the training set beside it, if that has all of its classes."""
+    if isinstance(source, DatasetIndex):
+        return open_index(source, classes)
+    indexing = indexing or Indexing()
+    index = open_index(source, None, indexing)
+    if classes is not None and not index.is_numbered:
+        return index.with_classes(classes)
+    trained = training_labels(Path(source).absolute().parent, indexing.cache)
+    index = name_numbers(index, trained, classes)
+    if classes is not None:
+        return index.with_classes(classes)
+    has_them_all = trained is not None and set(index.used_classes()) <= set(trained.classes)
+    return index.with_classes(trained.classes) if trained is not None and has_them_all else index
+
+
+def training_labels(dataset: Path, cache: Path) -> DatasetIndex | None:
+    """An index with the training set's classes, and none of its images. They need not be there."""
+    place = find_place(dataset / "train")
+    if place is None:
+        return None
+    if place.folder and place.is_pack:
+        return DatasetIndex.of(place.folder, read_manifest(place.folder).classes, [], None, [])
+    if place.folder and not place.label_files and (classes := class_folders(place.folder)):
+        return DatasetIndex.of(place.folder, classes, [], None, [])
+    try:
+        return replace(_listed(place, Indexing(cache)).subset(np.arange(0)), path_bytes=b"", bad_files=())
+    except UserError as error:
+        log.warning("The training set's classes are not known. %s", error)
+        return None
+
+
+def name_numbers(val: DatasetIndex, train: DatasetIndex | None, order: Sequence[str] | None) -> DatasetIndex:
+    """Bare numbers mean what they do in the training set's label file; else places in the class order."""
+    if not val.is_numbered or train is None or train.is_numbered:
+        return val
+    numbers = train.numbers or numbering(order or train.classes)
+    if not all(int(name) in numbers for name in val.used_classes()):
+        if train.numbers:
+            return val.with_names(numbers)  # the unknown ones are refused by name, once classes are applied
+        return val
+    if not train.numbers:
+        first = min(numbers)
+        log.info(
+            "The labels of %s are numbers, taken as classes in order: %d is %s.",
+            val.root,
+            first,
+            numbers[first],
+        )
+    return val.with_names(numbers)
+
+
+def _open(split: Path, indexing: Indexing) -> DatasetIndex:
+    team = indexing.team
+    index, leaders_split = team.from_leader(lambda: (_find_and_list(split, indexing), split))
+    # Nodes may keep the dataset in different places.
+    index = replace(index, root=split.parent / index.root.relative_to(leaders_split.parent))
+    _check_copies(index, split, indexing)
+    for note in index.notes:
+        log.warning("%s: %s", index.root, note)
+
+    unknown = np.count_nonzero(index.sizes[:, 0] == 0)  # bad files among them, which may have been mended
+    if unknown == len(index) > 0:
+        log.info("Checking the %d images of %s, once.", unknown, split)
+    faults = probe_unknown(index, team)
+    if team.rank == 0 and len(faults) < unknown:
+        save_index(indexing.cache, index)
+    if faults:
+        found = (BadFile(index.path(image_id), reason) for image_id, reason in sorted(faults.items()))
+        index = replace(index.subset(np.flatnonzero(index.sizes[:, 0])), bad_files=(*index.bad_files, *found))
+    check_bad_files(index, indexing.max_bad_files)
+    if index.bad_files:
+        log.warning(
+            "Left out %d bad file(s) of %s: %s.", len(index.bad_files), split, first_few(index.bad_files, 5)
+        )
+    return index
+
+
+def _check_copies(index: DatasetIndex, split: Path, indexing: Indexing) -> None:
+    """Where ranks read a copy of rank 0's files, one of them lists that copy too."""
+    team = indexing.team
+    if team.size == 1:
+        return
+    with explaining_os_errors(f"read {index.root}"):
+        status = index.root.stat()
+    folders = team.gather((status.st_ino, status.st_ctime_ns))  # alike on all clients of one file system
+    if len(set(folders)) == 1:
+        return
+    sample = team.from_leader(lambda: sample_digests(index))
+    is_first_reader = team.rank > 0 and folders.index(folders[team.rank]) == team.rank
+    if is_first_reader and (fault := how_copy_differs(index, _find_and_list(split, indexing), sample)):
+        raise UserError(f"{split} differs from the data of rank 0: {fault}. Give every rank the same files.")
+
+
+def _find_and_list(split: Path, indexing: Indexing) -> DatasetIndex:
+    place = find_place(split)
+    if place is None:
+        raise UserError(why_absent(split.parent, split.name))
+    return open_pack(place.folder) if place.folder and place.is_pack else _listed(place, indexing)
+
+
+def _listed(place: Place, indexing: Indexing) -> DatasetIndex:
+    layout = place.layout()
+    fingerprint = layout.fingerprint()
+    cached = None if indexing.anew else load_index(indexing.cache, layout.root, fingerprint)
+    if cached is not None:
+        return cached
+    index = replace(layout.listing(), fingerprint=fingerprint)
+    if index.extents is not None:  # listing a tar file means reading through it
+        save_index(indexing.cache, index)
+    return index
+
+
+def probe_unknown(index: DatasetIndex, team: Team) -> dict[int, str]:
+    """Fill in the sizes that are zero, each rank taking a share. Return why some stay zero."""
+    shares = np.array_split(np.flatnonzero(index.sizes[:, 0] == 0), team.size)
+    faults: dict[int, str] = {}
+    reports = team.gather(_probe_all(index, shares[team.rank], team))
+    for share, (found, their_faults) in zip(shares, reports, strict=True):
+        index.sizes[share], index.needs_pillow[share] = found[:, :2], found[:, 2]
+        faults |= their_faults
+    return faults
+
+
+def probe(reader: ImageReader, image_id: int) -> tuple[int, int, bool]:
+    """Width, height, and whether it needs Pillow. All but a JPEG with a sound start and end is decoded."""
+    try:
+        size = whole_jpeg_size(*reader.read_ends(image_id, _HEAD_BYTES))
+        if size is None:
+            content = reader.read(image_id)
+            size = whole_jpeg_size(content, content)  # the header may be long
+            if size is None:
+                height, width, _ = decode(content).shape
+                return width, height, needs_pillow(content)
+        check_pixel_count(size)
+    except UnreadableError as error:
+        raise BadImageError(image_id, reader.describe(image_id), str(error)) from None
+    return *size, False
+
+
+def _probe_all(index: DatasetIndex, ids: NDArray[np.int64], team: Team) -> tuple[NDArray, dict[int, str]]:
+    reader, found, faults = ImageReader(index), np.zeros((len(ids), 3), np.int32), {}
+
+    def probe_one(place: int) -> None:
+        try:
+            found[place] = probe(reader, ids[place])
+        except BadImageError as error:
+            faults[error.image_id] = error.reason
+
+    run_with_progress(probe_one, range(len(ids)), "indexing", is_shown=team.rank == 0)
+    return found, faults
