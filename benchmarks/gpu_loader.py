@@ -13,16 +13,16 @@ import numpy as np
 import torch
 
 from dali_imagenet.pipelines import Augmentation, train_loader
-from dali_imagenet.pipelines.augment.executor import Augmented
+from dali_imagenet.pipelines.augment.executor import AugmentExecutor
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sampler import TrainPlan
 from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.pipelines.torch_backend.cuda import DeviceImages
 
 BATCH, BATCHES, ROUNDS = 256, 20, 9
-GPU, OUTPUT = torch.device("cuda", 0), Output(224, dtype=torch.float16)
+GPU, OUTPUT = torch.device("cuda", 0), OutputSpec(224, dtype=torch.float16)
 
 
 def milliseconds(work: Callable[[], object]) -> float:
@@ -43,7 +43,7 @@ def stages(index: DatasetIndex, triton: bool) -> dict[str, float]:
     sources = images.read(samples)
     decoded = images.decode(samples.ids.tolist(), sources)
     settings = Augmentation(auto_augment="randaugment", random_erase=0.25)
-    augmenter = Augmented(lambda _: None, OUTPUT, settings, 0, triton)  # type: ignore[arg-type,return-value]
+    augmenter = AugmentExecutor(lambda _: None, OUTPUT, settings, 0, triton)  # type: ignore[arg-type,return-value]
     pixels = torch.randint(256, (BATCH, 224, 224, 3), dtype=torch.uint8, device=GPU).permute(0, 3, 1, 2)
     return {
         "read": milliseconds(partial(images.read, samples)),

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from dali_imagenet import Trainer
-from dali_imagenet.bench.baselines.loaders import Load, stock_dali
+from dali_imagenet.bench.baselines.loaders import LoaderSettings, stock_dali
 from dali_imagenet.models import create_model
 from dali_imagenet.pipelines import train_loader
 from dali_imagenet.pipelines.splits.open import open_index
@@ -29,7 +29,7 @@ def ours(
 
 def stock(split: str, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], object]:
     index = open_index(split)
-    batches = stock_dali(index, Load(BATCH, CROP, threads=1))
+    batches = stock_dali(index, LoaderSettings(BATCH, CROP, threads=1))
 
     def epoch() -> None:
         for images in islice(batches, len(index) // BATCH):
@@ -41,10 +41,10 @@ def stock(split: str, model: torch.nn.Module, optimizer: torch.optim.Optimizer) 
 
 
 def resident_megabytes(
-    contender: Callable[..., Callable[[], object]], split: str, epochs: int
+    candidate: Callable[..., Callable[[], object]], split: str, epochs: int
 ) -> list[float]:
     model = create_model("resnet20")
-    run_epoch = contender(split, model, torch.optim.SGD(model.parameters(), 0.001, momentum=0.9))
+    run_epoch = candidate(split, model, torch.optim.SGD(model.parameters(), 0.001, momentum=0.9))
     readings = []
     for _ in range(epochs):
         run_epoch()
@@ -53,12 +53,12 @@ def resident_megabytes(
 
 
 def main(split: str, epochs: int) -> None:
-    contenders = {"stock": stock, "dali": partial(ours, "dali"), "torch": partial(ours, "torch")}
+    candidates = {"stock": stock, "dali": partial(ours, "dali"), "torch": partial(ours, "torch")}
     if open_index(split).extents is not None:
-        del contenders["stock"]  # it cannot read a pack
-    for name, contender in contenders.items():
+        del candidates["stock"]  # it cannot read a pack
+    for name, candidate in candidates.items():
         with ProcessPoolExecutor(1) as fresh_process:
-            readings = fresh_process.submit(resident_megabytes, contender, split, epochs).result()
+            readings = fresh_process.submit(resident_megabytes, candidate, split, epochs).result()
         early, last = readings[epochs // 4], readings[-1]
         print(f"{name}: {early:.0f} MB a quarter in, {last:.0f} MB at the end ({last / early:.3f}x)")
 

@@ -23,7 +23,7 @@ from torchvision.datasets import ImageFolder
 from dali_imagenet.pipelines.index import save_index
 from dali_imagenet.pipelines.sampler import TrainPlan, TrainShard, plan_batches
 from dali_imagenet.pipelines.sources.folders import ClassFolders, Tree
-from dali_imagenet.pipelines.splits.open import Indexing, open_index
+from dali_imagenet.pipelines.splits.open import IndexOptions, open_index
 
 IMAGES_IN_A_CLASS, SIZE, RANKS = 1280, (50, 38), 8
 
@@ -48,7 +48,7 @@ def fill_cache(split: Path) -> None:
 
 
 def ours(split: Path) -> None:
-    index = open_index(split, None, Indexing(split.parent / "cache"))
+    index = open_index(split, None, IndexOptions(split.parent / "cache"))
     deque(plan_batches(TrainPlan(index), 0, TrainShard(len(index), 256, 0, RANKS).batches()), maxlen=0)
 
 

@@ -61,11 +61,11 @@ def main(training_images: int) -> None:
 
     batches = [logits_and_labels()[0] for _ in range(IMAGES // BATCH)]
     started = time.perf_counter()
-    verdicts = list(map(model.judge, batches))
+    decisions = list(map(model.predict, batches))
     ours, started = time.perf_counter() - started, time.perf_counter()
     expected = looped_openmax(model, batches[0][:LOOPED_IMAGES].double().numpy())
     loop = (time.perf_counter() - started) * IMAGES / LOOPED_IMAGES
-    np.testing.assert_allclose(verdicts[0]["openmax"].score.sigmoid()[:LOOPED_IMAGES], expected, rtol=1e-9)
+    np.testing.assert_allclose(decisions[0]["openmax"].score.sigmoid()[:LOOPED_IMAGES], expected, rtol=1e-9)
     print(f"Scoring: {ours:.1f} s. The loop, scaled from {LOOPED_IMAGES}: {loop:.0f} s, {loop / ours:.0f}x.")
 
 

@@ -14,12 +14,12 @@ import torch.distributed as dist
 
 from dali_imagenet.bench.step import CLASSES, Workload, by_epoch, our_trainer
 from dali_imagenet.diagnostics.decoders import KERNEL_CHECK, DecodingMode, check_decoder, draw_photographs
-from dali_imagenet.diagnostics.isolation import CheckFailedError, Verdict, run_isolated, versions
+from dali_imagenet.diagnostics.isolation import CheckFailedError, CheckResult, run_isolated, versions
 from dali_imagenet.diagnostics.replay import check_replay
 from dali_imagenet.distributed.world import World
 from dali_imagenet.launch.environment import read_placement
-from dali_imagenet.launch.hardware import claim_device, loader_threads, own_cores, tune_for_speed
-from dali_imagenet.launch.process_group import joined
+from dali_imagenet.launch.hardware import loader_threads, own_cores, select_device, tune_for_speed
+from dali_imagenet.launch.process_group import init_distributed
 from dali_imagenet.pipelines.kernels import has_triton
 from dali_imagenet.pipelines.loaders import has_dali, train_loader
 from dali_imagenet.pipelines.splits.open import open_index
@@ -32,7 +32,7 @@ _SECONDS = 2.0
 
 
 @dataclass
-class Examination:
+class Doctor:
     split: Path | None
     arch: str
     crop: int
@@ -71,7 +71,7 @@ class Examination:
             mode: self._measure(
                 mode.flags(device),
                 "{:.0f} img/s",
-                loader_rate,
+                loader_throughput,
                 split,
                 mode.backend,
                 mode.on_gpu,
@@ -82,38 +82,38 @@ class Examination:
             for mode in modes
             if not mode.region  # a short check cannot rule out the crashes that are reported of it
         }
-        model = self._measure(f"model {self.arch}", "{:.1f} img/s", model_rate, self.arch, *setting)
+        model = self._measure(f"model {self.arch}", "{:.1f} img/s", model_throughput, self.arch, *setting)
         if device.type == "cuda":
             self._check_replay(*setting)
         self._conclude({mode: rate for mode, rate in rates.items() if rate}, model, device, ranks)
 
     def _open_device(self) -> torch.device:
         try:
-            return claim_device(self.requested_device, World())
+            return select_device(self.requested_device, World())
         except UserError as error:
             self._fail("GPU", str(error))
             return torch.device("cpu")
 
     def _decodes_soundly(self, mode: DecodingMode, device: torch.device) -> bool:
         verdict = check_decoder(mode, device)
-        if mode.region and not verdict.is_sound:
-            _say(mode.flags(device), f"do not use it: {verdict.finding}")
+        if mode.region and not verdict.passed:
+            _say(mode.flags(device), f"do not use it: {verdict.detail}")
             return False
         return self._report(mode.flags(device), verdict)
 
     def _check_replay(self, *setting: Any) -> None:
         try:
-            verdict = Verdict(*run_isolated(replay_verdict, self.arch, *setting))
+            verdict = CheckResult(*run_isolated(check_cuda_graphs, self.arch, *setting))
         except CheckFailedError as failure:
-            verdict = Verdict(False, str(failure))
+            verdict = CheckResult(False, str(failure))
         self._report("CUDA graphs", verdict)
 
-    def _report(self, name: str, verdict: Verdict) -> bool:
-        if verdict.is_sound:
-            _say(name, f"ok, {verdict.finding}")
+    def _report(self, name: str, verdict: CheckResult) -> bool:
+        if verdict.passed:
+            _say(name, f"ok, {verdict.detail}")
         else:
-            self._fail(name, verdict.finding)
-        return verdict.is_sound
+            self._fail(name, verdict.detail)
+        return verdict.passed
 
     def _measure(
         self, name: str, text: str, check: Callable[..., float], *arguments: Any, ranks: int = 1
@@ -127,9 +127,9 @@ class Examination:
         _say(name, text.format(result))
         return result
 
-    def _fail(self, name: str, finding: str) -> None:
+    def _fail(self, name: str, detail: str) -> None:
         self.failures.append(name)
-        _say(name, f"FAILED: {finding}")
+        _say(name, f"FAILED: {detail}")
 
     def _conclude(
         self, rates: dict[DecodingMode, float], model: float, device: torch.device, ranks: int
@@ -168,13 +168,13 @@ def _modes(device: torch.device, triton: bool) -> list[DecodingMode]:
     ] + regions
 
 
-def _say(name: str, finding: str) -> None:
-    log.info("  %-34s %s", name, finding)
+def _say(name: str, detail: str) -> None:
+    log.info("  %-34s %s", name, detail)
 
 
 def all_reduce_seconds(device_type: str) -> float:
-    with joined(read_placement(), may_use_gpu=device_type == "cuda") as world:
-        device = claim_device(device_type, world)
+    with init_distributed(read_placement(), may_use_gpu=device_type == "cuda") as world:
+        device = select_device(device_type, world)
         if world.size == 1:  # one GPU: this still shows that NCCL starts
             dist.init_process_group("nccl")
         seconds = []
@@ -191,7 +191,7 @@ def all_reduce_seconds(device_type: str) -> float:
         return min(seconds)
 
 
-def loader_rate(
+def loader_throughput(
     split: str | None,
     backend: str,
     on_gpu: bool,
@@ -224,7 +224,7 @@ def loader_rate(
         return rate
 
 
-def model_rate(arch: str, device: str, batch_size: int, crop: int) -> float:
+def model_throughput(arch: str, device: str, batch_size: int, crop: int) -> float:
     workload = Workload(
         arch, torch.device(device), "auto", batch_size, crop, steps=5 if device != "cpu" else 1
     )
@@ -234,7 +234,7 @@ def model_rate(arch: str, device: str, batch_size: int, crop: int) -> float:
     return _rate(step, workload.device)
 
 
-def replay_verdict(arch: str, device: str, batch_size: int, crop: int) -> Verdict:
+def check_cuda_graphs(arch: str, device: str, batch_size: int, crop: int) -> CheckResult:
     workload = Workload(arch, torch.device(device), "auto", batch_size, crop, steps=1)
     tune_for_speed(workload.device)
     return check_replay(our_trainer(workload.resolved()), [batch_size], crop, CLASSES)

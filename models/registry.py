@@ -25,7 +25,7 @@ Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
 
 
 class Architecture:
-    is_users = False  # from register_model or an import path
+    is_custom = False  # from register_model or an import path
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -47,10 +47,10 @@ class Registered(Architecture):
         name: str,
         factory: Callable[..., nn.Module],
         preprocessing: Preprocessing,
-        is_users: bool = True,
+        is_custom: bool = True,
     ) -> None:
         super().__init__(name)
-        self.is_users = is_users
+        self.is_custom = is_custom
         self._factory = factory
         self._preprocessing = preprocessing
 
@@ -171,7 +171,7 @@ _ARCHITECTURES: dict[str, Architecture] = {
     **{name: OldResNet(name) for name in BACKBONES},
     **{
         f"resnet{depth}": Registered(
-            f"resnet{depth}", partial(SmallResNet, depth), Preprocessing(32, 36), is_users=False
+            f"resnet{depth}", partial(SmallResNet, depth), Preprocessing(32, 36), is_custom=False
         )
         for depth in DEPTHS
     },

@@ -13,7 +13,7 @@ _BLUR = "blur_filter"
 _FEWEST_BLURRED_CHANNELS = 16  # which spares the stem
 
 
-def zero_last_norms(model: nn.Module, arch: str) -> None:
+def zero_init_residual(model: nn.Module, arch: str) -> None:
     """Each residual block then starts as the identity."""
     kinds = (BasicBlock, Bottleneck)
     blocks = [
@@ -28,7 +28,7 @@ def zero_last_norms(model: nn.Module, arch: str) -> None:
             block.zero_init_last()  # type: ignore[operator]
 
 
-def draw_linear_layers(model: nn.Module, deviation: float) -> None:
+def init_linear_layers(model: nn.Module, deviation: float) -> None:
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             nn.init.normal_(layer.weight, std=deviation)

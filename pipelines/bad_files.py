@@ -33,7 +33,7 @@ def check_bad_files(index: DatasetIndex, limit: BadFileLimit, failed_since: Sequ
         )
 
 
-class Casualties:
+class BadSampleTracker:
     """The images that one loader has lost since it was made. For any number of threads."""
 
     def __init__(self, plan: Plan, limit: BadFileLimit) -> None:
@@ -46,7 +46,7 @@ class Casualties:
             BadFile(self._plan.index.path(i), reason) for i, reason in sorted(self._reasons.copy().items())
         ]
 
-    def making(self, make: Callable[[Samples], Result], epoch: int, planned: Samples) -> Result | None:
+    def make_batch(self, make: Callable[[Samples], Result], epoch: int, planned: Samples) -> Result | None:
         """`make` the batch without the images that fail. None if that leaves none."""
         while True:
             samples = self._plan.without(epoch, planned, np.array(list(self._reasons.copy()), np.int64))

@@ -24,7 +24,7 @@ BATCHES_AHEAD = 2
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputSpec:
     crop: int
     interpolation: str = "bilinear"
     mean: Sequence[float] = IMAGENET_MEAN
@@ -57,7 +57,7 @@ class Executor(Protocol):
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]: ...
 
 
-class Resizing:
+class ProgressiveResize:
     """Makes a new executor for an epoch that has another crop size than the last."""
 
     def __init__(self, make: Callable[[int], Executor], size_in_epoch: Callable[[int], int]) -> None:
@@ -89,7 +89,7 @@ def on_own_stream(stream: torch.cuda.Stream) -> Iterator[None]:
             stream.synchronize()  # only this thread waits, and the next user finds the stream idle
 
 
-def hand_over(*tensors: Tensor) -> None:
+def record_stream(*tensors: Tensor) -> None:
     """In the training thread. Without it, their memory would be used again while a step still reads it."""
     for tensor in tensors:
         if tensor.is_cuda:

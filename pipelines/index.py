@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_imagenet.utils.errors import UserError, first_few
-from dali_imagenet.utils.files import replacing
+from dali_imagenet.utils.files import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -193,7 +193,10 @@ def save_index(cache: Path, index: DatasetIndex) -> None:
     arrays = {name: getattr(index, name) for name in _ARRAYS}
     arrays |= {"spans": index.extents.spans} if index.extents else {}
     try:
-        with replacing(_file(cache, index.fingerprint)) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        with (
+            atomic_write(_file(cache, index.fingerprint)) as scratch,
+            zipfile.ZipFile(scratch, "w") as archive,
+        ):
             archive.writestr("facts.json", json.dumps(facts))
             archive.writestr("paths", index.path_bytes)
             for name, values in arrays.items():

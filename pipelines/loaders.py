@@ -7,11 +7,11 @@ from importlib.util import find_spec
 import torch
 
 from dali_imagenet.pipelines.augment.settings import Augmentation
-from dali_imagenet.pipelines.bad_files import BadFileLimit, Casualties
-from dali_imagenet.pipelines.executor import Batch, Executor, Output, Resizing
+from dali_imagenet.pipelines.bad_files import BadFileLimit, BadSampleTracker
+from dali_imagenet.pipelines.executor import Batch, Executor, OutputSpec, ProgressiveResize
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
 from dali_imagenet.pipelines.sampler import TrainPlan, TrainShard, ValPlan, ValShard
-from dali_imagenet.pipelines.splits.open import Indexing, open_index, open_val_index
+from dali_imagenet.pipelines.splits.open import IndexOptions, open_index, open_val_index
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import PathLike, cache_folder
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD
@@ -25,16 +25,16 @@ class Loader:
         index: DatasetIndex,
         shard: TrainShard | ValShard,
         executor: Executor,
-        casualties: Casualties | None = None,
+        bad_samples: BadSampleTracker | None = None,
     ) -> None:
         self.index = index
         self.shard = shard
-        self._executor, self._casualties = executor, casualties
+        self._executor, self._bad_samples = executor, bad_samples
 
     @property
     def bad_files(self) -> list[BadFile]:
         """(path, reason) of those left out at indexing, then of those that have failed in this loader."""
-        return [*self.index.bad_files, *(self._casualties.files() if self._casualties else ())]
+        return [*self.index.bad_files, *(self._bad_samples.files() if self._bad_samples else ())]
 
     @property
     def classes(self) -> list[str]:
@@ -106,30 +106,30 @@ def train_loader(
 ) -> TrainLoader:
     """Shuffled, randomly cropped batches. An optimizer step takes `accumulate` of them on each rank."""
     backend = choose_backend(backend)
-    index = open_index(data_dir, classes, Indexing(cache_folder(index_cache), max_bad_files))
+    index = open_index(data_dir, classes, IndexOptions(cache_folder(index_cache), max_bad_files))
     shard = TrainShard(len(index), batch_size, rank, world_size, accumulate, global_batch_size)
     shard.warn_if_short()
     more = augmentation or Augmentation()
     # Padding starts from the central square.
     area, aspect = (crop_area, crop_aspect) if more.crop_padding is None else ((1, 1), (1, 1))
     plan = TrainPlan(index, seed, area, aspect, more.flip, more.repeats, shard.global_batch)
-    casualties = Casualties(plan, max_bad_files)
+    bad_samples = BadSampleTracker(plan, max_bad_files)
 
-    def plain(output: Output) -> Executor:
+    def plain(output: OutputSpec) -> Executor:
         return _executor(
-            backend, plan, casualties, shard, output, device, threads, dali_cpu, region_decode, triton
+            backend, plan, bad_samples, shard, output, device, threads, dali_cpu, region_decode, triton
         )
 
     def at_size(size: int) -> Executor:
-        output = Output(size, interpolation, mean, std, _checked(dtype, device))
+        output = OutputSpec(size, interpolation, mean, std, _checked(dtype, device))
         if not more.changes_pixels:
             return plain(output)
-        from dali_imagenet.pipelines.augment.executor import Augmented  # it loads torchvision
+        from dali_imagenet.pipelines.augment.executor import AugmentExecutor  # it loads torchvision
 
-        return Augmented(plain, output, more, seed, triton)
+        return AugmentExecutor(plain, output, more, seed, triton)
 
-    executor = Resizing(at_size, crop) if callable(crop) else at_size(crop)
-    return TrainLoader(index, shard, executor, casualties)
+    executor = ProgressiveResize(at_size, crop) if callable(crop) else at_size(crop)
+    return TrainLoader(index, shard, executor, bad_samples)
 
 
 def val_loader(
@@ -155,13 +155,13 @@ def val_loader(
 ) -> Loader:
     """Centre crops; over all ranks, each image once. Labels follow `classes`, else a train/ folder beside."""
     backend = choose_backend(backend)
-    index = open_val_index(data_dir, classes, Indexing(cache_folder(index_cache), max_bad_files))
+    index = open_val_index(data_dir, classes, IndexOptions(cache_folder(index_cache), max_bad_files))
     shard = ValShard(len(index), batch_size, rank, world_size)
-    output = Output(crop, interpolation, mean, std, _checked(dtype, device))
+    output = OutputSpec(crop, interpolation, mean, std, _checked(dtype, device))
     plan = ValPlan(index, crop, size)
-    casualties = Casualties(plan, max_bad_files)
-    executor = _executor(backend, plan, casualties, shard, output, device, threads, dali_cpu, False, triton)
-    return Loader(index, shard, executor, casualties)
+    bad_samples = BadSampleTracker(plan, max_bad_files)
+    executor = _executor(backend, plan, bad_samples, shard, output, device, threads, dali_cpu, False, triton)
+    return Loader(index, shard, executor, bad_samples)
 
 
 def has_dali() -> bool:
@@ -181,9 +181,9 @@ def choose_backend(backend: str) -> str:
 def _executor(
     backend: str,
     plan: TrainPlan | ValPlan,
-    casualties: Casualties,
+    bad_samples: BadSampleTracker,
     shard: TrainShard | ValShard,
-    output: Output,
+    output: OutputSpec,
     device: str | torch.device,
     threads: int,
     decode_on_cpu: bool,
@@ -197,14 +197,14 @@ def _executor(
         from dali_imagenet.pipelines.torch_backend.executor import TorchExecutor
 
         return TorchExecutor(
-            plan, casualties, output, device, threads, decode_on_cpu, region_decode is not False, triton
+            plan, bad_samples, output, device, threads, decode_on_cpu, region_decode is not False, triton
         )
 
     from dali_imagenet.pipelines.dali_backend.executor import DaliExecutor
     from dali_imagenet.pipelines.dali_backend.pipes import hybrid_pipe
 
     make_pipe = partial(hybrid_pipe, plan, shard, output, device, threads, decode_on_cpu, region_decode)
-    return DaliExecutor(make_pipe, casualties, output.dtype)
+    return DaliExecutor(make_pipe, bad_samples, output.dtype)
 
 
 def _checked(dtype: torch.dtype, device: str | torch.device) -> torch.dtype:

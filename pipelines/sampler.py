@@ -31,7 +31,7 @@ class Draw(IntEnum):
     ASPECT = 2
     CORNER = 3
     FLIP = 4
-    STAND_IN = 5
+    REPLACEMENT = 5
     SHIFT = 6
     OPERATION = 7
     ERASE = 8
@@ -99,10 +99,10 @@ class TrainPlan:
             return samples
         sound = np.delete(np.arange(len(self.index)), lost)
         keys = samples.ids[is_lost]
-        picks = sound[(self._draw(epoch, Draw.STAND_IN, keys, 1)[:, 0] * len(sound)).astype(np.int64)]
+        picks = sound[(self._draw(epoch, Draw.REPLACEMENT, keys, 1)[:, 0] * len(sound)).astype(np.int64)]
         mended = Samples._make(column.copy() for column in samples)
-        for column, stand_ins in zip(mended, self._cropped(epoch, keys, picks), strict=True):
-            column[is_lost] = stand_ins
+        for column, replacements in zip(mended, self._cropped(epoch, keys, picks), strict=True):
+            column[is_lost] = replacements
         return mended
 
     def _cropped(self, epoch: int, positions: Positions, ids: NDArray[np.int64]) -> Samples:

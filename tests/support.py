@@ -75,7 +75,7 @@ def grey_levels_apart(first, second):
     return (difference * 255 * torch.tensor(IMAGENET_STD)[:, None, None]).abs().mean().item()
 
 
-def joined(batches):
+def init_distributed(batches):
     return [torch.cat(column) for column in zip(*batches, strict=True)]
 
 

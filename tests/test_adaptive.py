@@ -13,17 +13,25 @@ from namespaces import DEVICE, can_make_nodes, two_nodes
 from support import command_on_ranks, python, saved, signalled, tiny_flags, train_on_ranks
 
 from dali_imagenet.cli.main import main
-from dali_imagenet.distributed.planner import Line, Link, Problem, Way
+from dali_imagenet.distributed.planner import LinearCost, Link, MergeProblem, SendMethod
 
 
 def problem_of(sizes, ready, latency, per_byte, densities=(1,), load=0.0, selection=(0, 0)):
-    sizes, line = np.array(sizes), Line(latency, per_byte)
-    ways = [
-        Way(d, Line(*selection) if d < 1 else Line(), sizes * (8 * d if d < 1 else 4), gathers=d < 1)
+    sizes, line = np.array(sizes), LinearCost(latency, per_byte)
+    methods = [
+        SendMethod(
+            d,
+            LinearCost(*selection) if d < 1 else LinearCost(),
+            sizes * (8 * d if d < 1 else 4),
+            gathers=d < 1,
+        )
         for d in densities
     ]
-    return Problem(
-        np.array(ready, float), sizes, Link(2, line, line, *[Line(load * latency, load * per_byte)] * 2), ways
+    return MergeProblem(
+        np.array(ready, float),
+        sizes,
+        Link(2, line, line, *[LinearCost(load * latency, load * per_byte)] * 2),
+        methods,
     )
 
 
@@ -60,7 +68,7 @@ def test_the_planner_equals_brute_force(densities):
 def test_auto_is_dense_on_a_fast_link_sparse_on_a_slow_one_and_dense_for_small_buckets():
     def densities(per_byte):
         problem = problem_of([100, 10**7], [0, 1], 1e-4, per_byte, (1, 0.1, 0.001), selection=(1e-3, 2e-9))
-        return [way.density for way in problem.predict([1, 2])[1]]
+        return [method.density for method in problem.predict([1, 2])[1]]
 
     assert (densities(1e-10), densities(1e-7)) == ([1, 1], [1, 0.001])
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import grey_levels_apart, joined, write_split
+from support import grey_levels_apart, init_distributed, write_split
 from timm.data import auto_augment
 from torchvision.transforms import v2
 
 from dali_imagenet.pipelines import Augmentation, train_loader
 from dali_imagenet.pipelines.augment import policies
-from dali_imagenet.pipelines.augment.executor import Augmented, operations
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.augment.executor import AugmentExecutor, operations
+from dali_imagenet.pipelines.executor import OutputSpec
 
 SIDE, FILL = 64, (124, 116, 104)
 LEVELS = {"mean": (0, 0, 0), "std": (1 / 255,) * 3}
@@ -90,8 +90,8 @@ def test_operations_are_drawn_as_often_and_as_strong_as_in_the_sources():
 
 
 def staged(images, **settings):
-    stage = Augmented(
-        lambda output: None, Output(images.shape[-1], **LEVELS), Augmentation(**settings), seed=0
+    stage = AugmentExecutor(
+        lambda output: None, OutputSpec(images.shape[-1], **LEVELS), Augmentation(**settings), seed=0
     )
     return stage.apply(images, 0, np.arange(len(images)))
 
@@ -123,19 +123,21 @@ def test_batches_depend_on_neither_ranks_nor_start_nor_loader(data, policy):
         loader = train_loader(data / "train", size, 32, backend=backend, augmentation=more, **options)
         return list(loader.epoch(epoch, start))
 
-    whole = joined(batches())
+    whole = init_distributed(batches())
     assert whole[0].is_contiguous(memory_format=torch.channels_last)
     halves = zip(*(batches(size=4, rank=rank, world_size=2) for rank in (0, 1)), strict=True)
-    torch.testing.assert_close(joined(batch for pair in halves for batch in pair), whole, rtol=0, atol=0)
-    torch.testing.assert_close(joined(batches(start=16))[0], whole[0][16:], rtol=0, atol=0)
-    assert grey_levels_apart(joined(batches("dali"))[0], whole[0]) < 1
-    assert grey_levels_apart(joined(batches(dtype=torch.float16))[0], whole[0]) < 0.1
-    assert grey_levels_apart(joined(batches(epoch=2))[0], whole[0]) > 10
+    torch.testing.assert_close(
+        init_distributed(batch for pair in halves for batch in pair), whole, rtol=0, atol=0
+    )
+    torch.testing.assert_close(init_distributed(batches(start=16))[0], whole[0][16:], rtol=0, atol=0)
+    assert grey_levels_apart(init_distributed(batches("dali"))[0], whole[0]) < 1
+    assert grey_levels_apart(init_distributed(batches(dtype=torch.float16))[0], whole[0]) < 0.1
+    assert grey_levels_apart(init_distributed(batches(epoch=2))[0], whole[0]) > 10
 
 
 def test_repeats_fill_a_batch_with_other_crops_of_fewer_images(data):
     batches = list(train_loader(data / "train", 12, 16, augmentation=Augmentation(repeats=4)).epoch(0))
-    assert list(Counter(joined(batches)[2].tolist()).values()) == [4] * 12
+    assert list(Counter(init_distributed(batches)[2].tolist()).values()) == [4] * 12
     for images, _, ids in batches:
         assert torch.equal(ids, ids[:3].repeat(4)) and not torch.equal(images[0], images[3])
 

@@ -8,7 +8,7 @@ import torch
 from support import tiny_plain
 
 from dali_imagenet.bench.baselines import loops as plain_loops
-from dali_imagenet.bench.baselines.loaders import Load, installed_peers
+from dali_imagenet.bench.baselines.loaders import LoaderSettings, installed_peers
 from dali_imagenet.cli.main import main
 from dali_imagenet.pipelines import train_loader
 from dali_imagenet.pipelines.splits.open import open_index
@@ -47,7 +47,7 @@ def test_bench_loader_reports_ratios_to_the_stock_pipeline(data, capsys, encodin
 @pytest.mark.parametrize("name", installed_peers())
 def test_peers_make_the_batches_that_we_make(data, name):
     ours, _, _ = next(train_loader(data / "train", 48, 32).epoch(0))
-    theirs = next(installed_peers()[name](open_index(data / "train"), Load(48, 32, 2)))
+    theirs = next(installed_peers()[name](open_index(data / "train"), LoaderSettings(48, 32, 2)))
     assert (theirs.shape, theirs.dtype) == (ours.shape, ours.dtype)
     torch.testing.assert_close(theirs.mean(dim=(0, 2, 3)), ours.mean(dim=(0, 2, 3)), atol=0.1, rtol=0)
 
@@ -58,7 +58,7 @@ def test_the_plain_loops_learn_the_same(half):
     start, images, labels = tiny_plain(), torch.randn(4, 3, 16, 16), torch.tensor([0, 1, 1, 1])
     older, newer = copy.deepcopy(start), copy.deepcopy(start)
     steps = [
-        plain_loops.older_script(older, images, labels, half),
+        plain_loops.legacy_loop(older, images, labels, half),
         plain_loops.channels_last(
             newer, images, labels, torch.float16 if half else torch.float32, fused=True
         ),

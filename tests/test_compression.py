@@ -23,7 +23,7 @@ from torch import nn
 
 from dali_imagenet import Config, Trainer
 from dali_imagenet.config.flags import parse_train_flags
-from dali_imagenet.config.precedence import Layers
+from dali_imagenet.config.precedence import ConfigLayers
 from dali_imagenet.distributed.compression import largest
 from dali_imagenet.distributed.factory import make_sync
 from dali_imagenet.distributed.world import World
@@ -169,7 +169,7 @@ def _through_an_overflow(flags, precision):
         states.append((state["state_dict"], state["ranks"][dist.get_rank()]["sync"]))
     plain = trainer_with(flags, 1, tiny_plain)
     plain.train_epoch(), plain.train_epoch()
-    return states, trainer.precision.figures(), plain.rank_state()["sync"]["residuals"]
+    return states, trainer.precision.metrics(), plain.rank_state()["sync"]["residuals"]
 
 
 @pytest.mark.parametrize(
@@ -281,7 +281,7 @@ def test_a_flag_displaces_only_what_contradicts_it():
     kept, replaced = (
         {"compressor": a, "merge": b} for a, b in (("topk", "overlapped"), ("fp16", "adaptive"))
     )
-    merged = [Layers(flags, file).merge() for flags in (kept, replaced)]
+    merged = [ConfigLayers(flags, file).merge() for flags in (kept, replaced)]
     assert [(config.density, config.threshold) for config in merged] == [(0.01, 7), (1, None)]
 
 

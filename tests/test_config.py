@@ -6,12 +6,12 @@ from dali_imagenet import Config, UserError
 from dali_imagenet.cli.main import main
 from dali_imagenet.config.flags import parse_train_flags
 from dali_imagenet.config.options import OPTIONS
-from dali_imagenet.config.precedence import Layers
+from dali_imagenet.config.precedence import ConfigLayers
 from dali_imagenet.config.yaml_file import read_config, write_config
 
 
 def parsed(line):
-    return Layers(parse_train_flags(line.split())).merge()
+    return ConfigLayers(parse_train_flags(line.split())).merge()
 
 
 def test_the_older_defaults():
@@ -77,16 +77,16 @@ def test_bad_flags(line, message):
 
 
 def test_precedence_and_what_a_checkpoint_does_not_pass_on():
-    layers = Layers(flags={"lr": 3}, file={"lr": 1, "epochs": 1, "seed": 1})
+    layers = ConfigLayers(flags={"lr": 3}, file={"lr": 1, "epochs": 1, "seed": 1})
     config = layers.merge({"lr": 2, "epochs": 2, "device": "cuda", "workers": 99, "since_removed": 1})
     assert config == Config(lr=3, epochs=2, seed=1)
 
 
 def test_a_flag_displaces_the_stored_settings_that_it_would_contradict():
     stored = {"crop_size": 64, "val_size": 80, "dynamic_loss_scale": True}
-    config = Layers({"crop_size": 224, "static_loss_scale": 8}).merge(stored)
+    config = ConfigLayers({"crop_size": 224, "static_loss_scale": 8}).merge(stored)
     assert config == Config(crop_size=224, static_loss_scale=8)
-    assert Layers({"crop_size": 64}).merge(stored).val_size == 80
+    assert ConfigLayers({"crop_size": 64}).merge(stored).val_size == 80
 
 
 def test_saved_settings_come_back():

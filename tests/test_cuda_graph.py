@@ -17,11 +17,11 @@ from torch import nn
 from dali_imagenet import Hook, StepResult, Trainer, gradient_sync
 from dali_imagenet.config.options import Config
 from dali_imagenet.distributed.reducers import Channel
-from dali_imagenet.engine.ema import MovingAverage
+from dali_imagenet.engine.ema import ModelEma
 from dali_imagenet.jobs.setup import make_task
 from dali_imagenet.launch.environment import read_placement
-from dali_imagenet.launch.hardware import claim_device, repeatable
-from dali_imagenet.launch.process_group import joined
+from dali_imagenet.launch.hardware import deterministic_mode, select_device
+from dali_imagenet.launch.process_group import init_distributed
 from dali_imagenet.optim.registry import make_optimizer
 
 gpu = pytest.mark.gpu
@@ -32,7 +32,7 @@ OPTIMIZERS = ["sgd", "adamw", "lars", "lamb"]
 @pytest.fixture(autouse=True)
 def _deterministic_kernels(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
-    with repeatable(True):
+    with deterministic_mode(True):
         yield
 
 
@@ -99,7 +99,7 @@ def test_replayed_steps_equal_eager_ones(precision, optimizer):
             optimizer=optimizer,
             precision=precision,
             clip_grad=0.5,
-            ema=MovingAverage(0.7, 2, 0.5),
+            ema=ModelEma(0.7, 2, 0.5),
         )
         if trainer.precision.scaler:
             trainer.precision.scaler.scale.fill_(1024)
@@ -231,7 +231,7 @@ def test_a_resume_in_mid_epoch_is_exact(precision, optimizer):
 
     def new():
         keep = _at_step_4(lambda trainer: states.append(trainer.state_dict()))
-        options = {"precision": precision, "ema": MovingAverage(0.9), "schedule": lambda at: 0.01 / (1 + at)}
+        options = {"precision": precision, "ema": ModelEma(0.9), "schedule": lambda at: 0.01 / (1 + at)}
         return make(True, optimizer=optimizer, action=keep, **options)
 
     whole, resumed = new(), new()
@@ -396,8 +396,8 @@ SYNCS = [{}, {"threshold": 0}, {"compressor": "bf16"}]
 
 
 def _patterns_over_nccl():
-    with joined(read_placement(), may_use_gpu=True) as world, repeatable(True):
-        claim_device("cuda", world)
+    with init_distributed(read_placement(), may_use_gpu=True) as world, deterministic_mode(True):
+        select_device("cuda", world)
         results = []
         for settings, precision in zip(SYNCS, ("fp16", "amp", "fp32"), strict=True):
             trainers = []
@@ -430,7 +430,7 @@ def test_the_all_reduce_is_replayed():
 def test_nccl_is_captured_on_one_gpu_and_shuts_down(settings, monkeypatch):
     """With one rank, the trainer would leave the all-reduce out."""
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(Channel, "add_up", lambda _, tensor: dist.all_reduce(tensor, async_op=True).wait)
+    monkeypatch.setattr(Channel, "all_reduce", lambda _, tensor: dist.all_reduce(tensor, async_op=True).wait)
     dist.init_process_group("cpu:gloo,cuda:nccl", f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
     trainers = []
 

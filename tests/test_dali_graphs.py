@@ -9,7 +9,7 @@ import torch
 from nvidia.dali import Pipeline, backend, fn
 
 from dali_imagenet.cli.main import main
-from dali_imagenet.launch.hardware import repeatable
+from dali_imagenet.launch.hardware import deterministic_mode
 from dali_imagenet.pipelines import HybridTrainPipe, HybridValPipe, train_loader, val_loader
 from dali_imagenet.pipelines.index import DatasetIndex
 
@@ -115,6 +115,6 @@ def test_the_hardware_decoder_preallocates_for_the_indexed_sizes(sizes, hints):
 
 
 def test_deterministic_graphs_use_one_decoder(data):
-    with repeatable(True):
+    with deterministic_mode(True):
         specs = placement(HybridTrainPipe(4, 2, 0, data / "train", 224))[2]
     assert re.search(r"hw_decoder_load: 0(\.0*)?\s", specs["decoders__Image"])

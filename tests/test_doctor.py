@@ -35,14 +35,14 @@ def _no_remembered_verdicts(tmp_path, monkeypatch):
 def test_the_doctor_ends_with_flags_that_train(data, capsys):
     assert main(["doctor", "-d", str(data), "-a", "resnet20"]) == 0
     report = capsys.readouterr().out
-    for finding in (
+    for detail in (
         r"DALI +2\.",
         "--loader dali +ok",
         "--loader torch +ok",
         "all-reduce, 2 .* s",
         r"resnet20 +\d",
     ):
-        assert re.search(finding, report), report
+        assert re.search(detail, report), report
     flags = shlex.split(report.splitlines()[-1].removeprefix("Flags to use:"))
     assert command("-d", data, "--test", *flags) == 0
 
@@ -70,9 +70,9 @@ def test_a_loader_that_fails_is_reported_and_not_suggested(monkeypatch, capsys):
         (time.sleep, 99, "no answer in 3 s"),
     ],
 )
-def test_a_crash_an_error_and_a_hang_are_findings(monkeypatch, check, argument, finding):
+def test_a_crash_an_error_and_a_hang_are_findings(monkeypatch, check, argument, detail):
     monkeypatch.setattr(isolation, "_PATIENCE_SECONDS", 3 if check is time.sleep else 60)
-    with pytest.raises(CheckFailedError, match=finding):
+    with pytest.raises(CheckFailedError, match=detail):
         run_isolated(check, argument)
 
 
@@ -106,9 +106,9 @@ def test_wrong_pixels_fail_the_check(monkeypatch, fault):
 
     monkeypatch.setattr(verdicts, "run_isolated", lambda check, *arguments: check(*arguments))
     mode, cpu = DecodingMode("torch", on_gpu=False), torch.device("cpu")
-    assert decoding.check_decoder(mode, cpu).is_sound
+    assert decoding.check_decoder(mode, cpu).passed
     monkeypatch.setattr(host_images.HostImages, "_decode", faulty)
-    assert not decoding.check_decoder(mode, cpu).is_sound
+    assert not decoding.check_decoder(mode, cpu).passed
 
 
 def trusted(mode, world=None):

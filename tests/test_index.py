@@ -9,7 +9,7 @@ from dali_imagenet.distributed.world import World
 from dali_imagenet.pipelines.sources import folders as tree
 from dali_imagenet.pipelines.sources.labels import read_class_map
 from dali_imagenet.pipelines.splits import open as probing
-from dali_imagenet.pipelines.splits.open import Indexing, open_index
+from dali_imagenet.pipelines.splits.open import IndexOptions, open_index
 from dali_imagenet.utils import UserError
 
 
@@ -73,7 +73,7 @@ def test_a_large_split_notices_added_and_removed_files_without_asking_each(tmp_p
 
 
 def test_no_damage_to_the_cache_changes_the_index(tmp_path):
-    split, indexing = write_split(tmp_path / "split", {"red": 2, "blue": 1}), Indexing(tmp_path / "cache")
+    split, indexing = write_split(tmp_path / "split", {"red": 2, "blue": 1}), IndexOptions(tmp_path / "cache")
 
     def facts():
         index = open_index(split, None, indexing)
@@ -96,7 +96,7 @@ def test_the_dataset_is_never_written_to(data):
 def _probes_made(split, cache):
     made, probe = [], probing.probe
     probing.probe = lambda reader, image_id: made.append(image_id) or probe(reader, image_id)
-    return open_index(split, None, Indexing(cache, team=World.current())).sizes.tolist(), made
+    return open_index(split, None, IndexOptions(cache, comm=World.current())).sizes.tolist(), made
 
 
 @pytest.mark.slow

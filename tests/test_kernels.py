@@ -9,9 +9,9 @@ from PIL import Image
 
 from dali_imagenet.pipelines import Augmentation
 from dali_imagenet.pipelines.augment import policies
-from dali_imagenet.pipelines.augment.executor import edit_in_groups
-from dali_imagenet.pipelines.augment.policies import plan_edits
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.augment.executor import augment_with_torch
+from dali_imagenet.pipelines.augment.policies import plan_augmentation
+from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.sampler import Samples
 from dali_imagenet.pipelines.torch_backend.resample import resample
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
@@ -57,7 +57,7 @@ def on_the_gpu(images):
 @pytest.mark.parametrize(("interpolation", "crop"), list(zip(INTERPOLATIONS, (70, 33, 24, 17), strict=True)))
 def test_resizing_gives_the_cpus_pixels_for_any_box(interpolation, crop, confined):
     images, samples = random_samples(np.random.default_rng(crop), 12, confined)
-    output = Output(crop, interpolation).as_pixels()
+    output = OutputSpec(crop, interpolation).as_pixels()
     own = resize.resize_batch(on_the_gpu(images), samples, output, confined)
     assert own.dtype == torch.uint8 and own.is_contiguous(memory_format=torch.channels_last)
     apart = (own.cpu() - resized_on_the_cpu(images, samples, output, confined)).abs()
@@ -70,7 +70,7 @@ def test_resizing_gives_the_cpus_pixels_for_any_box(interpolation, crop, confine
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_resizing_normalises_in_each_dtype(dtype):
     images, samples = random_samples(np.random.default_rng(0), 3, whole_boxes=False)
-    output = Output(20, dtype=dtype)
+    output = OutputSpec(20, dtype=dtype)
     own = resize.resize_batch(on_the_gpu(images), samples, output, False)
     assert own.dtype == dtype
     apart = (own.cpu() - resized_on_the_cpu(images, samples, output, False)).abs()
@@ -93,7 +93,7 @@ def pictures(count, side):
 def assert_same_edits(images, edits, output):
     own, expected = (
         augment.augment_batch(images.cuda(), edits, output),
-        edit_in_groups(images.clone(), edits, output),
+        augment_with_torch(images.clone(), edits, output),
     )
     assert own.dtype == output.dtype and own.is_contiguous(memory_format=torch.channels_last)
     return (own.cpu().float() - expected).abs()
@@ -105,8 +105,8 @@ def test_each_operation_gives_the_cpus_pixels(name):
     side, strengths = 37, np.repeat([0.0, 0.33, 1.0], 4)
     amounts = policies.rand_amounts(side)[name](strengths, np.resize([1.0, -1.0, -1.0], 12))
     choices = [(name, np.arange(1, 13), amounts)]  # the first image gets none
-    edits = policies.Edits(None, [choices], np.float32([124, 116, 104]), np.zeros((13, 4), np.int64))
-    apart = assert_same_edits(pictures(13, side), edits, Output(side, **AS_PIXELS))
+    edits = policies.AugmentPlan(None, [choices], np.float32([124, 116, 104]), np.zeros((13, 4), np.int64))
+    apart = assert_same_edits(pictures(13, side), edits, OutputSpec(side, **AS_PIXELS))
     assert not apart[0].any() and (apart > 1).float().mean() < 0.001 and apart.mean() < 0.01
 
 
@@ -117,8 +117,8 @@ def test_each_operation_gives_the_cpus_pixels(name):
 )
 def test_whole_policies_with_padding_and_erasing(policy, side, dtype):
     settings = Augmentation(auto_augment=policy, randaugment_ops=3, random_erase=0.5, crop_padding=3)
-    output = Output(side, dtype=dtype)
-    edits = plan_edits(settings, output, 0, 0, np.arange(32))
+    output = OutputSpec(side, dtype=dtype)
+    edits = plan_augmentation(settings, output, 0, 0, np.arange(32))
     apart = assert_same_edits(pictures(32, side), edits, output)
     assert apart.mean((1, 2, 3)).max() < 0.002 + torch.finfo(dtype).eps
 
@@ -147,9 +147,9 @@ def test_the_kernels_compile(capability, monkeypatch):
             patch.setattr(f"{kernel.__module__}.{kernel.__name__}", noted)
         images, samples = random_samples(np.random.default_rng(0), 1, True)
         for interpolation, dtype in zip(INTERPOLATIONS, [*DTYPES, torch.uint8], strict=True):
-            output = Output(224, interpolation, dtype=dtype)
+            output = OutputSpec(224, interpolation, dtype=dtype)
             resize.resize_batch([torch.from_numpy(images[0]).permute(2, 0, 1)], samples, output, True)
-            edits = plan_edits(Augmentation(auto_augment="trivialaugment"), output, 0, 0, np.arange(1))
+            edits = plan_augmentation(Augmentation(auto_augment="trivialaugment"), output, 0, 0, np.arange(1))
             augment.augment_batch(pictures(1, 224), edits, output)
     for kernel, noted in launches.items():
         assert len(noted) == 4

@@ -7,7 +7,7 @@ import torch
 
 from dali_imagenet.distributed.world import World
 from dali_imagenet.launch import hardware as devices
-from dali_imagenet.launch.environment import Placement, meeting_point, read_placement
+from dali_imagenet.launch.environment import Placement, master_address, read_placement
 from dali_imagenet.launch.hardware import cpu_quota, fair_share
 from dali_imagenet.launch.process_group import warn_if_nodes_cannot_join
 from dali_imagenet.utils import UserError
@@ -21,18 +21,18 @@ from dali_imagenet.utils import UserError
     ],
 )
 def test_clashing_devices_are_refused(claims, message):
-    devices.check_claims([("a", "g0"), ("a", "g1"), ("b", "g2")])
-    devices.check_claims([("a", None), ("a", None)])
+    devices.check_devices([("a", "g0"), ("a", "g1"), ("b", "g2")])
+    devices.check_devices([("a", None), ("a", None)])
     with pytest.raises(UserError, match=message):
-        devices.check_claims(claims)
+        devices.check_devices(claims)
 
 
 def test_auto_takes_the_cpu_only_where_there_is_no_gpu(monkeypatch):
-    assert devices.claim_device("auto", World()) == torch.device("cpu")
+    assert devices.select_device("auto", World()) == torch.device("cpu")
     monkeypatch.setattr(devices, "machine_has_gpu", lambda: True)
     with pytest.raises(UserError, match="has a GPU, but CUDA cannot open it"):
-        devices.claim_device("auto", World())
-    assert devices.claim_device("cpu", World()) == torch.device("cpu")
+        devices.select_device("auto", World())
+    assert devices.select_device("cpu", World()) == torch.device("cpu")
 
 
 @pytest.mark.parametrize(
@@ -106,16 +106,16 @@ def set_variables(monkeypatch, variables):
 def test_srun_and_mpirun(monkeypatch, variables, placement, host):
     set_variables(monkeypatch, variables)
     assert read_placement() == Placement(*placement)
-    assert host is None or meeting_point(read_placement())[0] == host
+    assert host is None or master_address(read_placement())[0] == host
 
 
 def test_mpirun_across_nodes_asks_mpi4py_or_else_the_user(monkeypatch):
     set_variables(monkeypatch, f"{MPIRUN} OMPI_COMM_WORLD_LOCAL_SIZE=2")
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(UserError, match="-x MASTER_ADDR"):
-        meeting_point(read_placement())
+        master_address(read_placement())
     monkeypatch.setitem(sys.modules, "mpi4py", mock.Mock(**{"MPI.COMM_WORLD.bcast.return_value": "first"}))
-    assert meeting_point(read_placement())[0] == "first"
+    assert master_address(read_placement())[0] == "first"
 
 
 @pytest.mark.parametrize(

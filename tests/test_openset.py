@@ -19,7 +19,7 @@ from dali_imagenet.cli.main import main
 from dali_imagenet.distributed.world import World
 from dali_imagenet.openset.fit import Fitter
 from dali_imagenet.openset.methods import fit_high
-from dali_imagenet.openset.metrics import curves_of, figures_of
+from dali_imagenet.openset.metrics import compute_curves, compute_metrics
 
 METHODS = ["softmax", "threshold", "openmax", "max_logit", "energy"]
 FIGURES = ["accuracy", "f1_micro", "f1_macro", "f1_weighted", "auroc", "fpr_at_95_tpr", "oscr"]
@@ -81,7 +81,7 @@ def test_every_method_is_its_definition(kind, alpha, centred):
         "center_logits": centred,
         "weibull_threshold": 0.6,
     }
-    verdicts = fitted(train, labels, **settings).judge(test)
+    decisions = fitted(train, labels, **settings).predict(test)
     train, test, apart = train.double().numpy(), test.double().numpy(), DISTANCES[kind]
     points = train - centred * train.mean(1, keepdims=True)
     right = [points[(labels.numpy() == label) & (train.argmax(1) == label)] for label in range(5)]
@@ -103,9 +103,9 @@ def test_every_method_is_its_definition(kind, alpha, centred):
         "energy": (np.where(energies[0] < np.quantile(energies[1], 0.05), 5, best), energies[0]),
     }
     for name, (predictions, scores) in expected.items():
-        own = verdicts[name].score
+        own = decisions[name].score
         np.testing.assert_allclose(own if name in METHODS[3:] else own.sigmoid(), scores, atol=1e-5)
-        assert verdicts[name].prediction.tolist() == predictions.tolist() and (5 in predictions) == (
+        assert decisions[name].prediction.tolist() == predictions.tolist() and (5 in predictions) == (
             name != "softmax"
         )
 
@@ -135,7 +135,7 @@ def test_the_figures_are_scikit_learns_with_ties_and_absent_classes(decimals):
     oscr = is_right[~is_unknown].mean() * metrics.roc_auc_score(
         is_right[is_right | is_unknown], scores[is_right | is_unknown]
     )
-    own = figures_of(labels, predictions, curves_of(labels, best, scores, 6))
+    own = compute_metrics(labels, predictions, compute_curves(labels, best, scores, 6))
     assert own == pytest.approx({**scikit_learns(labels, predictions, scores, 6), "oscr": oscr})
 
 
@@ -153,26 +153,26 @@ def test_thin_classes_get_a_defined_result_and_a_message(caplog):
         assert message in caplog.text
     assert [record.message[-3:] for record in caplog.records] == [" a.", " c.", " b."]
     test = torch.tensor([[30.0, 0, 0, 0, 0], [0, 9, 0, 0, 0], [0, 9, 1, 0, 0]])
-    assert model.judge(test)["openmax"].prediction.tolist() == [0, 1, 5]
+    assert model.predict(test)["openmax"].prediction.tolist() == [0, 1, 5]
 
 
 def test_huge_logits_still_rank_and_those_that_are_not_finite_count_as_wrong():
     (logits, labels), (test, _) = sample(600), sample(50, seed=1)
     test[:2, 0] = torch.tensor([torch.nan, torch.inf])
-    for name, verdicts in fitted(1e6 * logits, labels).judge(1e6 * test).items():
+    for name, decisions in fitted(1e6 * logits, labels).predict(1e6 * test).items():
         assert (
-            verdicts.prediction[:2].tolist() == [-1, -1] and verdicts.score[:2].tolist() == [-torch.inf] * 2
+            decisions.prediction[:2].tolist() == [-1, -1] and decisions.score[:2].tolist() == [-torch.inf] * 2
         )
-        assert len(verdicts.score[2:].unique()) == 48 and verdicts.score[2:].isfinite().all(), name
+        assert len(decisions.score[2:].unique()) == 48 and decisions.score[2:].isfinite().all(), name
 
 
 def test_negative_logits_turn_openmax_over_and_centring_turns_it_back(caplog):
     (logits, labels), known = sample(2000), torch.eye(5)[:1] * 4
     pair = torch.cat([known, known + torch.tensor([5.0, 8, -9, -9, 5])]) - 30
-    upside_down = fitted(logits - 30, labels).judge(pair)["openmax"].score
+    upside_down = fitted(logits - 30, labels).predict(pair)["openmax"].score
     assert "--center-logits" in caplog.text and upside_down[0] < upside_down[1]
     caplog.clear()
-    centred = fitted(logits - 30, labels, center_logits=True).judge(pair)["openmax"].score
+    centred = fitted(logits - 30, labels, center_logits=True).predict(pair)["openmax"].score
     assert not caplog.text and centred[0] > centred[1]
 
 

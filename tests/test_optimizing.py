@@ -29,11 +29,11 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from dali_imagenet import Config, Hook, Trainer
 from dali_imagenet.distributed.sync_bn import with_sync_batch_norm
-from dali_imagenet.engine.ema import MovingAverage
+from dali_imagenet.engine.ema import ModelEma
 from dali_imagenet.jobs.setup import make_task
 from dali_imagenet.optim.fused import restore_optimizer, step_unless
 from dali_imagenet.optim.registry import make_optimizer, make_schedule, parameter_groups
-from dali_imagenet.utils.schedules import growing_size
+from dali_imagenet.utils.schedules import progressive_size
 
 STEPS = 7
 
@@ -96,8 +96,8 @@ def test_schedules_are_torchs_by_step_and_by_epoch(name, update, count, repeats)
 
 
 def test_the_size_grows_as_in_ffcv():
-    assert list(map(growing_size(160, 192, 17, 20), range(24))) == [160] * 19 + [192] * 5
-    assert list(map(growing_size(96, 224, 0, 4), range(5))) == [96, 128, 160, 192, 224]
+    assert list(map(progressive_size(160, 192, 17, 20), range(24))) == [160] * 19 + [192] * 5
+    assert list(map(progressive_size(96, 224, 0, 4), range(5))) == [96, 128, 160, 192, 224]
 
 
 @pytest.mark.parametrize("clip", [0, 0.05])
@@ -221,7 +221,7 @@ def test_the_average_is_torchs_and_validating_it_leaves_the_model_alone():
             if phase.name == "train" and trainer.step % 2 == 1:
                 self.average.update_parameters(trainer.model)
 
-    trainer, without = trainer_of(ema=MovingAverage(0.8, every=2), hooks=[peer := Peer()]), trainer_of()
+    trainer, without = trainer_of(ema=ModelEma(0.8, every=2), hooks=[peer := Peer()]), trainer_of()
     record = trainer.fit(3)[-1]
     assert record["val_loss"] == without.fit(3)[-1]["val_loss"] != record["ema_loss"]
     for key, tensor in peer.average.module.state_dict().items():

@@ -14,9 +14,9 @@ from torchvision.models import ResNet50_Weights
 
 from dali_imagenet import Config, UserError, run
 from dali_imagenet.cli.main import main
-from dali_imagenet.config.precedence import FILES
+from dali_imagenet.config.precedence import RECIPES
 from dali_imagenet.models import create_model
-from dali_imagenet.models.tweaks import add_blurpool, draw_linear_layers, zero_last_norms
+from dali_imagenet.models.tweaks import add_blurpool, init_linear_layers, zero_init_residual
 
 
 def settings_of(folder):
@@ -26,7 +26,7 @@ def settings_of(folder):
 def test_the_listing_states_source_and_result_and_a_printed_recipe_is_a_config(capsys, data):
     assert main(["recipes"]) == 0
     *entries, _ = capsys.readouterr().out.split("\n\n")
-    assert [entry.split()[0] for entry in entries] == list(FILES) and len(FILES) == 8
+    assert [entry.split()[0] for entry in entries] == list(RECIPES) and len(RECIPES) == 8
     for entry in entries:
         assert "Source:" in entry and ("Reproduced: not" in entry or "Published: nothing" in entry)
     assert main(["recipes", "mnist"]) == 0
@@ -38,7 +38,7 @@ def test_the_listing_states_source_and_result_and_a_printed_recipe_is_a_config(c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_trains_its_own_model_at_its_own_sizes_on_photographs(name, real_images):
     for split, count in (("train", 4), ("val", 1)):
         for folder in sorted((real_images / "mini" / split).iterdir())[:2]:
@@ -53,7 +53,7 @@ def test_every_recipe_trains_its_own_model_at_its_own_sizes_on_photographs(name,
 def test_results_and_sizes_are_those_that_torchvision_and_timm_record():
     for version in ("v1", "v2"):
         weights, recipe = ResNet50_Weights[f"IMAGENET1K_{version.upper()}"], f"torchvision-{version}"
-        assert f"{weights.meta['_metrics']['ImageNet-1K']['acc@1']:.1f}%" in FILES[recipe].read_text()
+        assert f"{weights.meta['_metrics']['ImageNet-1K']['acc@1']:.1f}%" in RECIPES[recipe].read_text()
         assert [Config(recipe=recipe).val_size or 256] == weights.transforms().resize_size
     a3, published = Config(recipe="timm-a3"), timm.get_pretrained_cfg("resnet50.a3_in1k")
     assert (a3.crop_size, a3.val_crop_size) == (published.input_size[-1], published.test_input_size[-1])
@@ -97,13 +97,13 @@ def test_with_more_ranks_the_batch_is_held_or_the_rate_scaled_and_both_are_print
 @pytest.mark.parametrize(("arch", "blocks"), [("resnet50", 16), ("old_resnet18", 8), ("resnet20", 9)])
 def test_goyals_initialisation(arch, blocks):
     model = create_model(arch)
-    zero_last_norms(model, arch)
-    draw_linear_layers(model, 0.01)
+    zero_init_residual(model, arch)
+    init_linear_layers(model, 0.01)
     norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
     assert sum(not norm.weight.any() for norm in norms) == blocks
     assert list(model.modules())[-1].weight.std().item() == pytest.approx(0.01, rel=0.02)
     with pytest.raises(UserError, match="no ResNet blocks"):
-        zero_last_norms(create_model("tiny"), "tiny")
+        zero_init_residual(create_model("tiny"), "tiny")
 
 
 def test_blurpool_blurs_strided_convolutions_but_the_stem():

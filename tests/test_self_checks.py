@@ -23,7 +23,7 @@ WITH_GRAPHS, WITHOUT = "The step runs as CUDA graphs", "Training without CUDA gr
 @pytest.fixture
 def built_in(monkeypatch):
     """The tests' small model counts as one of the project's."""
-    monkeypatch.setattr(registry.find_architecture("tiny"), "is_users", False)
+    monkeypatch.setattr(registry.find_architecture("tiny"), "is_custom", False)
 
 
 @pytest.fixture

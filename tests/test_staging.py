@@ -9,7 +9,7 @@ from dali_imagenet.cli.main import main
 from dali_imagenet.distributed.world import World
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.splits import staging
-from dali_imagenet.pipelines.splits.open import Solo, open_index
+from dali_imagenet.pipelines.splits.open import SingleProcess, open_index
 from dali_imagenet.utils import files
 
 
@@ -31,19 +31,21 @@ def test_the_copy_is_made_once_and_is_all_that_is_read(data, packed, copies):
     )
     index = open_index("val")
     expected = [bytes(ImageReader(index).read(i)) for i in range(26)]
-    staged = staging.stage(index, Path("local"), Solo())
+    staged = staging.stage(index, Path("local"), SingleProcess())
     first = len(copies)
     next(iter(snapshot("local"))).write_bytes(b"")
-    assert staging.stage(index, Path("local"), Solo()).root == staged.root and len(copies) == first + 1
+    assert (
+        staging.stage(index, Path("local"), SingleProcess()).root == staged.root and len(copies) == first + 1
+    )
     shutil.rmtree("val")
     assert [bytes(ImageReader(staged).read(i)) for i in range(26)] == expected
 
 
 def test_a_changed_dataset_is_copied_anew(data):
     shutil.copytree(data / "val", "val")
-    staging.stage(open_index("val"), Path("local"), Solo())
+    staging.stage(open_index("val"), Path("local"), SingleProcess())
     shutil.copy("val/red/1.jpg", "val/blue/0.jpg")
-    staged = staging.stage(open_index("val"), Path("local"), Solo())
+    staged = staging.stage(open_index("val"), Path("local"), SingleProcess())
     assert ImageReader(staged).read(0) == Path("val/red/1.jpg").read_bytes()
 
 

@@ -34,10 +34,16 @@ from dali_imagenet.config.yaml_file import read_config
 from dali_imagenet.distributed.buckets import Overlapped
 from dali_imagenet.distributed.sync import GradientSync
 from dali_imagenet.engine import timer as stages
-from dali_imagenet.engine.timer import Stages, pool_shares
+from dali_imagenet.engine.timer import StepTimer, pool_shares
 from dali_imagenet.hooks.progress import Progress
 from dali_imagenet.launch import hardware as numa
-from dali_imagenet.launch.hardware import bind_to, cores_near, repeatable, share_of_cores, tune_for_speed
+from dali_imagenet.launch.hardware import (
+    bind_to,
+    cores_near,
+    deterministic_mode,
+    share_of_cores,
+    tune_for_speed,
+)
 from dali_imagenet.models import create_model
 
 PRECISIONS = ["fp32", "fp16", "amp", "bf16"]
@@ -67,7 +73,7 @@ def steps_that_read_from_the_device(precision, overlapped=False):
 
     with InPython(), InTorch():
         trainer.train_epoch()
-    return sorted(steps), trainer.precision.figures().get("skipped_steps", 0)
+    return sorted(steps), trainer.precision.metrics().get("skipped_steps", 0)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -161,7 +167,7 @@ def test_deterministic_trades_autotuning_and_tf32_and_is_undone(monkeypatch, dat
     for owner, name in switches:
         request.addfinalizer(partial(setattr, owner, name, getattr(owner, name)))
     for wanted in (True, False):
-        with repeatable(wanted):
+        with deterministic_mode(wanted):
             tune_for_speed(torch.device("cuda"))
         assert [getattr(*switch) for switch in switches] == [not wanted] * 3
     seen = []
@@ -277,7 +283,7 @@ def test_on_a_gpu_events_are_read_only_once_they_have_happened(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
     monkeypatch.setattr(torch.cuda.nvtx, "range_push", ranges.append)
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: ranges.append("/"))
-    stopwatch = Stages(torch.device("cuda"))
+    stopwatch = StepTimer(torch.device("cuda"))
     assert list(stopwatch.waiting_for("ab")) == ["a", "b"]
     assert stopwatch.finish() == pytest.approx({"data": (1 + 5 + 9) / 25, "forward": (3 + 7) / 25})
     assert " ".join(ranges) == "data / forward / data / forward / data /"
@@ -311,7 +317,7 @@ def test_the_share_in_which_the_gpu_waits_for_the_host(monkeypatch, on_host, on_
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
     monkeypatch.setattr(torch.cuda.nvtx, "range", nullcontext)
-    stopwatch = Stages(torch.device("cuda"))
+    stopwatch = StepTimer(torch.device("cuda"))
     for step in stopwatch.waiting_for(range(2000)):
         for stage in ("backward", stages.HOOKS):
             clock.host, clock.gpu = clock.host + on_host, clock.gpu + on_gpu
@@ -323,7 +329,7 @@ def test_the_share_in_which_the_gpu_waits_for_the_host(monkeypatch, on_host, on_
 
 @pytest.mark.parametrize(("flags", "remedy"), [([], "Try --cuda-graph"), (["--cuda-graph"], "or --compile")])
 def test_that_share_is_not_called_computing_and_its_cure_is_named(data, monkeypatch, capsys, flags, remedy):
-    monkeypatch.setattr(Stages, "finish", lambda _: {"data": 0.1, "host": 0.6})
+    monkeypatch.setattr(StepTimer, "finish", lambda _: {"data": 0.1, "host": 0.6})
     assert command(*tiny_flags(data, "run", "--test", *flags)) == 0
     printed = capsys.readouterr().out
     assert "60% waiting for the host, 30% computing" in printed and metrics("run")[0]["host_share"] == 0.6
@@ -346,7 +352,7 @@ def test_waiting_for_a_rank_that_waits_for_data_is_not_communication():
 def test_each_epoch_reports_its_shares_with_at_most_one_line_of_advice(
     data, monkeypatch, capsys, data_share, communication, expected
 ):
-    monkeypatch.setattr(Stages, "finish", lambda _: {"data": data_share, "communication": communication})
+    monkeypatch.setattr(StepTimer, "finish", lambda _: {"data": data_share, "communication": communication})
     assert command(*tiny_flags(data, "run", "--test")) == 0
     printed = capsys.readouterr().out
     assert f"{data_share:.0%} waiting for data" in printed and metrics("run")[0]["data_share"] == data_share

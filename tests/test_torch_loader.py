@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import SCRIPT, grey_levels_apart, joined, metrics, python, write_split
+from support import SCRIPT, grey_levels_apart, init_distributed, metrics, python, write_split
 
 from dali_imagenet.pipelines import train_loader, val_loader
 from dali_imagenet.pipelines.decode import formats as jpeg
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.sampler import TrainPlan, ValPlan
 from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.pipelines.torch_backend import cpu as host_images
@@ -36,7 +36,10 @@ def test_both_loaders_give_the_same_photographs_in_the_same_order(real_images):
         yield from train_loader(real_images / "sample200/val", 50, seed=3, backend=backend).epoch(2)
         yield from val_loader(real_images / "sample200/val", backend=backend)
 
-    (ours, *our_rest), (dalis, *dalis_rest) = joined(batches("torch")), joined(batches("dali"))
+    (ours, *our_rest), (dalis, *dalis_rest) = (
+        init_distributed(batches("torch")),
+        init_distributed(batches("dali")),
+    )
     assert all(map(torch.equal, our_rest, dalis_rest))
     distances = list(map(grey_levels_apart, ours, dalis))
     assert np.median(distances) < 0.2 and np.mean(distances) < 0.3 and max(distances) < 4
@@ -100,10 +103,14 @@ def test_a_jpeg_that_is_cut_short_anywhere_is_left_to_pillow():
 
 
 def test_without_simplejpeg_the_pixels_are_the_same(data, monkeypatch):
-    expected = joined(train_loader(data / "train", 16, 24, backend="torch").epoch(0))
+    expected = init_distributed(train_loader(data / "train", 16, 24, backend="torch").epoch(0))
     monkeypatch.setattr(jpeg, "simplejpeg", None)
     assert all(
-        map(torch.equal, joined(train_loader(data / "train", 16, 24, backend="torch").epoch(0)), expected)
+        map(
+            torch.equal,
+            init_distributed(train_loader(data / "train", 16, 24, backend="torch").epoch(0)),
+            expected,
+        )
     )
 
 
@@ -112,11 +119,11 @@ def test_large_crops_are_decoded_smaller_but_never_below_the_output(tmp_path, mo
     for number, size in enumerate([(150, 131), (333, 401), (1001, 803), (1500, 1203)]):
         noise(12, 12, number).resize(size, Image.Resampling.BICUBIC).save(tmp_path / f"train/a/{number}.jpg")
     whole = train_loader(tmp_path / "train", 4, 72, backend="torch", region_decode=False)
-    expected = torch.cat([joined(whole.epoch(epoch))[0] for epoch in range(8)])
+    expected = torch.cat([init_distributed(whole.epoch(epoch))[0] for epoch in range(8)])
     seen = []
     monkeypatch.setattr(host_images, "resample", lambda *given: (seen.append(given[:2]), resample(*given)))
     loader = train_loader(tmp_path / "train", 4, 72, backend="torch")
-    images = torch.cat([joined(loader.epoch(epoch))[0] for epoch in range(8)])
+    images = torch.cat([init_distributed(loader.epoch(epoch))[0] for epoch in range(8)])
     assert max(map(grey_levels_apart, images, expected)) < 3
     shrunk = [box for pixels, box in seen if pixels.shape[1] // 3 not in (150, 333, 1001, 1500)]
     assert len(shrunk) > 16 and min(min(box[2:]) for box in shrunk) >= 72
@@ -149,10 +156,10 @@ def test_the_gpu_path_gives_the_cpu_paths_pixels(tmp_path, interpolation, traini
     image.save(folder / "png.jpg", format="PNG")
     image.convert("L").save(folder / "grey.jpg")
     image.convert("CMYK").save(folder / "cmyk.jpg")
-    index, output = open_index(folder.parent), Output(32, interpolation)
+    index, output = open_index(folder.parent), OutputSpec(32, interpolation)
     levels, samples = levels_of_the_gpu_path(TrainPlan(index) if training else ValPlan(index, 32, 37), output)
     expected = np.empty((15, 32, 32, 3), np.uint8)
-    host_images.HostImages(ImageReader(index), output, training, 1).fill_with_grey_levels(expected, samples)
+    host_images.HostImages(ImageReader(index), output, training, 1).fill_uint8(expected, samples)
     assert abs(levels.permute(0, 2, 3, 1).float().numpy() - expected).max() <= 1
 
 
@@ -163,7 +170,7 @@ def test_the_gpu_path_names_a_broken_file(tmp_path, ending):
     content = victim.read_bytes()
     victim.write_bytes(content.replace(b"\xff\xdb", b"\xff\xfe") if ending else content[:-200])
     with pytest.raises(UserError, match=r"red/1\.jpg"):
-        levels_of_the_gpu_path(TrainPlan(index), Output(16))
+        levels_of_the_gpu_path(TrainPlan(index), OutputSpec(16))
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import PathLike, explaining_os_errors, replacing, retrying, write_whole
+from dali_imagenet.utils.files import PathLike, atomic_write, explain_os_errors, retry, write_atomic
 from dali_imagenet.utils.run_files import BEST, LATEST
 
 FORMAT_VERSION = 2
@@ -38,7 +38,7 @@ def save_checkpoint(
     folder = Path(checkpoint)
     # Best first: killed in between, a run repeats the epoch instead of citing a best it never saved.
     for name in [BEST, filename] if is_best else [filename]:
-        with replacing(folder / name) as scratch:
+        with atomic_write(folder / name) as scratch:
             dump(state, scratch)
     return folder / filename
 
@@ -54,9 +54,9 @@ def dump(state: Mapping[str, Any], path: Path) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def copy_whole(source: Path, target: Path) -> None:
-    with replacing(target) as scratch:
-        retrying(lambda: shutil.copyfile(source, scratch))
+def copy_atomic(source: Path, target: Path) -> None:
+    with atomic_write(target) as scratch:
+        retry(lambda: shutil.copyfile(source, scratch))
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Checkpoint:
     def classes(self) -> list[str] | None:
         return self.content["classes"] if self.is_described else None
 
-    def averaged(self) -> "Checkpoint":
+    def with_ema_weights(self) -> "Checkpoint":
         if not isinstance(self.content.get("state_dict_ema"), dict):
             raise UserError(
                 f"--use-ema: {self.origin} holds no moving average. --ema-decay makes a run keep one."
@@ -130,7 +130,7 @@ def load_checkpoint(path: PathLike) -> Any:
     return content
 
 
-def is_sound(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     try:
         _check_sums(path)
     except DamagedFileError:
@@ -159,7 +159,7 @@ def write_description(path: Path, description: Mapping[str, Any], files: Sequenc
             for key in DESCRIPTION_KEYS
         ):
             checksums[ending] = _checksum(other)
-    write_whole(
+    write_atomic(
         path, json.dumps({"export_version": 1, **description, "checksums": checksums}, indent=1) + "\n"
     )
     return path
@@ -217,7 +217,7 @@ def load_safely(path: Path, lazily: bool = False) -> Any:
     import safetensors.torch
     import torch
 
-    with explaining_os_errors(f"read {path}"), path.open("rb") as file:
+    with explain_os_errors(f"read {path}"), path.open("rb") as file:
         start = file.read(9)
     try:
         if start[8:] == b"{" and not start.startswith((b"PK", b"\x80\x02")):

@@ -33,13 +33,13 @@ _SHORTAGES = {
 }
 
 
-def refuse_shortage(error: OSError, attempt: str) -> None:
+def raise_if_exhausted(error: OSError, attempt: str) -> None:
     """Raises if the machine has run out of descriptors or memory. That is no fault of the file at hand."""
     if error.errno in _SHORTAGES:
         raise UserError(f"Cannot {attempt}: {error.strerror}. {_SHORTAGES[error.errno]}") from error
 
 
-def retrying(attempt: Callable[[], Result]) -> Result:
+def retry(attempt: Callable[[], Result]) -> Result:
     """Try again, for 20 seconds in all, after the errors that a network file system gets over."""
     for seconds in _RETRY_SECONDS:
         try:
@@ -59,20 +59,20 @@ def check_free_space(folder: Path, needed: int, what: str, advice: str) -> None:
 
 
 @contextmanager
-def explaining_os_errors(attempt: str) -> Iterator[None]:
+def explain_os_errors(attempt: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        refuse_shortage(error, attempt)
+        raise_if_exhausted(error, attempt)
         raise UserError(f"Cannot {attempt}: {error.strerror or error}.") from error
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a scratch path to fill. It takes the place of `path` once it is complete and on disk."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}")
     try:
-        with explaining_os_errors(f"write {path}"):
+        with explain_os_errors(f"write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield scratch
             _sync(scratch)
@@ -84,10 +84,10 @@ def replacing(path: Path) -> Iterator[Path]:
             scratch.unlink()
 
 
-def write_whole(path: Path, content: bytes | memoryview | str) -> None:
+def write_atomic(path: Path, content: bytes | memoryview | str) -> None:
     if isinstance(content, str):
         content = content.encode(errors="surrogateescape")  # file names need not be valid UTF-8
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_bytes(content)
 
 
@@ -105,8 +105,8 @@ def remove_partial_files(folder: Path) -> None:
 
 def read_text(path: Path, what: str, fallback: str | None = None) -> str:
     """Read UTF-8, UTF-16 with a byte-order mark, or else `fallback`. Lines always end in LF."""
-    with explaining_os_errors(f"read the {what} {path}"):
-        raw = retrying(path.read_bytes)
+    with explain_os_errors(f"read the {what} {path}"):
+        raw = retry(path.read_bytes)
     is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text: str | None
     try:

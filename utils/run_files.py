@@ -4,13 +4,13 @@ LATEST = "checkpoint.pth.tar"
 PREVIOUS = "checkpoint.previous.pth.tar"
 BEST = "model_best.pth.tar"
 
-TABLE = "log.txt"
+LOG = "log.txt"
 METRICS = "metrics.jsonl"
 
-REPORT = "bad_files.txt"
+BAD_FILES = "bad_files.txt"
 
-SETTINGS = "config.yaml"
+CONFIG = "config.yaml"
 EVALUATION, PER_CLASS, CONFUSIONS = "evaluation.json", "per_class.csv", "confusions.csv"
-OPEN_SET_FIGURES, OPEN_SET_PICTURE, OPEN_SET_MODEL = "openset.json", "openset.png", "openset.pth"
+OPEN_SET_METRICS, OPEN_SET_PLOT, OPEN_SET_MODEL = "openset.json", "openset.png", "openset.pth"
 CURVES, TENSORBOARD = "curves.png", "tensorboard"
 FINAL, FINAL_EMA = "model_final", "model_final_ema"  # each as .pth, with .json beside it

@@ -25,7 +25,7 @@ def ramp(first: float, last: float, start: float, end: float, cosine: bool = Fal
     return rate
 
 
-def joined(before: Schedule, at: float, after: Schedule) -> Schedule:
+def sequential(before: Schedule, at: float, after: Schedule) -> Schedule:
     return lambda progress: (before if progress < at else after)(progress)
 
 
@@ -34,7 +34,7 @@ def one_cycle(peak_lr: float, epochs: float, rise: float, step: float) -> Schedu
     first, turn = peak_lr / 25, rise - step
     falling = ramp(peak_lr, first / 1e4, turn, epochs - step, cosine=True)
     return (
-        joined(ramp(first, peak_lr, 0, turn, cosine=True), turn, falling)
+        sequential(ramp(first, peak_lr, 0, turn, cosine=True), turn, falling)
         if epochs > step
         else lambda _: first
     )
@@ -53,7 +53,7 @@ def adjust_learning_rate(
     return optimizer.param_groups[0]["lr"]
 
 
-def growing_size(first: int, last: int, start: int, end: int) -> Callable[[int], int]:
+def progressive_size(first: int, last: int, start: int, end: int) -> Callable[[int], int]:
     """An epoch's crop size, as in FFCV: `first` up to the epoch `start`, then in steps of 32 px to `last`."""
 
     def size(epoch: int) -> int:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dali_imagenet.utils.files import write_whole
+from dali_imagenet.utils.files import write_atomic
 
 _MONTH = "|".join(f"{month[:3]}|{month}" for month in [*calendar.month_name[1:], "Sept"])
 _FORMULA = re.compile(r"\s*[=+\-@'\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
@@ -40,7 +40,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
         # Some locales split cells at semicolons, which could start a formula in mid-name.
         may_split = any(isinstance(cell, str) and re.search(r"[;\t\r]", cell) for cell in row)
         (quoted if may_split else plain).writerow(map(_cell, row))
-    write_whole(path, text.getvalue())
+    write_atomic(path, text.getvalue())
 
 
 def _cell(value: object) -> object:

@@ -16,9 +16,9 @@ from dali_imagenet.bench.step import Workload
 from dali_imagenet.bench.timer import ratios, spread
 from dali_imagenet.config.flags import parse_train_flags
 from dali_imagenet.config.options import Config
-from dali_imagenet.distributed.adaptive import PROFILED_STEPS, WARM_UP_STEPS, AdaptiveSync, measure_way
+from dali_imagenet.distributed.adaptive import PROFILED_STEPS, WARM_UP_STEPS, AdaptiveSync, measure_method
 from dali_imagenet.distributed.factory import make_reducer, make_sync
-from dali_imagenet.distributed.planner import Problem
+from dali_imagenet.distributed.planner import MergeProblem
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.metrics import Phase
@@ -76,7 +76,7 @@ def compare_syncs(
     world: World,
 ) -> dict[str, Any]:
     count_bytes = partial(_interface_bytes, interface)
-    with world.sharing_errors():
+    with world.share_errors():
         count_bytes()
     ours = {flags: _Ours(flags, workload) for flags in dict.fromkeys([BASELINE, _PROFILER, *choices])}
     turns = _take_turns({**ours, **(ddp_peers(workload) if with_peers else {})}, rounds, count_bytes, world)
@@ -106,16 +106,16 @@ def compare_syncs(
 
 
 def _take_turns(
-    contenders: dict[str, Steps], rounds: int, count_bytes: Callable[[], int], world: World
+    candidates: dict[str, Steps], rounds: int, count_bytes: Callable[[], int], world: World
 ) -> dict[str, list[_Turn]]:
     lengths = {}
-    for name, steps in contenders.items():  # this warms them up too
+    for name, steps in candidates.items():  # this warms them up too
         lengths[name] = max(1, min(int(_TURN_SECONDS / max(world.gather(steps(1)))), _MOST_STEPS_IN_A_TURN))
-    turns: dict[str, list[_Turn]] = {name: [] for name in contenders}
+    turns: dict[str, list[_Turn]] = {name: [] for name in candidates}
     for number in range(rounds):
-        for name in reversed(list(contenders)) if number % 2 else contenders:
+        for name in reversed(list(candidates)) if number % 2 else candidates:
             world.barrier()
-            before, seconds = count_bytes(), contenders[name](lengths[name])
+            before, seconds = count_bytes(), candidates[name](lengths[name])
             seconds = max(world.gather(seconds))
             turns[name].append(_Turn(seconds / lengths[name], (count_bytes() - before) / lengths[name]))
     return turns
@@ -126,17 +126,17 @@ def _bytes_and_predictions(choice: _Ours, profiler: AdaptiveSync) -> dict[str, A
     if isinstance(sync, AdaptiveSync):
         problem, rest, ends = sync.problem, sync.rest, None
     else:
-        way = measure_way(partial(make_reducer, choice.config), profiler.layers, None)
-        problem, rest = replace(profiler.problem, ways=[way]), profiler.rest
+        method = measure_method(partial(make_reducer, choice.config), profiler.layers, None)
+        problem, rest = replace(profiler.problem, methods=[method]), profiler.rest
         ends = list(accumulate(map(len, sync.plan.group(profiler.layers[::-1]))))
 
-    def predicted(at_scale: Problem) -> float:
+    def predicted(at_scale: MergeProblem) -> float:
         return rest + at_scale.predict(ends or at_scale.best_ends())[0]
 
     ranks, sent = problem.link.ranks, 0.0
     own_ends = ends or problem.best_ends()
-    for start, end, way in zip([0, *own_ends], own_ends, problem.predict(own_ends)[1], strict=False):
-        sent += way.payloads[start:end].sum() * (ranks - 1) * (1 if way.gathers else 2 / ranks)
+    for start, end, method in zip([0, *own_ends], own_ends, problem.predict(own_ends)[1], strict=False):
+        sent += method.payloads[start:end].sum() * (ranks - 1) * (1 if method.gathers else 2 / ranks)
     scaled = {
         count: predicted(replace(problem, link=problem.link.among(count))) for count in _PREDICTED_RANKS
     }

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dali_imagenet.bench.baselines.loaders import Load, feeding_alone, ffcv_batches, installed_peers
-from dali_imagenet.bench.timer import Contender, ratios, spread, take_turns, until_idle
+from dali_imagenet.bench.baselines.loaders import LoaderSettings, feeding_alone, ffcv_batches, installed_peers
+from dali_imagenet.bench.timer import Candidate, ratios, spread, time_interleaved, until_idle
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.loaders import has_dali, train_loader
@@ -28,7 +28,7 @@ _PACK_ROUND, _FEEDING_ROUND = 4, 16
 
 
 def compare_loaders(
-    index: DatasetIndex, load: Load, pack_size: int, images: int, rounds: int
+    index: DatasetIndex, load: LoaderSettings, pack_size: int, images: int, rounds: int
 ) -> dict[str, Any]:
     load = load._replace(batch_size=min(load.batch_size, len(index)))
     # A round is whole epochs over the same files. Cut elsewhere, it would gain or lose prefetched batches.
@@ -45,9 +45,13 @@ def compare_loaders(
         peers |= _ffcv(packs["raw pack"].spread_sample(_PACK_ROUND * images), load, Path(scratch))
         peer, *others = _those_that_work(peers, notes).items()
         ours = _ours(sample, packs, load, images)
-        contenders = dict([peer, *ours.items(), *others])
-        rates = take_turns({name: until_idle(contender) for name, contender in contenders.items()}, rounds)
-    per_cpu_second = {name: [rate.per_cpu_second for rate in measured] for name, measured in rates.items()}
+        candidates = dict([peer, *ours.items(), *others])
+        throughputs = time_interleaved(
+            {name: until_idle(candidate) for name, candidate in candidates.items()}, rounds
+        )
+    per_cpu_second = {
+        name: [throughput.per_cpu_second for throughput in measured] for name, measured in throughputs.items()
+    }
     return {
         "data": str(index.root),
         "dali_version": import_module("nvidia.dali").__version__ if has_dali() else None,
@@ -62,16 +66,16 @@ def compare_loaders(
         "loaders": {
             name: {
                 "images_per_cpu_s": spread(per_cpu_second[name]),
-                "images_per_s": spread([rate.per_second for rate in measured]),
+                "images_per_s": spread([throughput.per_second for throughput in measured]),
                 "ratio": ratios(per_cpu_second[name], per_cpu_second[peer[0]]),
             }
-            for name, measured in rates.items()
+            for name, measured in throughputs.items()
         },
         "notes": notes,
     }
 
 
-def _ffcv(raw_pack: DatasetIndex, load: Load, scratch: Path) -> dict[str, Contender]:
+def _ffcv(raw_pack: DatasetIndex, load: LoaderSettings, scratch: Path) -> dict[str, Candidate]:
     kinds = ("JPEG", "raw") if find_spec("ffcv") else ()
     return {
         f"FFCV, {kind} pack": _taking(
@@ -81,34 +85,34 @@ def _ffcv(raw_pack: DatasetIndex, load: Load, scratch: Path) -> dict[str, Conten
     }
 
 
-def _those_that_work(peers: dict[str, Contender], notes: list[str]) -> dict[str, Contender]:
+def _those_that_work(peers: dict[str, Candidate], notes: list[str]) -> dict[str, Candidate]:
     working = {}
-    for name, contender in peers.items():
+    for name, candidate in peers.items():
         try:
-            contender()
-            working[name] = contender
+            candidate()
+            working[name] = candidate
         except Exception as error:  # a peer may be half installed, or unable to read one of the files
             notes.append(f"{name} is left out, since it fails here: {first_line(error)[:200]}")
     return working
 
 
 def _ours(
-    sample: DatasetIndex, packs: dict[str, DatasetIndex], load: Load, images: int
-) -> dict[str, Contender]:
-    contenders = {}
+    sample: DatasetIndex, packs: dict[str, DatasetIndex], load: LoaderSettings, images: int
+) -> dict[str, Candidate]:
+    candidates = {}
     for backend in ("dali", "torch") if has_dali() else ("torch",):
-        contenders[backend] = _epochs(sample.spread_sample(images), load, backend)
+        candidates[backend] = _epochs(sample.spread_sample(images), load, backend)
         for kind, pack in packs.items():
-            contenders[f"{backend}, {kind}"] = _epochs(
+            candidates[f"{backend}, {kind}"] = _epochs(
                 pack.spread_sample(_PACK_ROUND * images), load, backend
             )
     if has_dali():
         for name, source in {"feeding alone": sample, "feeding alone, JPEG pack": packs["JPEG pack"]}.items():
-            contenders[name] = feeding_alone(source.spread_sample(_FEEDING_ROUND * images), load)
-    return contenders
+            candidates[name] = feeding_alone(source.spread_sample(_FEEDING_ROUND * images), load)
+    return candidates
 
 
-def _taking(images: int, stream: Iterator[Tensor]) -> Contender:
+def _taking(images: int, stream: Iterator[Tensor]) -> Candidate:
     def take() -> int:
         taken = 0
         while taken < images:
@@ -118,7 +122,7 @@ def _taking(images: int, stream: Iterator[Tensor]) -> Contender:
     return take
 
 
-def _epochs(index: DatasetIndex, load: Load, backend: str) -> Contender:
+def _epochs(index: DatasetIndex, load: LoaderSettings, backend: str) -> Candidate:
     loader, epochs = (
         train_loader(index, load.batch_size, load.crop, threads=load.threads, backend=backend),
         count(),

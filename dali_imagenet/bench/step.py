@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from dali_imagenet.bench.baselines.loops import SGD_SETTINGS, Step, channels_last, older_script
-from dali_imagenet.bench.timer import Contender, ratios, spread, take_turns
+from dali_imagenet.bench.baselines.loops import SGD_SETTINGS, Step, channels_last, legacy_loop
+from dali_imagenet.bench.timer import Candidate, ratios, spread, time_interleaved
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.trainer import Trainer
@@ -44,7 +44,7 @@ class Workload(NamedTuple):
 
     def batch(self) -> FixedBatch:
         precision = choose_precision(self.precision, self.device)
-        precision.narrow_inputs(self.device)
+        precision.use_low_precision_inputs(self.device)
         return FixedBatch(self.batch_size, self.crop, CLASSES, self.device, precision.input_dtype)
 
     def resolved(self, compile_mode: str = "off") -> "Workload":
@@ -63,9 +63,9 @@ def compare_steps(workload: Workload, compile_modes: Sequence[str], rounds: int)
         ours |= {
             f"ours, --compile {mode}": our_trainer(workload.resolved(mode), mode) for mode in compile_modes
         }
-        contenders = {name: _repeating(step, workload) for name, step in peers.items()}
-        measured = take_turns(
-            contenders | {name: by_epoch(trainer) for name, trainer in ours.items()}, rounds
+        candidates = {name: _repeating(step, workload) for name, step in peers.items()}
+        measured = time_interleaved(
+            candidates | {name: by_epoch(trainer) for name, trainer in ours.items()}, rounds
         )
         host = {
             name: _host_milliseconds(loop, workload.steps) for name, loop in (peers | ours).items() if on_gpu
@@ -74,7 +74,7 @@ def compare_steps(workload: Workload, compile_modes: Sequence[str], rounds: int)
         raise UserError(
             f"A batch of {workload.batch_size} does not fit in the GPU's memory. Lower -b."
         ) from None
-    rates = {name: [rate.per_second for rate in turns] for name, turns in measured.items()}
+    throughputs = {name: [throughput.per_second for throughput in turns] for name, turns in measured.items()}
     notes = [
         f"`{name}` ran without CUDA graphs: {trainer.graphs.refusal}."
         for name, trainer in ours.items()
@@ -101,10 +101,10 @@ def compare_steps(workload: Workload, compile_modes: Sequence[str], rounds: int)
         "loops": {
             name: {
                 "images_per_s": spread(own),
-                "ratios": {peer: ratios(own, rates[peer]) for peer in peers},
+                "ratios": {peer: ratios(own, throughputs[peer]) for peer in peers},
                 **({"host_ms_per_step": host[name]} if on_gpu else {}),
             }
-            for name, own in rates.items()
+            for name, own in throughputs.items()
         },
         "notes": notes,
     }
@@ -127,7 +127,7 @@ def our_trainer(workload: Workload, compile_mode: str = "off", cuda_graph: bool 
     )
 
 
-def by_epoch(trainer: Trainer) -> Contender:
+def by_epoch(trainer: Trainer) -> Candidate:
     def run() -> int:
         while trainer.graphs and not (trainer.is_replaying or trainer.graphs.refusal):
             trainer.train_epoch()  # in the first round, which is not counted
@@ -155,13 +155,13 @@ def _peers(workload: Workload, precision: str) -> dict[str, Step]:
     dtype = torch.float16 if half else own_dtype
     name = "fp32" if dtype == torch.float32 else "autocast"
     return {
-        f"eager NCHW {'fp16' if half else 'fp32'}": older_script(workload.model(), *inputs, half),
+        f"eager NCHW {'fp16' if half else 'fp32'}": legacy_loop(workload.model(), *inputs, half),
         f"eager channels-last {name}": channels_last(workload.model(), *inputs, dtype, fused=False),
         "bare loop": channels_last(workload.model(), *inputs, own_dtype, fused=True),
     }
 
 
-def _repeating(step: Step, workload: Workload) -> Contender:
+def _repeating(step: Step, workload: Workload) -> Candidate:
     def run() -> int:
         for _ in range(workload.steps):
             step()

@@ -7,24 +7,24 @@ from typing import NamedTuple
 
 from tqdm import trange
 
-Contender = Callable[[], int]
+Candidate = Callable[[], int]
 """Does one round's work, and returns the number of images."""
 
 _IDLE_SECONDS = 0.01
 
 
-class Rates(NamedTuple):
+class Throughput(NamedTuple):
     per_cpu_second: float
     per_second: float
 
 
-def take_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[Rates]]:
+def time_interleaved(candidates: Mapping[str, Candidate], rounds: int) -> dict[str, list[Throughput]]:
     """One round to warm up, then `rounds` that count. The order alternates."""
-    rates: dict[str, list[Rates]] = {name: [] for name in contenders}
+    throughputs: dict[str, list[Throughput]] = {name: [] for name in candidates}
     for number in trange(rounds + 1, desc="measuring", unit="round", leave=False, disable=None):
-        for name in reversed(list(contenders)) if number % 2 else contenders:
-            rates[name].append(_measure(contenders[name]))
-    return {name: measured[1:] for name, measured in rates.items()}
+        for name in reversed(list(candidates)) if number % 2 else candidates:
+            throughputs[name].append(_measure(candidates[name]))
+    return {name: measured[1:] for name, measured in throughputs.items()}
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
@@ -36,11 +36,11 @@ def ratios(own: Sequence[float], peer: Sequence[float]) -> dict[str, float]:
     return spread([mine / theirs for mine, theirs in zip(own, peer, strict=True)])
 
 
-def until_idle(contender: Contender) -> Contender:
+def until_idle(candidate: Candidate) -> Candidate:
     """A prefetching loader refills its queue in the background. That work is its own, not the next one's."""
 
     def run() -> int:
-        images = contender()
+        images = candidate()
         for _ in range(2000):
             before = time.process_time()
             time.sleep(_IDLE_SECONDS)
@@ -51,7 +51,7 @@ def until_idle(contender: Contender) -> Contender:
     return run
 
 
-def _measure(contender: Contender) -> Rates:
+def _measure(candidate: Candidate) -> Throughput:
     cpu_start, start = time.process_time(), time.perf_counter()
-    images = contender()
-    return Rates(images / (time.process_time() - cpu_start), images / (time.perf_counter() - start))
+    images = candidate()
+    return Throughput(images / (time.process_time() - cpu_start), images / (time.perf_counter() - start))

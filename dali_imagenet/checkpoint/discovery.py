@@ -64,7 +64,7 @@ def _newest_sound(
     paths: Iterable[Path], world: World, accepts: Callable[[Checkpoint], bool] | None = None
 ) -> Checkpoint | None:
     """Each node offers its first choice. The newest offer is read in full, and sent to all if it is sound."""
-    remaining = iter(paths if world.looks_at_its_disk else ())
+    remaining = iter(paths if world.is_local_main else ())
     damaged: list[str] = []
     offer = _next_offer(remaining, damaged, accepts)
     while any(offers := world.gather(_recency(offer) if offer else None)):

@@ -18,7 +18,7 @@ from dali_imagenet.models.network import BACKBONES, resnet_key
 from dali_imagenet.models.registry import readable_names
 from dali_imagenet.utils.checkpoint import DESCRIPTION_KEYS, write_description
 from dali_imagenet.utils.errors import UserError, first_line
-from dali_imagenet.utils.files import replacing, write_whole
+from dali_imagenet.utils.files import atomic_write, write_atomic
 
 _SETTINGS = ("blurpool", "crop_size", "val_crop_size", "val_size", "interpolation", "mean", "std", "val_flip")
 
@@ -39,7 +39,7 @@ def write_weights(
     }
     files = [Path(f"{stem}.{ending}") for ending in formats]
     for file in files:
-        write_whole(file, _pickled(plain) if file.suffix == ".pth" else safetensors.torch.save(plain))
+        write_atomic(file, _pickled(plain) if file.suffix == ".pth" else safetensors.torch.save(plain))
     return [*files, write_description(Path(f"{stem}.json"), _description(described), files)]
 
 
@@ -95,7 +95,7 @@ def write_onnx(model: nn.Module, side: int, flip_average: bool, path: Path) -> f
             f"torch cannot export this model to ONNX: {first_line(error.__cause__ or error)}"
         ) from error
     assert program is not None
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_bytes(program.model_proto.SerializeToString())
         return max(_checked_error(scratch, scorer, batch) for batch in (images, images[:1]))
 

@@ -16,7 +16,7 @@ from dali_imagenet.precision.loss_scaler import scaler_state
 from dali_imagenet.run_dir.logs import read_rows
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.run_files import TABLE
+from dali_imagenet.utils.run_files import LOG
 from dali_imagenet.utils.schedules import Schedule
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _FIRST_MOMENT = {"sgd": "momentum_buffer", "lars": "momentum_buffer", "adamw": "exp_avg", "lamb": "exp_avg"}
 
 
-def older_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+def legacy_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """What the file shows of its run's settings. Only a scheduler noted the rate that it started with."""
     _epoch(checkpoint)
     content, outer = checkpoint.content, _outer_optimizer(checkpoint)
@@ -51,7 +51,7 @@ def earlier_results(checkpoint: Checkpoint) -> dict[str, Any]:
     """The best accuracy so far, and the rows of the log beside the file."""
     content, rows = checkpoint.content, []
     with suppress(UserError):
-        rows = read_rows(Path(checkpoint.origin).with_name(TABLE))
+        rows = read_rows(Path(checkpoint.origin).with_name(LOG))
     best = next(
         (float(content[key]) for key in ("best_prec1", "best_acc1") if content.get(key) is not None), None
     )
@@ -95,7 +95,7 @@ def as_trainer_state(
     }
 
 
-def warn_of_another_rate(checkpoint: Checkpoint, schedule: Schedule, epoch: int) -> None:
+def warn_if_lr_differs(checkpoint: Checkpoint, schedule: Schedule, epoch: int) -> None:
     saved = _first_group(checkpoint).get("lr")
     expected = [schedule(max(epoch - back, 0)) for back in (0, 1)]
     if saved is not None and not any(abs(saved - rate) <= 1e-6 * rate for rate in expected):

@@ -13,38 +13,38 @@ from dali_imagenet.checkpoint.saver import State, best_record, keep_snapshot, re
 from dali_imagenet.distributed.world import World
 from dali_imagenet.run_dir.logs import log_contents
 from dali_imagenet.run_dir.paths import snapshot_name, snapshots
-from dali_imagenet.utils.checkpoint import Checkpoint, dump, is_sound
-from dali_imagenet.utils.files import explaining_os_errors, remove_partial_files, write_whole
+from dali_imagenet.utils.checkpoint import Checkpoint, dump, is_intact
+from dali_imagenet.utils.files import explain_os_errors, remove_partial_files, write_atomic
 from dali_imagenet.utils.run_files import (
+    BAD_FILES,
     BEST,
+    CONFIG,
     CONFUSIONS,
     CURVES,
     EVALUATION,
     FINAL,
     FINAL_EMA,
     LATEST,
-    OPEN_SET_FIGURES,
+    OPEN_SET_METRICS,
     OPEN_SET_MODEL,
-    OPEN_SET_PICTURE,
+    OPEN_SET_PLOT,
     PER_CLASS,
     PREVIOUS,
-    REPORT,
-    SETTINGS,
     TENSORBOARD,
 )
 
 log = logging.getLogger(__name__)
 
 _FINAL_FILES = [stem + ending for stem in (FINAL, FINAL_EMA) for ending in (".pth", ".json")]
-_EVALUATIONS = (EVALUATION, PER_CLASS, CONFUSIONS, OPEN_SET_FIGURES, OPEN_SET_PICTURE, OPEN_SET_MODEL)
-_ALONGSIDE = (SETTINGS, *_EVALUATIONS, REPORT, CURVES, TENSORBOARD, *_FINAL_FILES)
+_EVALUATIONS = (EVALUATION, PER_CLASS, CONFUSIONS, OPEN_SET_METRICS, OPEN_SET_PLOT, OPEN_SET_MODEL)
+_ALONGSIDE = (CONFIG, *_EVALUATIONS, BAD_FILES, CURVES, TENSORBOARD, *_FINAL_FILES)
 
 
 def prepare_folder(
     folder: Path, resumed: Checkpoint | None, start: State, keep: int, world: World, is_writer: bool
 ) -> None:
     """For every rank. `start` is where training takes up: its `history`, `step`, `progress` and so on."""
-    with explaining_os_errors(f"prepare the run's folder {folder}"):
+    with explain_os_errors(f"prepare the run's folder {folder}"):
         best = _best_for_those_without(folder, resumed, start, world, is_writer) if resumed else None
         if not is_writer:
             return
@@ -56,12 +56,12 @@ def prepare_folder(
         else:
             _put_in_place(folder, resumed, strangers)
             if best is not None:
-                write_whole(folder / BEST, best)
+                write_atomic(folder / BEST, best)
             is_epochs_end = _leads_to(resumed, start) and resumed.content["progress"] is None
             if is_epochs_end and not (folder / snapshot_name(resumed.content["epoch"])).exists():
                 keep_snapshot(folder, resumed.content["epoch"], keep)  # a kill came first
     for name, text in logs.items():
-        write_whole(folder / name, text)
+        write_atomic(folder / name, text)
 
 
 def _strangers(folder: Path, resumed: Checkpoint | None, start: State, logs: Mapping[str, str]) -> list[Path]:
@@ -70,7 +70,7 @@ def _strangers(folder: Path, resumed: Checkpoint | None, start: State, logs: Map
     found = [path for path in saved if path.exists() and not (resumed and _leads_to(peek(path), start))]
     if resumed and start["earlier"]:  # the run began with an older script, whose files these may still be
         found = [path for path in found if path.name not in (BEST, PREVIOUS) or not _holds(path, None)]
-    if (folder / LATEST).exists() and folder / LATEST not in found and not is_sound(folder / LATEST):
+    if (folder / LATEST).exists() and folder / LATEST not in found and not is_intact(folder / LATEST):
         found.append(folder / LATEST)
     for name, text in logs.items():
         if (folder / name).exists() and not text.encode().startswith((folder / name).read_bytes()):
@@ -115,7 +115,7 @@ def _is_copy(glance: Checkpoint | None, resumed: Checkpoint) -> bool:
     same = glance is not None and all(
         _same(glance.content.get(key), resumed.content.get(key)) for key in keys
     )
-    return same and is_sound(Path(resumed.origin))
+    return same and is_intact(Path(resumed.origin))
 
 
 def _holds(path: Path, record: Mapping[str, Any] | None) -> bool:

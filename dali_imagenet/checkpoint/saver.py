@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dali_imagenet.run_dir.paths import snapshot_name, snapshots
-from dali_imagenet.utils.checkpoint import copy_whole, dump
+from dali_imagenet.utils.checkpoint import copy_atomic, dump
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import replacing, retrying
+from dali_imagenet.utils.files import atomic_write, retry
 from dali_imagenet.utils.run_files import BEST, LATEST, PREVIOUS
 
 State = Mapping[str, Any]
@@ -47,10 +47,10 @@ class Saver:
     def _save(self, state: State) -> None:
         self._check_finite(state)
         try:
-            replace_latest(self._folder, lambda scratch: retrying(lambda: dump(state, scratch)))
+            replace_latest(self._folder, lambda scratch: retry(lambda: dump(state, scratch)))
             if state["progress"] is None:
                 if best_record(state) is state["history"][-1]:
-                    copy_whole(self._folder / LATEST, self._folder / BEST)
+                    copy_atomic(self._folder / LATEST, self._folder / BEST)
                 keep_snapshot(self._folder, state["epoch"], self._keep)
                 self._after_epoch(state)
         except UserError as error:
@@ -75,10 +75,10 @@ def diverged(epoch: int, sign: str, folder: Path, remedy: str = "a lower --lr") 
 
 
 def replace_latest(folder: Path, write: Callable[[Path], object]) -> None:
-    with replacing(folder / LATEST) as scratch:
+    with atomic_write(folder / LATEST) as scratch:
         write(scratch)
         if (folder / LATEST).exists():
-            with replacing(folder / PREVIOUS) as second_name:
+            with atomic_write(folder / PREVIOUS) as second_name:
                 try:
                     os.link(folder / LATEST, second_name)
                 except OSError:  # some file systems have no hard links
@@ -88,7 +88,7 @@ def replace_latest(folder: Path, write: Callable[[Path], object]) -> None:
 def keep_snapshot(folder: Path, epoch: int, keep: int) -> None:
     """The latest checkpoint must be that epoch's. Only the last `keep` snapshots stay."""
     if keep:
-        copy_whole(folder / LATEST, folder / snapshot_name(epoch))
+        copy_atomic(folder / LATEST, folder / snapshot_name(epoch))
         for _, path in snapshots(folder)[keep:]:
             with suppress(OSError):
                 path.unlink()

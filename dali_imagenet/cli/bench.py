@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from dali_imagenet.cli.main import dispatch
-from dali_imagenet.cli.output import Results, on_this_rank, rate, ratio, run_and_print
+from dali_imagenet.cli.output import Results, format_ratio, format_throughput, on_this_rank, run_and_print
 from dali_imagenet.config.flags import Parser, parse_train_flags
 from dali_imagenet.config.options import OPTIONS, Config
 from dali_imagenet.launch.environment import is_launched, read_placement
@@ -59,11 +59,11 @@ def _bench_loader(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     given = parser.parse(argv)
 
-    from dali_imagenet.bench.baselines.loaders import Load
+    from dali_imagenet.bench.baselines.loaders import LoaderSettings
     from dali_imagenet.bench.loader import compare_loaders
     from dali_imagenet.cli.data import open_first_split
 
-    load = Load(given.batch_size, given.crop_size, given.threads)
+    load = LoaderSettings(given.batch_size, given.crop_size, given.threads)
     pack_size = given.pack_size or round(given.crop_size * 256 / 224)
     return run_and_print(
         lambda: compare_loaders(open_first_split(given.data), load, pack_size, given.images, given.rounds),
@@ -82,7 +82,12 @@ def _loader_table(results: Results) -> str:
     ]
     for name, figures in results["loaders"].items():
         rows.append(
-            [name, rate(figures["images_per_cpu_s"]), rate(figures["images_per_s"]), ratio(figures["ratio"])]
+            [
+                name,
+                format_throughput(figures["images_per_cpu_s"]),
+                format_throughput(figures["images_per_s"]),
+                format_ratio(figures["ratio"]),
+            ]
         )
     return "\n".join([heading.format(**results), table(rows), *results["notes"]])
 
@@ -111,10 +116,10 @@ def _bench_step(argv: Sequence[str]) -> int:
 
     from dali_imagenet.bench.step import Workload, compare_steps
     from dali_imagenet.distributed.world import World
-    from dali_imagenet.launch.hardware import claim_device
+    from dali_imagenet.launch.hardware import select_device
     from dali_imagenet.models.registry import find_architecture
 
-    device = claim_device(given.device, World())
+    device = select_device(given.device, World())
     arch, batch_size, steps, rounds, modes = _GPU_DEFAULTS if device.type == "cuda" else _CPU_DEFAULTS
     if given.compile is not None:
         modes = tuple(mode for mode in given.compile or ["default"] if mode != "off")
@@ -137,7 +142,7 @@ def _step_table(results: Results) -> str:
     peers = list(next(iter(loops.values()))["ratios"])
     rows = [["loop", "images per second", *(f"over {peer}" for peer in peers)]]
     rows += [
-        [name, rate(loop["images_per_s"]), *map(ratio, loop["ratios"].values())]
+        [name, format_throughput(loop["images_per_s"]), *map(format_ratio, loop["ratios"].values())]
         for name, loop in loops.items()
     ]
     if "host_ms_per_step" in loops["ours"]:
@@ -182,15 +187,15 @@ def _bench_comm(argv: Sequence[str]) -> int:
     from dali_imagenet.bench.comm import compare_syncs
     from dali_imagenet.bench.step import Workload
     from dali_imagenet.distributed.world import World
-    from dali_imagenet.launch.hardware import claim_cores, claim_device, set_threads, tune_for_speed
+    from dali_imagenet.launch.hardware import cores_for_rank, select_device, set_threads, tune_for_speed
     from dali_imagenet.models.registry import find_architecture
     from dali_imagenet.precision.modes import choose_precision
 
     def compare(world: World) -> None:
-        with world.sharing_errors():
-            device = claim_device(given.device, world)
+        with world.share_errors():
+            device = select_device(given.device, world)
             tune_for_speed(device)
-            set_threads(claim_cores(world), None, decodes_on_gpu=False)
+            set_threads(cores_for_rank(world), None, decodes_on_gpu=False)
             arch, size, precision = (
                 ("resnet50", 128, "auto") if device.type == "cuda" else ("resnet18", 4, "fp32")
             )
@@ -204,7 +209,7 @@ def _bench_comm(argv: Sequence[str]) -> int:
                 workload, given.choices or _CHOICES, given.rounds, given.peers, given.interface, world
             )
 
-        run_and_print(measure, _comm_table, given.json) if world.is_leader else measure()
+        run_and_print(measure, _comm_table, given.json) if world.is_main else measure()
 
     return on_this_rank(compare, placement, given.device != "cpu")
 

@@ -14,14 +14,14 @@ from dali_imagenet.cli.main import dispatch
 from dali_imagenet.cli.output import Results, run_and_print
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.config.options import OPTIONS
-from dali_imagenet.config.precedence import FILES, data_folder
+from dali_imagenet.config.precedence import RECIPES, data_folder
 from dali_imagenet.pipelines.bad_files import BadFileLimit, check_bad_files
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sources.folders import entries
 from dali_imagenet.pipelines.sources.packs import PackSettings
-from dali_imagenet.pipelines.sources.registry import find_place, why_absent
+from dali_imagenet.pipelines.sources.registry import explain_missing_split, find_split
 from dali_imagenet.pipelines.splits.checks import check_agreement
-from dali_imagenet.pipelines.splits.open import Indexing, name_numbers, open_index, training_labels
+from dali_imagenet.pipelines.splits.open import IndexOptions, name_numbers, open_index, training_labels
 from dali_imagenet.pipelines.tools.ilsvrc import (
     flat_images,
     sort_validation,
@@ -77,7 +77,7 @@ def _check_command(argv: Sequence[str]) -> int:
 
 
 def _check(given: argparse.Namespace, problems: list[str]) -> Results:
-    from dali_imagenet.pipelines.tools.survey import draw_contact_sheet, find_duplicates, summarise, survey
+    from dali_imagenet.pipelines.tools.survey import draw_contact_sheet, find_duplicates, summarize, survey
 
     opened = open_splits(find_splits(given.data, given.val), given.index_cache, "100%", anew=True)
     splits = {
@@ -95,7 +95,7 @@ def _check(given: argparse.Namespace, problems: list[str]) -> Results:
         log.warning("There is no contact sheet. %s", error)
         sheet = None
     return {
-        "splits": {name: summarise(split) for name, split in splits.items()},
+        "splits": {name: summarize(split) for name, split in splits.items()},
         "duplicates": find_duplicates(*splits.values()) if len(splits) == 2 else [],
         "problems": problems,
         "contact_sheet": sheet and str(sheet),
@@ -209,7 +209,7 @@ def _import_command(argv: Sequence[str]) -> int:
         len(dataset.classes),
     )
     side = min(train.shape[1:3])
-    recipe = dataset.name.lower() if dataset.name.lower() in FILES else "cifar10" if side == 32 else "mnist"
+    recipe = dataset.name.lower() if dataset.name.lower() in RECIPES else "cifar10" if side == 32 else "mnist"
     log.info("Next: dali-imagenet train -d %s --recipe %s", shlex.quote(given.target), recipe)
     return 0
 
@@ -288,10 +288,10 @@ def find_splits(given: str | None, val: str | None = None) -> dict[str, Path]:
     data = data_folder(given).absolute()
     if not data.is_dir():
         raise UserError(f"There is no data folder {data}.")
-    if val and find_place(data / val) is None:
-        raise UserError(why_absent(data, val))
+    if val and find_split(data / val) is None:
+        raise UserError(explain_missing_split(data, val))
     named = {"train": data / "train", "val": data / (val or "val")}
-    return {name: split for name, split in named.items() if find_place(split)} or {"": data}
+    return {name: split for name, split in named.items() if find_split(split)} or {"": data}
 
 
 def open_splits(
@@ -300,7 +300,7 @@ def open_splits(
     """Each keeps its own classes, but bare numbers get the names that the training set has for them."""
     if max_bad_files is not None:
         read_limit(max_bad_files, 0, "--max-bad-files")  # before the scan, and not after it
-    indexing = Indexing(cache_folder(cache), max_bad_files, anew=anew)
+    indexing = IndexOptions(cache_folder(cache), max_bad_files, anew=anew)
     opened = {name: open_index(split, None, indexing) for name, split in splits.items()}
     for name in opened.keys() - {"train"}:
         if opened[name].is_numbered:

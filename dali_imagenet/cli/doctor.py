@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> int:
         raise UserError("The doctor starts its own ranks. Run it without a launcher.")
 
     from dali_imagenet.cli.data import find_splits
-    from dali_imagenet.doctor import Examination
+    from dali_imagenet.doctor import Doctor
     from dali_imagenet.models.registry import find_architecture
     from dali_imagenet.pipelines.splits.open import open_index
 
@@ -31,6 +31,6 @@ def main(argv: Sequence[str]) -> int:
     split = next(iter(find_splits(given.data).values())) if given.data else None
     if split:
         open_index(split)  # here, where its progress and its mistakes can be seen
-    examination = Examination(split, given.arch, given.crop_size or own_crop, given.batch_size, given.device)
+    examination = Doctor(split, given.arch, given.crop_size or own_crop, given.batch_size, given.device)
     examination.run()
     return FAILURE if examination.failures else 0

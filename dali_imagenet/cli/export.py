@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> int:
     arguments = parser.parse(argv)
 
     from dali_imagenet.checkpoint.export import PACKAGES, write_onnx, write_weights
-    from dali_imagenet.jobs.predict import open_trained
+    from dali_imagenet.jobs.predict import load_trained
 
     source = Path(arguments.model).expanduser()
     stem, formats = _destination(source, arguments.output, arguments.format)
@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
     if (beside := Path(f"{stem}.json")).is_file() and b'"export_version"' not in beside.read_bytes():
         raise UserError(f"The model's description would overwrite {beside}. Name another place with -o.")
 
-    trained = open_trained(arguments.model, settings_in(arguments))
+    trained = load_trained(arguments.model, settings_in(arguments))
     config, plain = trained.config, [ending for ending in formats if ending != "onnx"]
     for file in write_weights(trained.model.state_dict(), trained.description(), stem, plain):
         log.info("Wrote %s.", file)

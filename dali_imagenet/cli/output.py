@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from dali_imagenet.launch.environment import Placement, is_launched, is_lost_peer, speaks_for_its_node
+from dali_imagenet.launch.environment import Placement, is_launched, is_local_rank_zero, is_lost_peer
 from dali_imagenet.launch.logging import show_log_messages
 from dali_imagenet.launch.signals import Stopped
 from dali_imagenet.utils.errors import UserError
@@ -49,7 +49,7 @@ def report(message: object) -> None:
 
 def report_once_per_node(error: Exception) -> None:
     """For a fault found before the ranks can talk, such as a bad flag, which each of them finds."""
-    if not speaks_for_its_node():
+    if not is_local_rank_zero():
         time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)  # the launcher ends this rank as soon as that one has spoken
     report(error)
 
@@ -62,12 +62,12 @@ def run_and_print(measure: Callable[[], Results], as_text: Callable[[Results], s
     return 0
 
 
-def rate(spread: Mapping[str, float]) -> str:
+def format_throughput(spread: Mapping[str, float]) -> str:
     digits = 1 if spread["median"] < 100 else 0
     return "{median:.{0}f} ({min:.{0}f} to {max:.{0}f})".format(digits, **spread)
 
 
-def ratio(spread: Mapping[str, float]) -> str:
+def format_ratio(spread: Mapping[str, float]) -> str:
     return "{median:.2f}x ({min:.2f} to {max:.2f})".format(**spread)
 
 
@@ -77,9 +77,9 @@ def on_this_rank(
     """Returns the exit status."""
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     from dali_imagenet.distributed.world import SharedError
-    from dali_imagenet.launch.process_group import joined
+    from dali_imagenet.launch.process_group import init_distributed
 
-    with joined(placement, may_use_gpu, timeout) as world:
+    with init_distributed(placement, may_use_gpu, timeout) as world:
         try:
             work(world)
         except Stopped as stop:

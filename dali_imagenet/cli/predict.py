@@ -27,12 +27,12 @@ def main(argv: Sequence[str]) -> int:
     if arguments.method and not fitted:
         parser.error("--method needs --openset")
 
-    from dali_imagenet.jobs.predict import image_files, logits_of_files, open_set_model, open_trained
+    from dali_imagenet.jobs.predict import image_files, load_trained, logits_of_files, open_set_model
     from dali_imagenet.models.registry import readable_names
     from dali_imagenet.utils.meters import top_classes
 
-    trained = open_trained(arguments.model, settings_in(arguments))
-    judge = None if fitted is None else open_set_model(fitted, trained)
+    trained = load_trained(arguments.model, settings_in(arguments))
+    open_set = None if fitted is None else open_set_model(fitted, trained)
     names, status = readable_names(trained.classes), 0
     for file, logits in logits_of_files(trained, image_files(arguments.files)):
         if isinstance(logits, str) or logits.isnan().any():
@@ -46,8 +46,8 @@ def main(argv: Sequence[str]) -> int:
         ]
         entry: dict[str, object] = {"path": file, "top": top}
         heading = file
-        if judge:
-            label = int(judge.judge(logits[None])[arguments.method or "openmax"].prediction)
+        if open_set:
+            label = int(open_set.predict(logits[None])[arguments.method or "openmax"].prediction)
             entry["unknown"] = is_unknown = not 0 <= label < len(names)
             entry["answer"] = "unknown" if is_unknown else names[label]
             heading += f": {entry['answer']}"

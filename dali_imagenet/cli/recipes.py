@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from dali_imagenet.config.flags import Parser
-from dali_imagenet.config.precedence import FILES, recipe_file
+from dali_imagenet.config.precedence import RECIPES, recipe_file
 
 
 def main(argv: Sequence[str]) -> int:
@@ -13,7 +13,7 @@ def main(argv: Sequence[str]) -> int:
     if (name := parser.parse(argv).name) is not None:
         print(recipe_file(name).read_text(), end="")
         return 0
-    for name, path in FILES.items():
+    for name, path in RECIPES.items():
         comment = takewhile(lambda line: line.startswith("#"), path.read_text().splitlines())
         print(name, *(line.replace("#", " ", 1) for line in comment), sep="\n", end="\n\n")
     print("`dali-imagenet recipes NAME` prints the settings.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dali_imagenet.cli.output import on_this_rank
 from dali_imagenet.config.flags import parse_train_flags
-from dali_imagenet.config.precedence import Layers
+from dali_imagenet.config.precedence import ConfigLayers
 from dali_imagenet.config.yaml_file import read_config
 from dali_imagenet.launch.environment import is_launched, read_placement
 from dali_imagenet.launch.spawn import spawn_ranks
@@ -18,7 +18,9 @@ from dali_imagenet.utils.plugins import require
 def main(argv: Sequence[str]) -> int:
     flags = parse_train_flags(argv)
     nproc, settings_file, address = (flags.pop(name, None) for name in ("nproc", "config", "ray"))
-    layers = Layers(flags, {} if settings_file is None else read_config(Path(settings_file).expanduser()))
+    layers = ConfigLayers(
+        flags, {} if settings_file is None else read_config(Path(settings_file).expanduser())
+    )
     config = layers.merge()
     if address is not None:
         if is_launched():
@@ -35,7 +37,7 @@ def main(argv: Sequence[str]) -> int:
             f"--nproc is {nproc}, but a launcher has started {placement.world_size}. Leave it out."
         )
     started = time.time()
-    from dali_imagenet.jobs.run import run_as_rank  # late, so that --help does not wait for torch
+    from dali_imagenet.jobs.run import run_job  # late, so that --help does not wait for torch
 
-    work = partial(run_as_rank, layers, started=started)
+    work = partial(run_job, layers, started=started)
     return on_this_rank(work, placement, config.device != "cpu", config.seconds("timeout"))

@@ -10,9 +10,9 @@ from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLAT
 from dali_imagenet.utils.units import read_duration
 
 SETTINGS, DATA, MODEL, IMAGES = "sets of settings", "data", "model", "preprocessing"
-AUGMENTATION, TRAINING, OPTIMIZER, RATE = "augmentation", "training", "optimizer", "learning rate"
+AUGMENTATION, TRAINING, OPTIMIZER, LEARNING_RATE = "augmentation", "training", "optimizer", "learning rate"
 PRECISION, SPEED, GRADIENTS, RUN = "precision", "speed", "gradients between ranks", "the run"
-RELIABILITY, HARDWARE, OLDER = "saving and stopping", "hardware", "Horovod-style trainers"
+RELIABILITY, HARDWARE, LEGACY = "saving and stopping", "hardware", "Horovod-style trainers"
 OPEN_SET = "open-set evaluation"
 OPEN_SET_METHODS = ("softmax", "threshold", "openmax", "max_logit", "energy")
 MACHINE, COMMAND = Scope.MACHINE, Scope.COMMAND
@@ -195,22 +195,22 @@ class Config(metaclass=_FilledFromRecipe):
     )
     clip_grad: float = option(0.0, OPTIMIZER, "the gradients' largest norm; 0 for any", at_least=0)
 
-    lr: float = option(0.1, RATE, "the highest rate, used as given", "--learning-rate", at_least=0)
+    lr: float = option(0.1, LEARNING_RATE, "the highest rate, used as given", "--learning-rate", at_least=0)
     lr_batch_size: int | None = option(
-        None, RATE, "instead, scale --lr by the global batch over N", at_least=1
+        None, LEARNING_RATE, "instead, scale --lr by the global batch over N", at_least=1
     )
     schedule: str = option(
-        "step", RATE, "how the rate falls", choices=("step", "cosine", "linear", "one-cycle")
+        "step", LEARNING_RATE, "how the rate falls", choices=("step", "cosine", "linear", "one-cycle")
     )
-    lr_step_size: int = option(30, RATE, "for step: epochs between drops", at_least=1)
+    lr_step_size: int = option(30, LEARNING_RATE, "for step: epochs between drops", at_least=1)
     lr_milestones: tuple[float, ...] = option(
-        (), RATE, "or the epochs of the drops", metavar="EPOCH", above=0
+        (), LEARNING_RATE, "or the epochs of the drops", metavar="EPOCH", above=0
     )
-    lr_gamma: float = option(0.1, RATE, "the factor of each drop", above=0)
-    min_lr: float = option(0.0, RATE, "where cosine and linear end", at_least=0)
-    warmup_epochs: float = option(0.0, RATE, "rise to --lr in this time", at_least=0)
-    warmup_lr: float = option(0.0, RATE, "where the warm-up starts", at_least=0)
-    lr_update: str = option("step", RATE, "how often the rate is set", choices=("step", "epoch"))
+    lr_gamma: float = option(0.1, LEARNING_RATE, "the factor of each drop", above=0)
+    min_lr: float = option(0.0, LEARNING_RATE, "where cosine and linear end", at_least=0)
+    warmup_epochs: float = option(0.0, LEARNING_RATE, "rise to --lr in this time", at_least=0)
+    warmup_lr: float = option(0.0, LEARNING_RATE, "where the warm-up starts", at_least=0)
+    lr_update: str = option("step", LEARNING_RATE, "how often the rate is set", choices=("step", "epoch"))
 
     precision: str = option(
         "fp32",
@@ -377,13 +377,13 @@ class Config(metaclass=_FilledFromRecipe):
 
     dataset: str = option(
         "imagenet",
-        OLDER,
+        LEGACY,
         "the others pick that recipe",
         scope=COMMAND,
         choices=("imagenet", "cifar10", "mnist", "fashion-mnist"),
     )
-    nworkers: int | None = option(None, OLDER, "check the number of ranks", scope=COMMAND, at_least=1)
-    nwpernode: int | None = option(None, OLDER, "check the number on each node", scope=COMMAND, at_least=1)
+    nworkers: int | None = option(None, LEGACY, "check the number of ranks", scope=COMMAND, at_least=1)
+    nwpernode: int | None = option(None, LEGACY, "check the number on each node", scope=COMMAND, at_least=1)
 
     def __post_init__(self) -> None:
         for name, declared in OPTIONS.items():

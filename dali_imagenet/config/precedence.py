@@ -14,7 +14,7 @@ from dali_imagenet.utils.errors import UserError, did_you_mean
 
 Settings = Mapping[str, Any]
 
-FILES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
+RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
 
 _SIZES = ("val_size", "val_crop_size", "start_crop_size")
 
@@ -34,7 +34,7 @@ _GO_WITH_THE_OTHERS = (("merge", "overlapped"), ("compressor", "topk"))
 
 
 @dataclass(frozen=True)
-class Layers:
+class ConfigLayers:
     """What the user gave. Each layer holds only the settings that it names."""
 
     flags: Settings = field(default_factory=dict)
@@ -56,10 +56,10 @@ class Layers:
 
 
 def recipe_file(name: str) -> Path:
-    if name not in FILES:
-        hint = did_you_mean(name, FILES) or f" There are {', '.join(FILES)}."
+    if name not in RECIPES:
+        hint = did_you_mean(name, RECIPES) or f" There are {', '.join(RECIPES)}."
         raise UserError(f"There is no recipe {name!r}.{hint}" + " Give a file to --config." * ("." in name))
-    return FILES[name]
+    return RECIPES[name]
 
 
 @cache
@@ -70,7 +70,7 @@ def recipe_settings(name: str | None) -> Mapping[str, Any]:
 def with_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, over those of the recipe that they name."""
     name, dataset = settings.get("recipe"), settings.get("dataset")
-    if name is None and dataset in FILES:
+    if name is None and dataset in RECIPES:
         name = dataset
     displaced = {other for given in settings.items() for other in displaced_by(*given)}
     displaced |= {"lr_batch_size"} if "lr" in settings else set()  # a rate of the user's own is used as given

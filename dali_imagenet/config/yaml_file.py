@@ -7,14 +7,14 @@ import yaml
 
 from dali_imagenet.config.options import OPTIONS, Config
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_line
-from dali_imagenet.utils.files import read_text, write_whole
+from dali_imagenet.utils.files import read_text, write_atomic
 
 
 def write_config(path: Path, config: Config) -> None:
     text = yaml.safe_dump(
         config.saved_settings(), sort_keys=False, default_flow_style=None, allow_unicode=True
     )
-    write_whole(path, text)
+    write_atomic(path, text)
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dali_imagenet.diagnostics.isolation import PixelCheck, Verdict
+from dali_imagenet.diagnostics.isolation import CheckResult, PixelCheck
 from dali_imagenet.distributed.world import World
 from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.kernels import has_triton
 from dali_imagenet.pipelines.loaders import train_loader, val_loader
@@ -70,8 +70,8 @@ def distance_from_pillow(backend: str, on_gpu: bool, region: bool, triton: bool,
 
 def distance_of_kernels(device: str) -> float:
     """The same measure, for each filter and for both augmentation policies. No decoder has a part in it."""
-    from dali_imagenet.pipelines.augment.executor import edit_in_groups
-    from dali_imagenet.pipelines.augment.policies import plan_edits
+    from dali_imagenet.pipelines.augment.executor import augment_with_torch
+    from dali_imagenet.pipelines.augment.policies import plan_augmentation
     from dali_imagenet.pipelines.kernels.augment import augment_batch
     from dali_imagenet.pipelines.kernels.resize import resize_batch
     from dali_imagenet.pipelines.torch_backend.cpu import HostImages
@@ -87,22 +87,25 @@ def distance_of_kernels(device: str) -> float:
             for i in samples.ids.tolist()
         ]
         for interpolation in INTERPOLATIONS:
-            output = Output(crop, interpolation, *_UNCHANGED, torch.float16)
-            expected = torch.from_numpy(HostImages(reader, output, False, 1).normalised(samples)).permute(
+            output = OutputSpec(crop, interpolation, *_UNCHANGED, torch.float16)
+            expected = torch.from_numpy(HostImages(reader, output, False, 1).normalized(samples)).permute(
                 0, 3, 1, 2
             )
             pairs.append((resize_batch(images, samples, output, confined=False), expected))
     pixels, output = (
         expected.round().byte().repeat(_IMAGES // len(ids), 1, 1, 1),
-        Output(crop, "bilinear", *_UNCHANGED, torch.bfloat16),
+        OutputSpec(crop, "bilinear", *_UNCHANGED, torch.bfloat16),
     )
     for policy in ("randaugment", "trivialaugment"):
         settings = Augmentation(
             auto_augment=policy, random_erase=0.5, crop_padding=4 * (policy == "randaugment")
         )
-        edits = plan_edits(settings, output, 0, 0, np.arange(_IMAGES))
+        edits = plan_augmentation(settings, output, 0, 0, np.arange(_IMAGES))
         pairs.append(
-            (augment_batch(pixels.to(device), edits, output), edit_in_groups(pixels.clone(), edits, output))
+            (
+                augment_batch(pixels.to(device), edits, output),
+                augment_with_torch(pixels.clone(), edits, output),
+            )
         )
     distances = [(own.cpu().float() - expected).abs().mean(dim=(1, 2, 3)) for own, expected in pairs]
     return torch.cat(distances).nan_to_num(255).max().item()
@@ -139,7 +142,7 @@ class DecodingMode(NamedTuple):
         return PixelCheck(subject, distance_from_pillow, tuple(self), "Pillow", _MOST_FROM_PILLOW)
 
 
-def check_decoder(mode: DecodingMode, device: torch.device) -> Verdict:
+def check_decoder(mode: DecodingMode, device: torch.device) -> CheckResult:
     return mode.check.run(str(device))
 
 

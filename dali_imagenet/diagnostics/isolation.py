@@ -25,7 +25,7 @@ from dali_imagenet.launch.spawn import rank_environments
 from dali_imagenet.pipelines import kernels
 from dali_imagenet.pipelines.loaders import has_dali
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import cache_folder, write_whole
+from dali_imagenet.utils.files import cache_folder, write_atomic
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ _DRIVER_REPORT = Path("/proc/driver/nvidia/version")
 class CheckFailedError(Exception):
     """Says in a few words how. A crash is the checked code's own fault, and would happen again."""
 
-    def __init__(self, finding: str, is_crash: bool = False) -> None:
-        super().__init__(finding)
+    def __init__(self, detail: str, is_crash: bool = False) -> None:
+        super().__init__(detail)
         self.is_crash = is_crash
 
 
@@ -82,9 +82,9 @@ def _serve(module: str, name: str, arguments: list[Any], answer: str) -> None:
         sys.exit(" ".join(str(error).split())[:300] or type(error).__name__)
 
 
-class Verdict(NamedTuple):
-    is_sound: bool
-    finding: str
+class CheckResult(NamedTuple):
+    passed: bool
+    detail: str
 
 
 class PixelCheck(NamedTuple):
@@ -94,17 +94,19 @@ class PixelCheck(NamedTuple):
     reference: str
     limit: float
 
-    def run(self, device: str) -> Verdict:
+    def run(self, device: str) -> CheckResult:
         """Only pixels and crashes are remembered. A lack of memory or time, or an error, may pass."""
         try:
             distance = run_isolated(self.measure, *self.arguments, device)
-            verdict = Verdict(distance <= self.limit, f"at most {distance:.2f} of 255 from {self.reference}")
+            verdict = CheckResult(
+                distance <= self.limit, f"at most {distance:.2f} of 255 from {self.reference}"
+            )
             is_lasting = True
         except CheckFailedError as failure:
-            verdict, is_lasting = Verdict(False, str(failure)), failure.is_crash
+            verdict, is_lasting = CheckResult(False, str(failure)), failure.is_crash
         with suppress(UserError, OSError):  # it is then checked again next time
             if is_lasting:
-                write_whole(self._file(device), json.dumps(verdict))
+                write_atomic(self._file(device), json.dumps(verdict))
             else:
                 self._file(device).unlink(missing_ok=True)
         return verdict
@@ -114,12 +116,12 @@ class PixelCheck(NamedTuple):
         host = socket.gethostname()
         is_first_on_node = world.gather(host).index(host) == world.rank
         verdicts = world.gather((host, self._recalled_or_run(device) if is_first_on_node else None))
-        failures = (f"on {host} ({told.finding})" for host, told in verdicts if told and not told.is_sound)
+        failures = (f"on {host} ({told.detail})" for host, told in verdicts if told and not told.passed)
         return next(failures, None)
 
-    def _recalled_or_run(self, device: str) -> Verdict:
+    def _recalled_or_run(self, device: str) -> CheckResult:
         try:
-            return Verdict(*json.loads(self._file(device).read_text()))
+            return CheckResult(*json.loads(self._file(device).read_text()))
         except (OSError, ValueError, TypeError):
             log.info("Checking %s, once for this machine and these versions.", self.subject)
             return self.run(device)

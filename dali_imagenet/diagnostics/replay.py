@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dali_imagenet.diagnostics.isolation import Verdict
-from dali_imagenet.engine.ema import MovingAverage
+from dali_imagenet.diagnostics.isolation import CheckResult
+from dali_imagenet.engine.ema import ModelEma
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.pipelines.tools.synthetic import FixedBatch
 
@@ -24,15 +24,15 @@ _TOLERANCE = 0.05
 State = dict[str, list[Tensor]]
 
 
-def check_replay(trainer: Trainer, batch_sizes: Sequence[int], crop: int, classes: int) -> Verdict:
+def check_replay(trainer: Trainer, batch_sizes: Sequence[int], crop: int, classes: int) -> CheckResult:
     """On every rank, with the sizes of a step's batches. It uses up `trainer`, which has `cuda_graph`."""
     graphs, trainer.graphs = trainer.graphs, None
     assert graphs is not None
     if reason := graphs.why_not_capturable():
-        return Verdict(False, reason)
+        return CheckResult(False, reason)
     graphs.warns = False
     if trainer.ema:
-        trainer.ema = MovingAverage(0.5)  # a run's own may hardly move, or not at this step
+        trainer.ema = ModelEma(0.5)  # a run's own may hardly move, or not at this step
         trainer.ema.attach(trainer.precision)
     if trainer.precision.scaler:
         trainer.precision.scaler.scale.fill_(_LOSS_SCALE)
@@ -50,16 +50,16 @@ def check_replay(trainer: Trainer, batch_sizes: Sequence[int], crop: int, classe
     start = {name: [tensor.cpu() for tensor in tensors] for name, tensors in _state(trainer).items()}
     expected = _changes(trainer, start, step)
     trainer.graphs = graphs
-    with trainer.keeping_graphs():
+    with trainer.keep_graphs():
         for _ in range(_WARM_UP_STEPS):  # as many on every rank, whatever happens to its graphs
             step(0, _AT_THE_CAPTURE)
         replayed, was_replaying = _changes(trainer, start, step), trainer.is_replaying
     graphs.release()
     if not was_replaying:
-        return Verdict(False, graphs.refusal or "the step changes the model's attributes each time")
+        return CheckResult(False, graphs.refusal or "the step changes the model's attributes each time")
     distance = max(map(_distance, replayed, expected))
-    finding = f"in their self-check, replayed steps were {distance:.1%} off the eager ones"
-    return Verdict(distance <= _TOLERANCE, finding)
+    detail = f"in their self-check, replayed steps were {distance:.1%} off the eager ones"
+    return CheckResult(distance <= _TOLERANCE, detail)
 
 
 def _state(trainer: Trainer) -> State:

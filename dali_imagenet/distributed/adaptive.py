@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from dali_imagenet.distributed.buckets import Bucket, BucketPlan, Delayed, by_dtype
-from dali_imagenet.distributed.planner import Line, Link, Problem, Way
+from dali_imagenet.distributed.planner import LinearCost, Link, MergeProblem, SendMethod
 from dali_imagenet.distributed.reducers import Channel, Reducer, Wait
 from dali_imagenet.distributed.sync import GradientSync
 
@@ -29,7 +29,7 @@ _LONG_ENOUGH_SECONDS = 0.25  # also to use up the burst that a shaped link allow
 _REPEATS = 3
 
 
-class Profile:
+class BackwardProfile:
     """On a GPU the marks are events in its stream, since the host runs ahead."""
 
     def __init__(self, device: torch.device) -> None:
@@ -73,7 +73,7 @@ class Profile:
         return start.elapsed_time(end) / 1000
 
 
-class Listed:
+class FixedBuckets:
     """A plan of given buckets. Parameters that they lack go last."""
 
     overlaps_backward = True
@@ -107,14 +107,14 @@ class AdaptiveSync(GradientSync):
             densities,
             purpose,
         )
-        self._profile: Profile | None = None
+        self._profile: BackwardProfile | None = None
         self._is_communicating = False  # and not only accumulating
         self._density_of: dict[Tensor, float | None] = {}
         self.decision: dict[str, Any] | None = None  # rank 0's, in plain values
 
     def attach(self, model: nn.Module) -> None:
         super().attach(model)
-        self._profile = Profile(self._parameters[0].device) if self._has_peers else None
+        self._profile = BackwardProfile(self._parameters[0].device) if self._has_peers else None
 
     def why_not_capturable(self) -> str | None:
         timed = "adaptive merging times the layers from the host" if self._has_peers else None
@@ -150,7 +150,7 @@ class AdaptiveSync(GradientSync):
         if decision and decision["purpose"] == self._purpose:
             self._adopt(decision)
 
-    def _decide(self, profile: Profile) -> None:
+    def _decide(self, profile: BackwardProfile) -> None:
         """Of several dtypes, the largest is planned. The others, such as BatchNorm's fp32, go last."""
         trainable = [parameter for parameter in self._parameters if parameter.requires_grad]
         layers = max(by_dtype(trainable), key=lambda group: sum(map(Tensor.numel, group)))[::-1]
@@ -159,9 +159,9 @@ class AdaptiveSync(GradientSync):
             order = np.argsort(ready, kind="stable")
             layers, ready = [layers[number] for number in order], ready[order]
         link = measure_link(layers[0].device)
-        ways = [measure_way(self._make_reducer, layers, density) for density in self._densities]
-        problem = Problem(
-            np.maximum.accumulate(ready), np.array([layer.numel() for layer in layers]), link, ways
+        methods = [measure_method(self._make_reducer, layers, density) for density in self._densities]
+        problem = MergeProblem(
+            np.maximum.accumulate(ready), np.array([layer.numel() for layer in layers]), link, methods
         )
         ends = (
             list(accumulate(map(len, self._merge.group(layers[::-1]))))
@@ -174,7 +174,7 @@ class AdaptiveSync(GradientSync):
         decision = {
             "purpose": self._purpose,
             "buckets": [names[start:end] for start, end in zip([0, *ends], ends, strict=False)],
-            "densities": [way.density for way in chosen],
+            "densities": [method.density for method in chosen],
             "seconds": self.rest + seconds,
         }
         dist.broadcast_object_list(shared := [decision], src=0)
@@ -187,7 +187,7 @@ class AdaptiveSync(GradientSync):
         self._density_of = {
             group[0]: density for group, density in zip(groups, decision["densities"], strict=True)
         }
-        self.plan, self.decision, self._profile, self._layout = Listed(groups), decision, None, []
+        self.plan, self.decision, self._profile, self._layout = FixedBuckets(groups), decision, None, []
 
     def _watches(self) -> bool:
         return True
@@ -196,7 +196,7 @@ class AdaptiveSync(GradientSync):
         return [Bucket(group, self._density_of.get(group[0])) for group in self.plan.group(trainable)]
 
 
-def _in_words(decision: Mapping[str, Any], problem: Problem) -> str:
+def _in_words(decision: Mapping[str, Any], problem: MergeProblem) -> str:
     buckets, seconds = decision["buckets"], decision["seconds"]
     densities = [density for density in decision["densities"] if density]
     counts = [f"{densities.count(d)} {'dense' if d == 1 else f'at {d:g}'}" for d in sorted(set(densities))]
@@ -209,22 +209,28 @@ def _in_words(decision: Mapping[str, Any], problem: Problem) -> str:
 
 def measure_link(device: torch.device) -> Link:
     channel = Channel()
-    reduce, reduce_load = _fit(channel.add_up, device, _MOST_BYTES)
-    gather, gather_load = _fit(lambda tensor: channel.gather(tensor)[1], device, _MOST_BYTES // channel.size)
+    reduce, reduce_load = _fit(channel.all_reduce, device, _MOST_BYTES)
+    gather, gather_load = _fit(
+        lambda tensor: channel.all_gather(tensor)[1], device, _MOST_BYTES // channel.size
+    )
     return Link(channel.size, reduce, gather, reduce_load, gather_load)
 
 
-def measure_way(make: Callable[[], Reducer], layers: Sequence[Tensor], density: float | None) -> Way:
+def measure_method(
+    make: Callable[[], Reducer], layers: Sequence[Tensor], density: float | None
+) -> SendMethod:
     """On stand-ins for the layers, with a reducer of its own, so that no residual is touched."""
     smallest, elements = min(layers, key=Tensor.numel), sum(map(Tensor.numel, layers))
     fixed, whole = (_work(make(), some, density) for some in ([smallest], layers))
     reducer = make()
     reduced, gathered = np.array([reducer.traffic(layer, density) for layer in layers], np.float64).T
-    work = Line(fixed, max(whole - fixed, 0) / elements)
-    return Way(density, work, reduced + gathered, bool(gathered.any()), reducer.rounds)
+    work = LinearCost(fixed, max(whole - fixed, 0) / elements)
+    return SendMethod(density, work, reduced + gathered, bool(gathered.any()), reducer.rounds)
 
 
-def _fit(send: Callable[[Tensor], Wait], device: torch.device, most_bytes: int) -> tuple[Line, Line]:
+def _fit(
+    send: Callable[[Tensor], Wait], device: torch.device, most_bytes: int
+) -> tuple[LinearCost, LinearCost]:
     """A queued message's time, and its processor time, from a tiny size and a large one."""
 
     def timed(size: int, count: int) -> np.ndarray:
@@ -240,8 +246,8 @@ def _fit(send: Callable[[Tensor], Wait], device: torch.device, most_bytes: int) 
     while size < most_bytes and _largest_of_all(timed(size, 1)[0], device) < _LONG_ENOUGH_SECONDS:
         size *= 2
     slope = np.maximum(np.median([timed(size, 1) for _ in range(_REPEATS)], axis=0) - fixed, 1e-6) / size
-    wall, processor = Line(fixed[0], slope[0]), Line(min(fixed), min(slope))
-    return wall, processor if device.type == "cpu" else Line()
+    wall, processor = LinearCost(fixed[0], slope[0]), LinearCost(min(fixed), min(slope))
+    return wall, processor if device.type == "cpu" else LinearCost()
 
 
 @torch.no_grad()

@@ -81,6 +81,6 @@ class Bucket:
         if targets:
             torch._foreach_copy_(targets, sources)
 
-    def hand_back(self) -> None:
+    def assign_grads(self) -> None:
         for parameter, view in zip(self.parameters, self.views, strict=True):
             parameter.grad = view

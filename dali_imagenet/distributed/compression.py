@@ -17,7 +17,7 @@ _FEWEST_SAMPLED = 200
 _BLOCK = 64
 
 
-class Memory:
+class FeedbackBuffer:
     """An fp32 value for each parameter. It moves with the parameter when the buckets change."""
 
     def __init__(self) -> None:
@@ -39,14 +39,14 @@ class Memory:
                 self.of[parameter] = torch.stack(parts).sum(0).to(parameter.device)
 
 
-class WithFeedback(Reducer):
+class ErrorFeedback(Reducer):
     """Residuals are unscaled, and divided by the number of ranks: their sum is what the mean still lacks."""
 
     has_memory = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.memories = {"residuals": Memory()}
+        self.memories = {"residuals": FeedbackBuffer()}
         self._drafts: list[tuple[Tensor, Tensor]] = []
 
     def end_step(self, buckets: Sequence[Bucket]) -> None:
@@ -85,14 +85,14 @@ class WithFeedback(Reducer):
         return values if self.loss_scale is None else values * self.loss_scale
 
 
-class TopK(WithFeedback):
+class TopK(ErrorFeedback):
     """A bucket's own density overrides `density`. With `momentum`, the optimizer must have none."""
 
     def __init__(self, density: float, warmup_epochs: float = 0.0, momentum: float = 0.0) -> None:
         super().__init__()
         self._density, self._warmup_epochs, self._momentum = density, warmup_epochs, momentum
         if momentum:
-            self.memories["velocities"] = Memory()
+            self.memories["velocities"] = FeedbackBuffer()
 
     def start(self, bucket: Bucket) -> Wait:
         owed, velocity = self._draft(self.memories["residuals"].flat(bucket)), None
@@ -105,7 +105,7 @@ class TopK(WithFeedback):
         if density == 1:
             bucket.flat.copy_(self._scaled(owed))
             owed.zero_()
-            return self.channel.add_up(bucket.flat)
+            return self.channel.all_reduce(bucket.flat)
 
         places = largest(owed, math.ceil(density * len(owed)))
         values = owed[places]
@@ -113,7 +113,7 @@ class TopK(WithFeedback):
         owed[places] = 0
         if velocity is not None:  # or stale momentum would send them the same way again
             velocity[places] = 0
-        messages, wait = self.channel.gather(torch.cat([places.int(), values.view(torch.int32)]))
+        messages, wait = self.channel.all_gather(torch.cat([places.int(), values.view(torch.int32)]))
 
         def complete() -> None:
             bucket.flat.zero_()
@@ -158,7 +158,7 @@ def _above(values: Tensor, threshold: Tensor) -> Tensor:
     return torch.cat([rows[row] * _BLOCK + column, whole + rest])
 
 
-class PowerSGD(WithFeedback):
+class PowerSGD(ErrorFeedback):
     """The second round starts only as a bucket is completed, so that all ranks keep one order of messages."""
 
     rounds = 2
@@ -180,7 +180,7 @@ class PowerSGD(WithFeedback):
                 factored.append((matrix, self._draft(self._right_factor(parameter)), result.view_as(matrix)))
             else:
                 whole.append((piece, result))
-        firsts, wait = self._add_up(
+        firsts, wait = self._all_reduce(
             [*(matrix @ right for matrix, right, _ in factored), *(p for p, _ in whole)]
         )
 
@@ -214,7 +214,7 @@ class PowerSGD(WithFeedback):
         self, factored: Sequence[tuple[Tensor, Tensor, Tensor]], lefts: Sequence[Tensor]
     ) -> None:
         own = [matrix.T @ left for (matrix, _, _), left in zip(factored, lefts, strict=True)]
-        totals, wait = self._add_up(own)
+        totals, wait = self._all_reduce(own)
         for (matrix, _, _), left, share in zip(factored, lefts, own, strict=True):
             matrix.addmm_(left, share.T, alpha=-1)
         wait()
@@ -222,10 +222,10 @@ class PowerSGD(WithFeedback):
             right.copy_(total)
             result.copy_(left @ self._scaled(total).T)
 
-    def _add_up(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Wait]:
+    def _all_reduce(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Wait]:
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         pieces = zip(flat.split([tensor.numel() for tensor in tensors]), tensors, strict=True)
-        return [piece.view(tensor.shape) for piece, tensor in pieces], self.channel.add_up(flat)
+        return [piece.view(tensor.shape) for piece, tensor in pieces], self.channel.all_reduce(flat)
 
     def _right_factor(self, parameter: Tensor) -> Tensor:
         if parameter not in self._right_factors:

@@ -9,11 +9,11 @@ from dali_imagenet.config.options import GRADIENTS, OPTIONS, Config
 from dali_imagenet.distributed.adaptive import AdaptiveSync
 from dali_imagenet.distributed.buckets import BucketPlan, Delayed, Overlapped
 from dali_imagenet.distributed.compression import PowerSGD, TopK
-from dali_imagenet.distributed.reducers import Dense, Narrowed, Reducer
+from dali_imagenet.distributed.reducers import CastReducer, Dense, Reducer
 from dali_imagenet.distributed.sync import GradientSync
 from dali_imagenet.utils.errors import UserError, did_you_mean
 
-USUAL_THRESHOLD = 5_000_000
+DEFAULT_THRESHOLD = 5_000_000
 _AUTO_DENSITIES = (1.0, 0.1, 0.01, 0.001)
 
 
@@ -41,7 +41,7 @@ def make_reducer(config: Config) -> Reducer:
         return TopK(density, config.density_warmup, config.momentum * config.momentum_correction)
     if name == "powersgd":
         return PowerSGD(config.powersgd_rank)
-    return Dense() if name == "none" else Narrowed(torch.float16 if name == "fp16" else torch.bfloat16)
+    return Dense() if name == "none" else CastReducer(torch.float16 if name == "fp16" else torch.bfloat16)
 
 
 def _plan(config: Config) -> BucketPlan | None:
@@ -53,6 +53,6 @@ def _plan(config: Config) -> BucketPlan | None:
         if config.density == "auto"
         else "delayed"
     )
-    threshold = USUAL_THRESHOLD if config.threshold is None else config.threshold
+    threshold = DEFAULT_THRESHOLD if config.threshold is None else config.threshold
     plans: dict[str, BucketPlan] = {"delayed": Delayed(), "overlapped": Overlapped(threshold)}
     return plans.get(config.merge or unasked)

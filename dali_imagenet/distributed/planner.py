@@ -13,7 +13,7 @@ _MOST_RIVALS = 200  # only densities that differ between buckets can make more
 _WORTH_A_LOWER_DENSITY = 0.9
 
 
-class Line(NamedTuple):
+class LinearCost(NamedTuple):
     """Seconds as a function of a size."""
 
     fixed: float = 0.0
@@ -28,42 +28,42 @@ class Link:
     """Of the bytes that one rank puts in. On a CPU, a message also takes time from backward."""
 
     ranks: int
-    reduce: Line
-    gather: Line
-    reduce_load: Line
-    gather_load: Line
+    reduce: LinearCost
+    gather: LinearCost
+    reduce_load: LinearCost
+    gather_load: LinearCost
 
     def among(self, ranks: int) -> Self:
         """If the collectives are rings, and each new hop is like the measured ones."""
         hops = (ranks - 1) / (self.ranks - 1)
         reduce, reduce_load = (
-            Line(a * hops, b * hops * self.ranks / ranks) for a, b in (self.reduce, self.reduce_load)
+            LinearCost(a * hops, b * hops * self.ranks / ranks) for a, b in (self.reduce, self.reduce_load)
         )
-        gather, gather_load = (Line(a * hops, b * hops) for a, b in (self.gather, self.gather_load))
+        gather, gather_load = (LinearCost(a * hops, b * hops) for a, b in (self.gather, self.gather_load))
         return replace(
             self, ranks=ranks, reduce=reduce, gather=gather, reduce_load=reduce_load, gather_load=gather_load
         )
 
 
 @dataclass(frozen=True)
-class Way:
+class SendMethod:
     """To send layers: a reducer at one density."""
 
     density: float | None
-    work: Line  # of a bucket's elements: packing, selecting and unpacking
+    work: LinearCost  # of a bucket's elements: packing, selecting and unpacking
     payloads: NDArray  # each layer's bytes
     gathers: bool
     rounds: int = 1
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Layers are in the order in which backward finishes them. `ways` go from the densest down."""
+class MergeProblem:
+    """Layers are in the order in which backward finishes them. `methods` go from the densest down."""
 
     ready: Seconds  # from the start of backward
     sizes: NDArray
     link: Link
-    ways: Sequence[Way]
+    methods: Sequence[SendMethod]
 
     def costs(self, starts: NDArray, end: int) -> tuple[NDArray, Seconds, Seconds, Seconds]:
         """For the buckets from each of `starts` to `end`: their way, work, time on the link and load."""
@@ -72,10 +72,12 @@ class Problem:
             return np.cumsum(values[:end][::-1])[::-1][starts]
 
         table, link = [], self.link
-        for way in self.ways:
-            lines = (link.gather, link.gather_load) if way.gathers else (link.reduce, link.reduce_load)
-            each_round = total(way.payloads) / way.rounds
-            table.append([way.work(total(self.sizes)), *(way.rounds * line(each_round) for line in lines)])
+        for method in self.methods:
+            lines = (link.gather, link.gather_load) if method.gathers else (link.reduce, link.reduce_load)
+            each_round = total(method.payloads) / method.rounds
+            table.append(
+                [method.work(total(self.sizes)), *(method.rounds * line(each_round) for line in lines)]
+            )
         work, sending, load = np.moveaxis(np.array(table), 1, 0)
         # Sending less costs accuracy, so a bucket takes the densest way that is about as fast as any.
         alone = work + sending
@@ -83,15 +85,15 @@ class Problem:
         columns = np.arange(len(starts))
         return choice, work[choice, columns], sending[choice, columns], load[choice, columns]
 
-    def predict(self, ends: Sequence[int]) -> tuple[float, list[Way]]:
+    def predict(self, ends: Sequence[int]) -> tuple[float, list[SendMethod]]:
         """Seconds until all has arrived, and each bucket's way. A bucket stops before its entry of `ends`."""
-        delay, link_free, ways = 0.0, 0.0, []
+        delay, link_free, methods = 0.0, 0.0, []
         for start, end in zip([0, *ends], ends, strict=False):
             choice, work, sending, load = (values[0] for values in self.costs(np.array([start]), end))
             link_free = max(link_free, self.ready[end - 1] + delay + work) + sending
             delay += work + load
-            ways.append(self.ways[choice])
-        return float(link_free), ways
+            methods.append(self.methods[choice])
+        return float(link_free), methods
 
     def best_ends(self) -> list[int]:
         """Dynamic programming over the layers.

@@ -23,13 +23,13 @@ class Channel:
     def size(self) -> int:
         return World.current().size
 
-    def add_up(self, tensor: Tensor) -> Wait:
+    def all_reduce(self, tensor: Tensor) -> Wait:
         """In place."""
         if self._is_silent or self.size == 1:
             return lambda: None
         return dist.all_reduce(tensor, async_op=True).wait
 
-    def gather(self, tensor: Tensor) -> tuple[Tensor, Wait]:
+    def all_gather(self, tensor: Tensor) -> tuple[Tensor, Wait]:
         """A row for each rank."""
         if self._is_silent or self.size == 1:
             return tensor.expand(self.size, -1), lambda: None
@@ -73,10 +73,10 @@ class Reducer:
 class Dense(Reducer):
     def start(self, bucket: Bucket) -> Wait:
         bucket.flat.div_(self.channel.size)  # first, so that a half-precision sum cannot overflow
-        return self.channel.add_up(bucket.flat)
+        return self.channel.all_reduce(bucket.flat)
 
 
-class Narrowed(Reducer):
+class CastReducer(Reducer):
     """Gradients travel as fp16 or bf16."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -86,7 +86,7 @@ class Narrowed(Reducer):
     def start(self, bucket: Bucket) -> Wait:
         flat = bucket.flat.div_(self.channel.size)
         message = flat.to(self._dtype) if flat.element_size() > 2 else flat
-        wait = self.channel.add_up(message)
+        wait = self.channel.all_reduce(message)
         return lambda: (wait(), flat.copy_(message))
 
     def traffic(self, parameter: Tensor, density: float | None) -> tuple[float, float]:

@@ -74,7 +74,7 @@ class GradientSync:
             self._send(bucket)
         for bucket, complete in zip(self._buckets, self._in_flight, strict=True):
             complete()
-            bucket.hand_back()
+            bucket.assign_grads()
         self.reducer.end_step(self._buckets)
         self._awaited = []
 

@@ -28,8 +28,8 @@ class _SyncBatchNorm(nn.SyncBatchNorm):
         mean = total / count
         variance = (squares / count - mean.square()).clamp(min=0)
         self._track(mean, variance * count / (count - 1))
-        normalised = (values - mean) * (variance + self.eps).rsqrt()
-        result = normalised * self.weight + self.bias if self.affine else normalised
+        normalized = (values - mean) * (variance + self.eps).rsqrt()
+        result = normalized * self.weight + self.bias if self.affine else normalized
         return result.to(input.dtype).movedim(-1, 1)
 
     @torch.no_grad()

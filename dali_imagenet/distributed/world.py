@@ -34,13 +34,13 @@ class World:
         return cls(dist.get_rank(), dist.get_world_size()) if grouped else cls()
 
     @property
-    def is_leader(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     @property
-    def looks_at_its_disk(self) -> bool:
+    def is_local_main(self) -> bool:
         """One rank of each node does, and the leader always."""
-        return self.local_rank == 0 or self.is_leader
+        return self.local_rank == 0 or self.is_main
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
@@ -59,7 +59,7 @@ class World:
     def barrier(self) -> None:
         self.gather(None)
 
-    def from_leader(self, produce: Callable[[], T]) -> T:
+    def from_main(self, produce: Callable[[], T]) -> T:
         """Run `produce` on rank 0 alone and give every rank its result."""
         return self.from_rank(0, produce)
 
@@ -71,7 +71,7 @@ class World:
         return result[0]
 
     @contextmanager
-    def sharing_errors(self) -> Iterator[None]:
+    def share_errors(self) -> Iterator[None]:
         """A UserError on any rank becomes a SharedError on all. Inside, talk only through this object.
 
         Every message carries an error slot, so a failed rank's report meets whichever one its peers are in.
@@ -95,7 +95,7 @@ class World:
         return [sent for sent, _ in messages]
 
 
-class Ballot:
+class StopFlags:
     """Votes travel between hosts while the next steps run, so no GPU waits for them.
 
     With fast steps, few take part: the ranks also agree on how many steps to leave between votes.
@@ -116,7 +116,7 @@ class Ballot:
             return None
         now = time.monotonic()
         stride = _SECONDS_BETWEEN_VOTES * self._stride / max(now - self._last_vote, 1e-6)
-        result = self.settle()
+        result = self.flush()
         if result is not None:
             self._stride = -result.pop()
         cast = torch.tensor([*votes, -max(1, min(int(stride), _MOST_STEPS_BETWEEN_VOTES))])
@@ -124,7 +124,7 @@ class Ballot:
         self._steps_left, self._last_vote = self._stride, now
         return result
 
-    def settle(self) -> list[int] | None:
+    def flush(self) -> list[int] | None:
         """Wait for the vote that is under way, and withdraw it."""
         if self._under_way is None:
             return None

@@ -127,21 +127,21 @@ class GraphedStep:
         self._communication = _CommunicationSamples()
 
     def end_epoch(self, phase: Phase) -> None:
-        phase.stages.move(self._communication.total(), REPLAY, COMMUNICATION)
+        phase.timer.move(self._communication.total(), REPLAY, COMMUNICATION)
 
     def run(self, inputs: Any, part: int, phase: Phase) -> StepResult:
         """The work on a step's batch number `part`."""
         if self.refusal is None:
             self._prepare(inputs, part, phase)
         if self._learning_rates is None:
-            return self._trainer.train_on(inputs, part, phase, phase.stages.enter)
+            return self._trainer.train_on(inputs, part, phase, phase.timer.enter)
         if part == 0:
             self._learning_rates.send()
         if self._graphs:
             return self._replay(inputs, part, phase)
         # Eager steps take the rates from the device too, so that a resumed run rounds as an unbroken one.
         with self._learning_rates.installed():
-            result = self._trainer.train_on(inputs, part, phase, phase.stages.enter)
+            result = self._trainer.train_on(inputs, part, phase, phase.timer.enter)
         if self.refusal is None and batch_layout(result.output) is None:  # a hook could not be given a copy
             self._give_up("the step's output holds other things than tensors, numbers and text")
         return result.detached()  # a living autograd graph would tie the capture to this stream
@@ -226,7 +226,7 @@ class GraphedStep:
                 self._ema_graphs[follows], _ = capture(partial(trainer.ema.blend, follows), pool)
 
     def _replay(self, inputs: Any, part: int, phase: Phase) -> StepResult:
-        phase.stages.enter(REPLAY)
+        phase.timer.enter(REPLAY)
         graph = self._graphs[part]
         if part == 0:
             self._trainer.precision.adopt_outside_changes()

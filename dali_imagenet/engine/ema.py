@@ -9,7 +9,7 @@ from torch import Tensor
 from dali_imagenet.precision.modes import Precision
 
 
-class MovingAverage:
+class ModelEma:
     """Kept in fp32. It equals the weights up to its first update, and until the epoch `start`."""
 
     def __init__(self, decay: float, every: int = 1, start: float = 0.0) -> None:
@@ -43,7 +43,7 @@ class MovingAverage:
             torch._foreach_add_(own, [current[key] for key in averaged], alpha=1 - self._decay)
 
     @contextmanager
-    def in_the_model(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         own = _copy(self._precision.weights())
         self._precision.load_weights(self.weights)
         try:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.task import StepResult
-from dali_imagenet.engine.timer import HOST, Stages, pool_shares
+from dali_imagenet.engine.timer import HOST, StepTimer, pool_shares
 
 TIMINGS = ("images_per_s", "data_share", "compute_share", "communication_share", "host_share")
 _WITH_LOSS = "samples with a loss"
@@ -28,7 +28,7 @@ class Phase:
         self.samples = 0
         self.batch: Any = None
         self.figures: dict[str, float] = {}
-        self.stages = Stages(device)
+        self.timer = StepTimer(device)
         self.shares: dict[str, float] = {}  # of this rank's time, by stage
         self.is_abandoned = False  # a hook's way to end validation early; at the end, true for all ranks
         self.uses_ema = False  # an epoch's second validation, of the moving average
@@ -98,7 +98,7 @@ class Phase:
 
     def finish(self, world: World) -> None:
         """Pool the sums of all ranks, including any that had no batch."""
-        self.shares = ({HOST: 0.0} if self._device.type == "cuda" else {}) | self.stages.finish()
+        self.shares = ({HOST: 0.0} if self._device.type == "cuda" else {}) | self.timer.finish()
         totals, seconds, shares, abandoned = zip(
             *world.gather((self.totals(), self.seconds, self.shares, self.is_abandoned)), strict=True
         )

@@ -26,7 +26,7 @@ class _Mark:
     most_lag: float = math.inf
 
 
-class Stages:
+class StepTimer:
     """A stopwatch that is always in one named stage. Each is also a range for profilers.
 
     On a GPU the marks are events in its stream. The host runs ahead, so only those show whether the GPU
@@ -68,7 +68,7 @@ class Stages:
         self._mark("end")
         if self._device.type == "cuda":
             self._marks[-1].event.synchronize()
-            self._add_up()
+            self._accumulate()
         total = sum(seconds for stage, seconds in self._seconds.items() if stage != HOST) or 1.0
         return {stage: seconds / total for stage, seconds in self._seconds.items()}
 
@@ -80,9 +80,9 @@ class Stages:
             event = torch.cuda.Event(enable_timing=True)
             event.record(torch.cuda.current_stream(self._device))
         self._marks.append(_Mark(stage, time.perf_counter(), event))
-        self._add_up()
+        self._accumulate()
 
-    def _add_up(self) -> None:
+    def _accumulate(self) -> None:
         on_gpu = self._device.type == "cuda"
         while len(self._marks) > 1 and (not on_gpu or self._marks[1].event.query()):
             start, end = self._marks.popleft(), self._marks[0]

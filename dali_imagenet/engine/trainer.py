@@ -12,7 +12,7 @@ from dali_imagenet.distributed.sync import GradientSync
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.compile import Compiled
 from dali_imagenet.engine.cuda_graph import GraphedStep
-from dali_imagenet.engine.ema import MovingAverage
+from dali_imagenet.engine.ema import ModelEma
 from dali_imagenet.engine.hook import Hook, hook_states, restore_hooks
 from dali_imagenet.engine.metrics import TIMINGS, Phase
 from dali_imagenet.engine.task import ImageClassification, StepResult, Task, prepare_batch, run_forward
@@ -48,7 +48,7 @@ class Trainer:
         compile: str = "off",
         accumulate: int = 1,
         clip_grad: float = 0.0,
-        ema: MovingAverage | None = None,
+        ema: ModelEma | None = None,
         cuda_graph: bool = False,
     ) -> None:
         if accumulate < 1 or (accumulate > 1 and hasattr(train_loader, "loss_weights")):
@@ -95,7 +95,7 @@ class Trainer:
         """Train and validate until `epochs` epochs are finished. Return a record for each."""
         if self.step == 0:
             self._notify("on_start")
-        with self.keeping_graphs():
+        with self.keep_graphs():
             while self.epoch < epochs:
                 train = self._awaiting_validation = self.train_epoch()
                 val = self.validate() if self.val_loader is not None else {}
@@ -120,7 +120,7 @@ class Trainer:
             raise UserError(f"A step takes {len(weights)} batch(es), but the train_loader has fewer.")
         self.model.train()
         phase, batches = self._begin_training(max_steps, resumed)
-        with self.keeping_graphs():
+        with self.keep_graphs():
             for batch, part in zip(batches, cycle(range(len(weights)))):
                 if part == 0:
                     progress = self.epoch + phase.batches_done // len(weights) / steps
@@ -129,7 +129,7 @@ class Trainer:
                 if self.graphs:
                     result = self.graphs.run(inputs, part, phase)
                 else:
-                    result = self.train_on(inputs, part, phase, phase.stages.enter)
+                    result = self.train_on(inputs, part, phase, phase.timer.enter)
                 phase.add(batch, result)
                 phase.is_result_borrowed = self.is_replaying
                 if part == len(weights) - 1:
@@ -177,15 +177,15 @@ class Trainer:
         phase = Phase("val", min(len(self.val_loader), max_steps or len(self.val_loader)), self.device)
         phase.uses_ema = use_ema
         self._notify("on_phase_start", phase)
-        with ema.in_the_model() if ema else nullcontext():  # not at the phase's end, where hooks may save
-            for batch in phase.stages.waiting_for(
+        with ema.swapped_in() if ema else nullcontext():  # not at the phase's end, where hooks may save
+            for batch in phase.timer.waiting_for(
                 islice(batches_from(self.val_loader, self.epoch), max_steps)
             ):
                 with self.precision.autocast():
                     result = self.task.step(self.model, batch)
                 phase.accumulate(result)
                 phase.add(batch, result)
-                phase.stages.enter(HOOKS)
+                phase.timer.enter(HOOKS)
                 self._notify("on_step", phase)
                 if phase.is_abandoned:
                     break
@@ -261,11 +261,11 @@ class Trainer:
         if self.ema:
             blend = self.graphs.replay_ema if self.graphs and self.is_replaying else None
             self.ema.update(self.step, progress, blend)
-        phase.stages.enter(HOOKS)
+        phase.timer.enter(HOOKS)
         self._notify("on_step", phase)
 
     @contextmanager
-    def keeping_graphs(self) -> Iterator[None]:
+    def keep_graphs(self) -> Iterator[None]:
         """Graphs with an all-reduce end with the outermost call: NCCL does not shut down while one exists."""
         is_outermost, self._is_training = not self._is_training, True
         try:
@@ -295,9 +295,7 @@ class Trainer:
         self._notify("on_phase_start", phase)
         if resumed:  # hooks reset their counters there
             restore_hooks(self.hooks, resumed["ranks"], self.world.rank)
-        return phase, phase.stages.waiting_for(
-            islice(batches_from(loader, self.epoch, self._position), limit)
-        )
+        return phase, phase.timer.waiting_for(islice(batches_from(loader, self.epoch, self._position), limit))
 
     def _end(self, phase: Phase) -> dict[str, float]:
         phase.finish(self.world)
@@ -315,7 +313,7 @@ class Trainer:
             **{f"ema_{name}": value for name, value in ema.items() if name not in (*TIMINGS, "samples")},
             **{name: train[name] for name in TIMINGS if name in train},
             "world_size": self.world.size,
-            **self.precision.figures(),
+            **self.precision.metrics(),
         }
 
     def _notify(self, event: str, *details: Any) -> None:

@@ -11,8 +11,8 @@ from dali_imagenet.pipelines.bad_files import BadFileLimit, check_bad_files
 from dali_imagenet.pipelines.index import BadFile
 from dali_imagenet.pipelines.loaders import Loader
 from dali_imagenet.utils.errors import UserError, first_few
-from dali_imagenet.utils.files import explaining_os_errors, write_whole
-from dali_imagenet.utils.run_files import REPORT
+from dali_imagenet.utils.files import explain_os_errors, write_atomic
+from dali_imagenet.utils.run_files import BAD_FILES
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class BadFiles(Hook):
 
     def __init__(self, folder: Path, limit: BadFileLimit, is_writer: bool, val_name: str = "val") -> None:
         self._names = {"train": "train", "val": val_name}
-        self._report, self._limit, self._is_writer = folder / REPORT, limit, is_writer
+        self._report, self._limit, self._is_writer = folder / BAD_FILES, limit, is_writer
         self._failed: dict[str, list[BadFile]] = {"train": [], "val": []}  # in mid-run, on any rank
         self._listed = 0
 
@@ -47,7 +47,7 @@ class BadFiles(Hook):
         self.check(trainer)
 
     def check(self, trainer: Trainer) -> None:
-        with trainer.world.sharing_errors():
+        with trainer.world.share_errors():
             for name, loader in _loaders(trainer).items():
                 check_bad_files(loader.index, self._limit, self._failed[name])
 
@@ -62,9 +62,9 @@ class BadFiles(Hook):
             return
         self._listed = len(lines)
         try:
-            with explaining_os_errors(f"read {self._report}"):
+            with explain_os_errors(f"read {self._report}"):
                 earlier = self._report.read_text("utf-8", "surrogateescape") if self._report.exists() else ""
-            write_whole(self._report, "".join(dict.fromkeys([*earlier.splitlines(keepends=True), *lines])))
+            write_atomic(self._report, "".join(dict.fromkeys([*earlier.splitlines(keepends=True), *lines])))
             log.info("%d bad file(s) are listed in %s.", len(lines), self._report)
         except UserError as error:  # no reason to lose the epoch
             log.warning("%s", error)

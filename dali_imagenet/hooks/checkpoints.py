@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dali_imagenet.checkpoint.saver import Saver
-from dali_imagenet.distributed.world import Ballot, World
+from dali_imagenet.distributed.world import StopFlags, World
 from dali_imagenet.engine.hook import Hook, check_plain
 from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.trainer import Trainer
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Occasions:
+class CheckpointPolicy:
     every: int | None  # optimizer steps
     interval: float | None  # seconds
     at_once: bool  # after the first step
@@ -31,23 +31,23 @@ class Checkpoints(Hook):
     """For every rank, after the hooks whose state it saves. Only ranks that write have a `saver`."""
 
     def __init__(
-        self, saver: Saver | None, description: Mapping[str, Any], occasions: Occasions, world: World
+        self, saver: Saver | None, description: Mapping[str, Any], policy: CheckpointPolicy, world: World
     ) -> None:
-        self._saver, self._description, self._occasions, self._world = saver, description, occasions, world
-        self._ballot = Ballot(world)
+        self._saver, self._description, self._policy, self._world = saver, description, policy, world
+        self._stop_flags = StopFlags(world)
         self._saved_at: float = description["saved_at"]
         self._last_save = time.monotonic()
-        self._is_due = occasions.at_once
+        self._is_due = policy.at_once
         self._before_validation: dict[str, Any] = {}
 
     def on_step(self, trainer: Trainer, phase: Phase) -> None:
         if phase.name == "val":  # ranks take unequal numbers of these steps, so they agree at the end
-            phase.is_abandoned = self._occasions.stop_status() > 0
+            phase.is_abandoned = self._policy.stop_status() > 0
             return
-        every, interval = self._occasions.every, self._occasions.interval
+        every, interval = self._policy.every, self._policy.interval
         is_late = bool(interval and time.monotonic() - self._last_save > interval)
         has_failed = self._saver is not None and self._saver.has_failed
-        status, *reasons = self._ballot.step([self._occasions.stop_status(), is_late, has_failed]) or [0]
+        status, *reasons = self._stop_flags.step([self._policy.stop_status(), is_late, has_failed]) or [0]
         if status:
             self._stop(trainer, status, trainer.rank_state())
         self._is_due |= any(reasons) or bool(every and trainer.step % every == 0)
@@ -61,22 +61,20 @@ class Checkpoints(Hook):
         if phase.name == "train":
             self._before_validation = trainer.rank_state()
         elif phase.is_abandoned:
-            self._stop(
-                trainer, max(self._world.gather(self._occasions.stop_status())), self._before_validation
-            )
+            self._stop(trainer, max(self._world.gather(self._policy.stop_status())), self._before_validation)
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
         self._save(trainer, trainer.rank_state())
-        status = max(self._world.gather(self._occasions.stop_status()))
-        if status and trainer.epoch < self._occasions.last_epoch:
+        status = max(self._world.gather(self._policy.stop_status()))
+        if status and trainer.epoch < self._policy.last_epoch:
             self._stop(trainer, status, None)
 
     def on_end(self, trainer: Trainer) -> None:
         self._wait()
 
     def _save(self, trainer: Trainer, own: dict[str, Any]) -> None:
-        self._ballot.settle()  # its votes are out of date
-        with self._world.sharing_errors():
+        self._stop_flags.flush()  # its votes are out of date
+        with self._world.share_errors():
             for name, state in own["hooks"].items():
                 check_plain(state, name)
             if self._saver:
@@ -102,7 +100,7 @@ class Checkpoints(Hook):
         }
 
     def _wait(self) -> None:
-        with self._world.sharing_errors():
+        with self._world.share_errors():
             if self._saver:
                 self._saver.wait()
 

@@ -16,22 +16,22 @@ from dali_imagenet.config.precedence import data_folder
 from dali_imagenet.diagnostics.decoders import DecodingMode, trusted_mode, trusts_kernels
 from dali_imagenet.distributed.world import World
 from dali_imagenet.jobs.classes import choose_classes, mapped_classes, stored_classes
-from dali_imagenet.launch.hardware import claim_cores, set_threads
+from dali_imagenet.launch.hardware import cores_for_rank, set_threads
 from dali_imagenet.models.weights import head_width
 from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.index import DatasetIndex, numbering
 from dali_imagenet.pipelines.loaders import Loader, TrainLoader, choose_backend, train_loader, val_loader
 from dali_imagenet.pipelines.sampler import TrainShard, ValShard
-from dali_imagenet.pipelines.sources.registry import find_place, why_absent
+from dali_imagenet.pipelines.sources.registry import explain_missing_split, find_split
 from dali_imagenet.pipelines.splits.checks import check_agreement
-from dali_imagenet.pipelines.splits.open import Indexing, name_numbers, open_index, training_labels
+from dali_imagenet.pipelines.splits.open import IndexOptions, name_numbers, open_index, training_labels
 from dali_imagenet.pipelines.splits.staging import stage
 from dali_imagenet.pipelines.tools.synthetic import FixedBatch, synthetic_index
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import cache_folder
 from dali_imagenet.utils.preprocessing import Preprocessing
-from dali_imagenet.utils.schedules import growing_size
+from dali_imagenet.utils.schedules import progressive_size
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +59,10 @@ def find_data(config: Config, resumed: Checkpoint | None) -> Path:
             "and val/. To try things out without a dataset, run `dali-imagenet demo`."
         )
     for name in [config.val] if config.evaluate and not config.openset else ["train", config.val]:
-        if find_place(data / name) is None:
+        if find_split(data / name) is None:
             raise UserError(
-                f"{why_absent(data, name)} -d names the folder above train/ and val/, and -v renames val/."
+                f"{explain_missing_split(data, name)} "
+                "-d names the folder above train/ and val/, and -v renames val/."
             )
     return data.absolute()
 
@@ -78,25 +79,23 @@ def open_dataset(
     config: Config, data: Path, source: Checkpoint | None, resumes: bool, world: World
 ) -> Dataset:
     """Rank 0 lists the files and decides on the classes for all, so that ranks cannot disagree on them."""
-    indexing = Indexing(cache_folder(config.index_cache), config.max_bad_files, world)
+    indexing = IndexOptions(cache_folder(config.index_cache), config.max_bad_files, world)
     val = open_index(data / config.val, None, indexing)
     train = None if config.evaluate and not config.openset else open_index(data / "train", None, indexing)
     needs_labels = val.is_numbered or not (source and source.classes)
-    trained = train or world.from_leader(
+    trained = train or world.from_main(
         lambda: training_labels(data, indexing.cache) if needs_labels else None
     )
     if not config.openset and _UNKNOWN in val.classes and not (trained and _UNKNOWN in trained.classes):
         log.info("The validation images in %s are of no class. Only `openset` scores them.", _UNKNOWN)
         known = val.subset(np.flatnonzero(val.labels != val.classes.index(_UNKNOWN)))
         val = known.with_classes([name for name in val.classes if name != _UNKNOWN])
-    mapped = world.from_leader(lambda: mapped_classes(config, trained, val))
+    mapped = world.from_main(lambda: mapped_classes(config, trained, val))
     stored = stored_classes(source) if resumes or config.evaluate else None
     was_mapped = source is not None and source.settings.get("class_map")
     val = name_numbers(val, trained, mapped or (stored if was_mapped else None))
     named = train if train and config.openset else val  # whose classes the model must know
-    classes, origin = world.from_leader(
-        lambda: choose_classes(config, mapped, stored, trained, named, source)
-    )
+    classes, origin = world.from_main(lambda: choose_classes(config, mapped, stored, trained, named, source))
     width = config.train_class_num or len(classes)
     if source and source.classes and config.evaluate and classes[: len(source.classes)] == source.classes:
         width = config.train_class_num or source.content["num_classes"]
@@ -107,7 +106,7 @@ def open_dataset(
 
     val, train = val.with_classes(classes, origin), train and train.with_classes(classes, origin)
     if train:
-        world.from_leader(partial(check_agreement, train, val))
+        world.from_main(partial(check_agreement, train, val))
     val, train = val.first_classes(width), train and train.first_classes(width)
     if classes[width:]:
         log.info("Using the first %d of %d classes.", width, len(classes))
@@ -153,7 +152,7 @@ def make_loaders(
     dtype: torch.dtype,
 ) -> Loaders:
     if config.synthetic:
-        set_threads(claim_cores(world), config.workers, decodes_on_gpu=False)
+        set_threads(cores_for_rank(world), config.workers, decodes_on_gpu=False)
         batch = FixedBatch(
             config.batch_size, images.crop_size, dataset.num_classes, device, dtype, world.rank
         )
@@ -172,7 +171,7 @@ def make_loaders(
         )
         mode = trusted_mode(wanted, config.loader == "auto", device, world, kernels_pass)
         triton = mode.triton or (dataset.train is not None and augmentation.changes_pixels and kernels_pass())
-    threads = set_threads(claim_cores(world), config.workers, mode.on_gpu)
+    threads = set_threads(cores_for_rank(world), config.workers, mode.on_gpu)
     shared: dict[str, Any] = {
         "batch_size": config.batch_size,
         "interpolation": images.interpolation,
@@ -215,7 +214,7 @@ def crop_sizes(config: Config, last: int) -> int | Callable[[int], int]:
     if config.start_crop_size > last:
         raise UserError(f"--start-crop-size ({config.start_crop_size}) must be at most --crop-size ({last}).")
     start, end = (round(share * config.epochs) for share in config.resize_span)
-    return growing_size(config.start_crop_size, last, start, end)
+    return progressive_size(config.start_crop_size, last, start, end)
 
 
 def _synthetic(config: Config, dataset: Dataset, world: World, batch: FixedBatch) -> Loaders:

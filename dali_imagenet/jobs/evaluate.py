@@ -15,10 +15,10 @@ from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.hooks.bad_files import BadFiles
 from dali_imagenet.hooks.progress import Progress
-from dali_imagenet.jobs.setup import Job, guards
+from dali_imagenet.jobs.setup import Job, monitor_hooks
 from dali_imagenet.models.registry import readable_names
 from dali_imagenet.run_dir.logs import json_line
-from dali_imagenet.utils.files import write_whole
+from dali_imagenet.utils.files import write_atomic
 from dali_imagenet.utils.meters import top_classes
 from dali_imagenet.utils.run_files import CONFUSIONS, EVALUATION, PER_CLASS
 from dali_imagenet.utils.tables import write_csv
@@ -59,17 +59,17 @@ class Predictions(Hook):
 
 def evaluate(job: Job, world: World) -> tuple[float, float, float]:
     config = job.config
-    hooks: list[Hook] = [Progress(None, config.print_freq)] if world.is_leader else []
+    hooks: list[Hook] = [Progress(None, config.print_freq)] if world.is_main else []
     predictions = Predictions()
     bad_files = BadFiles(job.folder, config.max_bad_files, job.is_writer)
-    with guards(job, world) as guarding:
-        trainer = make_evaluator(job, [*guarding, *hooks, *job.hooks, predictions, bad_files])
+    with monitor_hooks(job, world) as monitors:
+        trainer = make_evaluator(job, [*monitors, *hooks, *job.hooks, predictions, bad_files])
         figures = trainer.validate()
     bad_files.check(trainer)
-    with world.sharing_errors():
-        if world.is_leader:
+    with world.share_errors():
+        if world.is_main:
             results = {name: figures[name] for name in ("top1", "top5", "loss", "samples")}
-            write_whole(job.folder / EVALUATION, json_line(results))
+            write_atomic(job.folder / EVALUATION, json_line(results))
             write_class_reports(job.folder, predictions.rows, job.dataset.classes)
             if config.predictions:
                 write_predictions(

@@ -14,7 +14,7 @@ from dali_imagenet.config.options import Config
 from dali_imagenet.jobs.classes import head_rows
 from dali_imagenet.jobs.data import Dataset
 from dali_imagenet.models.registry import Architecture
-from dali_imagenet.models.tweaks import add_blurpool, draw_linear_layers, has_blurpool, zero_last_norms
+from dali_imagenet.models.tweaks import add_blurpool, has_blurpool, init_linear_layers, zero_init_residual
 from dali_imagenet.models.weights import Head, OtherClassCountError, head_width, load_weights
 from dali_imagenet.utils.checkpoint import Checkpoint, read_checkpoint
 from dali_imagenet.utils.errors import UserError, first_line
@@ -65,9 +65,9 @@ def build_model(
     with _blaming_the_size(architecture, crop):
         model = architecture.build(num_classes, crop)
     if config.zero_init_residual and source is None:
-        zero_last_norms(model, config.arch)
+        zero_init_residual(model, config.arch)
     if config.linear_init_std:
-        draw_linear_layers(model, config.linear_init_std)
+        init_linear_layers(model, config.linear_init_std)
     is_blurred = source is not None and has_blurpool(source.weights)
     if is_blurred:
         add_blurpool(model)

@@ -19,13 +19,13 @@ from dali_imagenet.engine.task import StepResult, scores
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.hooks.bad_files import BadFiles
 from dali_imagenet.hooks.progress import Progress
-from dali_imagenet.jobs.setup import Job, guards
+from dali_imagenet.jobs.setup import Job, monitor_hooks
 from dali_imagenet.openset.fit import Fitter
 from dali_imagenet.openset.methods import OpenSetModel, digest_of
-from dali_imagenet.openset.metrics import curves_of, draw_open_set, figures_of
-from dali_imagenet.utils.files import check_free_space, explaining_os_errors, write_whole
+from dali_imagenet.openset.metrics import compute_curves, compute_metrics, draw_open_set
+from dali_imagenet.utils.files import check_free_space, explain_os_errors, write_atomic
 from dali_imagenet.utils.meters import count_correct
-from dali_imagenet.utils.run_files import OPEN_SET_FIGURES, OPEN_SET_MODEL, OPEN_SET_PICTURE
+from dali_imagenet.utils.run_files import OPEN_SET_METRICS, OPEN_SET_MODEL, OPEN_SET_PLOT
 from dali_imagenet.utils.tables import table, write_csv
 
 log = logging.getLogger(__name__)
@@ -61,17 +61,17 @@ def evaluate_open_set(job: Job, world: World) -> tuple[float, float, float]:
     """Returns top-1 and top-5 among the known images, and the rate."""
     config, scoring, digest = job.config, _Scoring(job.config.val_flip), digest_of(job.model)
     batches: list[Columns] = []
-    with guards(job, world) as guarding:
-        hooks = [*guarding, *([Progress(None, config.print_freq)] if world.is_leader else []), scoring]
+    with monitor_hooks(job, world) as monitors:
+        hooks = [*monitors, *([Progress(None, config.print_freq)] if world.is_main else []), scoring]
         trainer = Trainer(job.model, task=scoring, precision=job.precision, hooks=hooks)
         model = _fit(job, trainer, scoring, digest, world)
-        scoring.take = lambda *batch: batches.append(_judged(model, *batch))
+        scoring.take = lambda *batch: batches.append(_predict_batch(model, *batch))
         figures = _one_pass(job, trainer, job.loaders.val, "val")
-    with world.sharing_errors():
+    with world.share_errors():
         pooled = [batch for share in world.gather(batches) for batch in share]
         order = np.argsort(np.concatenate([batch["id"] for batch in pooled]))
         columns = {name: np.concatenate([batch[name] for batch in pooled])[order] for name in pooled[0]}
-        if world.is_leader:
+        if world.is_main:
             model.save(job.folder / OPEN_SET_MODEL)
             _report(job, columns)
     known_share = float(np.mean(columns["label"] != job.dataset.num_classes)) or 1.0
@@ -81,7 +81,7 @@ def evaluate_open_set(job: Job, world: World) -> tuple[float, float, float]:
 def _fit(job: Job, trainer: Trainer, scoring: _Scoring, digest: str, world: World) -> OpenSetModel:
     assert job.loaders.fitting is not None
     width, images = job.dataset.num_classes, len(job.loaders.fitting.index)
-    with world.sharing_errors(), explaining_os_errors(f"write in {job.folder}"):
+    with world.share_errors(), explain_os_errors(f"write in {job.folder}"):
         job.folder.mkdir(parents=True, exist_ok=True)
         check_free_space(
             job.folder, 4 * width * images // world.size, "Fitting", "Name another folder with -c."
@@ -91,7 +91,7 @@ def _fit(job: Job, trainer: Trainer, scoring: _Scoring, digest: str, world: Worl
         fitter = Fitter(job.config, width, spool)
         scoring.take = lambda logits, labels, _: fitter.add(logits, labels)
         _one_pass(job, trainer, job.loaders.fitting, "train")
-        with world.sharing_errors():
+        with world.share_errors():
             return fitter.finish(job.dataset.classes, digest, world)
 
 
@@ -104,10 +104,10 @@ def _one_pass(job: Job, trainer: Trainer, loader: Any, name: str) -> dict[str, f
     return figures
 
 
-def _judged(model: OpenSetModel, logits: Tensor, labels: Tensor, ids: Tensor) -> Columns:
+def _predict_batch(model: OpenSetModel, logits: Tensor, labels: Tensor, ids: Tensor) -> Columns:
     columns = {"id": ids, "label": labels, "largest": logits.abs().amax(1)}
-    for method, verdicts in model.judge(logits).items():
-        columns |= {f"{method}_{name}": values for name, values in verdicts._asdict().items()}
+    for method, decisions in model.predict(logits).items():
+        columns |= {f"{method}_{name}": values for name, values in decisions._asdict().items()}
     return {name: values.numpy().copy() for name, values in columns.items()}
 
 
@@ -117,12 +117,12 @@ def _report(job: Job, columns: Columns) -> None:
     if job.config.weibull_threshold * unknown <= 1:
         log.info("No top probability of %d classes is under --weibull-threshold. Raise it.", unknown)
     own_scores = {method: columns[f"{method}_score"] for method in METHODS}
-    curves = {m: curves_of(labels, columns[f"{m}_best_known"], own_scores[m], unknown) for m in METHODS}
+    curves = {m: compute_curves(labels, columns[f"{m}_best_known"], own_scores[m], unknown) for m in METHODS}
     results = {
-        method: figures_of(labels, columns[f"{method}_prediction"], curves[method]) for method in METHODS
+        method: compute_metrics(labels, columns[f"{method}_prediction"], curves[method]) for method in METHODS
     }
-    write_whole(job.folder / OPEN_SET_FIGURES, json.dumps(results, indent=2) + "\n")
-    draw_open_set(own_scores, curves, labels != unknown, job.folder / OPEN_SET_PICTURE)
+    write_atomic(job.folder / OPEN_SET_METRICS, json.dumps(results, indent=2) + "\n")
+    draw_open_set(own_scores, curves, labels != unknown, job.folder / OPEN_SET_PLOT)
     if job.config.predictions:
         names = ["label", *(f"{method}_{name}" for method in METHODS for name in ("prediction", "score"))]
         rows = zip(

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from dali_imagenet.checkpoint import discovery
 from dali_imagenet.config.options import Config
-from dali_imagenet.config.precedence import Layers, Settings
+from dali_imagenet.config.precedence import ConfigLayers, Settings
 from dali_imagenet.diagnostics.decoders import DecodingMode, trusted_mode
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.task import scores
 from dali_imagenet.jobs.model import choose_preprocessing
-from dali_imagenet.jobs.resume import without_unasked_code
-from dali_imagenet.launch.hardware import claim_device
+from dali_imagenet.jobs.resume import refuse_stored_imports
+from dali_imagenet.launch.hardware import select_device
 from dali_imagenet.models.registry import find_architecture, imagenet_wordnet_ids
 from dali_imagenet.models.tweaks import add_blurpool, has_blurpool
 from dali_imagenet.models.weights import head_width, load_weights
@@ -26,7 +26,7 @@ from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.loaders import choose_backend, val_loader
 from dali_imagenet.pipelines.sources.folders import Tree
 from dali_imagenet.pipelines.sources.labels import read_class_map
-from dali_imagenet.pipelines.splits.open import Solo, probe_unknown
+from dali_imagenet.pipelines.splits.open import SingleProcess, probe_unknown
 from dali_imagenet.precision.modes import choose_precision
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
@@ -36,7 +36,7 @@ _MOST_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedModel:
     model: nn.Module  # in fp32, on the host
     config: Config  # with its preprocessing resolved
     classes: list[str]
@@ -53,14 +53,14 @@ class Trained:
         }
 
 
-def open_trained(path: str, flags: Settings) -> Trained:
+def load_trained(path: str, flags: Settings) -> TrainedModel:
     """`path` is a checkpoint, weights or a run's folder. `flags` override what it says of itself."""
     source = discovery.named(path, Path(), World())
     if source is None:
         raise UserError(f"There is no checkpoint {path}.")
-    layers = Layers({**flags, "evaluate": True})
-    config = without_unasked_code(layers.merge(source.settings), layers.merge(), source.origin)
-    source = source.averaged() if config.use_ema else source
+    layers = ConfigLayers({**flags, "evaluate": True})
+    config = refuse_stored_imports(layers.merge(source.settings), layers.merge(), source.origin)
+    source = source.with_ema_weights() if config.use_ema else source
     architecture = find_architecture(config.arch)
     images, classes = choose_preprocessing(config, architecture), _classes(source, flags.get("class_map"))
     model = architecture.build(len(classes), images.crop_size)
@@ -68,7 +68,9 @@ def open_trained(path: str, flags: Settings) -> Trained:
         add_blurpool(model)
     load_weights(model, source, config.arch, len(classes), may_replace_head=False)
     model.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Trained(model, replace(config, **asdict(images), blurpool=has_blurpool(source.weights)), classes)
+    return TrainedModel(
+        model, replace(config, **asdict(images), blurpool=has_blurpool(source.weights)), classes
+    )
 
 
 def _classes(source: Checkpoint, class_map: str | None) -> list[str]:
@@ -98,7 +100,7 @@ def image_files(names: Sequence[str]) -> list[str]:
     return files
 
 
-def open_set_model(place: str, trained: Trained) -> OpenSetModel:
+def open_set_model(place: str, trained: TrainedModel) -> OpenSetModel:
     """`place` is the file, or the folder that `openset` wrote it to."""
     path = Path(place).expanduser()
     path = path / OPEN_SET_MODEL if path.is_dir() else path
@@ -107,12 +109,12 @@ def open_set_model(place: str, trained: Trained) -> OpenSetModel:
     return OpenSetModel.load(path, trained.model)
 
 
-def logits_of_files(trained: Trained, files: Sequence[str]) -> Iterator[tuple[str, Tensor | str]]:
+def logits_of_files(trained: TrainedModel, files: Sequence[str]) -> Iterator[tuple[str, Tensor | str]]:
     """Each file with its logits, or with why it cannot be read. Those come last."""
     root = Path(Path.cwd().anchor)
     paths = [str(Path(file).absolute().relative_to(root)) for file in files]
     index = DatasetIndex.of(root, ["any"], paths, None, [0] * len(paths))
-    faults = probe_unknown(index, Solo())
+    faults = probe_unknown(index, SingleProcess())
     sound, unscored = np.flatnonzero(index.sizes[:, 0]), set(range(len(files)))
     for ids, logits in _batches(trained, index.subset(sound)) if len(sound) else ():
         for number, row in zip(sound[ids.numpy()].tolist(), logits, strict=True):
@@ -122,10 +124,10 @@ def logits_of_files(trained: Trained, files: Sequence[str]) -> Iterator[tuple[st
 
 
 @torch.no_grad()
-def _batches(trained: Trained, index: DatasetIndex) -> Iterator[tuple[Tensor, Tensor]]:
+def _batches(trained: TrainedModel, index: DatasetIndex) -> Iterator[tuple[Tensor, Tensor]]:
     config = trained.config
     assert config.crop_size and config.val_size and config.interpolation and config.mean and config.std
-    device = claim_device(config.device, World())
+    device = select_device(config.device, World())
     precision = choose_precision(config.precision, device)
     precision.attach(trained.model.to(device), None)
     backend = choose_backend(config.loader)

@@ -15,8 +15,8 @@ from dali_imagenet.jobs.evaluate import (
     make_evaluator,
 )
 from dali_imagenet.jobs.setup import Job
-from dali_imagenet.jobs.train import make_trainer, starting_state, take_up
-from dali_imagenet.utils.files import replacing
+from dali_imagenet.jobs.train import make_trainer, resume, starting_state
+from dali_imagenet.utils.files import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +32,11 @@ def profile_job(job: Job, world: World) -> tuple[float, float, float]:
         trainer = make_evaluator(job)
     else:
         start = {**starting_state(job), "progress": None}
-        take_up(trainer := make_trainer(job, bool(job.config.cuda_graph)), job, start)
-    with trainer.keeping_graphs():
+        resume(trainer := make_trainer(job, bool(job.config.cuda_graph)), job, start)
+    with trainer.keep_graphs():
         if job.loaders.train and (job.config.compile != "off" or job.config.cuda_graph):
             trainer.train_epoch(_STEPS_TO_COMPILE)  # or that would swamp the trace
-        trainer.hooks = [Progress(None, job.config.print_freq)] if world.is_leader else []
+        trainer.hooks = [Progress(None, job.config.print_freq)] if world.is_main else []
         with traced(job.folder, job.device, world):
             trained = trainer.train_epoch(_PROFILED_STEPS) if job.loaders.train else None
             val = trainer.validate(_PROFILED_STEPS)
@@ -46,12 +46,12 @@ def profile_job(job: Job, world: World) -> tuple[float, float, float]:
 @contextmanager
 def traced(folder: Path, device: torch.device, world: World) -> Iterator[None]:
     """Rank 0 writes folder/trace.json."""
-    if not world.is_leader or any(name in os.environ for name in _SIGNS_OF_NVIDIAS_PROFILERS):
+    if not world.is_main or any(name in os.environ for name in _SIGNS_OF_NVIDIAS_PROFILERS):
         yield
         return
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
     with profile(activities=activities, acc_events=True) as profiler:
         yield
-    with replacing(folder / "trace.json") as scratch:
+    with atomic_write(folder / "trace.json") as scratch:
         profiler.export_chrome_trace(str(scratch))
     log.info("Wrote %s. Open it in Perfetto or chrome://tracing.", folder / "trace.json")

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dali_imagenet.checkpoint import discovery
-from dali_imagenet.checkpoint.legacy import earlier_results, older_settings
+from dali_imagenet.checkpoint.legacy import earlier_results, legacy_settings
 from dali_imagenet.checkpoint.restart import JobIdentity, check_consensus
 from dali_imagenet.config.options import OPTIONS, Config
-from dali_imagenet.config.precedence import Layers
+from dali_imagenet.config.precedence import ConfigLayers
 from dali_imagenet.distributed.world import World
 from dali_imagenet.jobs.model import read_weights_file
-from dali_imagenet.run_dir.lock import claimed
+from dali_imagenet.run_dir.lock import lock_run_dir
 from dali_imagenet.run_dir.paths import check_writable, no_such_checkpoint, run_folder
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
@@ -39,7 +39,7 @@ class Start:
     source: Checkpoint | None  # of the weights
 
 
-def find_start(layers: Layers, world: World, lasting: ExitStack, started: float) -> Start:
+def find_start(layers: ConfigLayers, world: World, cleanup: ExitStack, started: float) -> Start:
     given = layers.merge()
     check_consensus(given, world)
     identity = JobIdentity.of(given, world, started)
@@ -48,11 +48,11 @@ def find_start(layers: Layers, world: World, lasting: ExitStack, started: float)
 
     def claim(folder: Path) -> bool:
         if not trains:
-            if world.is_leader:
+            if world.is_main:
                 check_writable(folder, "-c")
-            return world.is_leader
+            return world.is_main
         if folder.resolve() not in claims:
-            claims[folder.resolve()] = lasting.enter_context(claimed(folder, world, identity))
+            claims[folder.resolve()] = cleanup.enter_context(lock_run_dir(folder, world, identity))
         return claims[folder.resolve()]
 
     def own_checkpoint(folder: Path) -> Checkpoint | None:
@@ -66,11 +66,11 @@ def find_start(layers: Layers, world: World, lasting: ExitStack, started: float)
     if (restarted := own_checkpoint(folder)) is None:
         config, resumed, source = _as_asked(layers, world)
         if source:
-            config = without_unasked_code(config, given, source.origin)
+            config = refuse_stored_imports(config, given, source.origin)
         if resumed and resumed.is_ours and not config.evaluate:
             _check_same_run(config, resumed)
         if source and config.use_ema and (config.evaluate or not resumed):
-            source = source.averaged()
+            source = source.with_ema_weights()
         asked_folder = _folder_of(config, resumed, world)
         is_writer = claim(asked_folder)
         if asked_folder == folder or (restarted := own_checkpoint(asked_folder)) is None:
@@ -79,7 +79,7 @@ def find_start(layers: Layers, world: World, lasting: ExitStack, started: float)
 
     log.info("This is a restart of the job that saved %s, so it goes on from there.", restarted.origin)
     config = replace(layers.merge(restarted.settings), start_epoch=None)
-    config = without_unasked_code(config, given, restarted.origin)
+    config = refuse_stored_imports(config, given, restarted.origin)
     saved = restarted.content
     if config.global_batch_size is None and saved["job"]["world_size"] != world.size:
         config = replace(config, global_batch_size=saved["global_batch"])  # nobody is there to adjust -b
@@ -88,7 +88,7 @@ def find_start(layers: Layers, world: World, lasting: ExitStack, started: float)
     return Start(config, folder, claim(folder), identity, restarted, restarted)
 
 
-def _as_asked(layers: Layers, world: World) -> tuple[Config, Checkpoint | None, Checkpoint | None]:
+def _as_asked(layers: ConfigLayers, world: World) -> tuple[Config, Checkpoint | None, Checkpoint | None]:
     """Return the settings, the resumed checkpoint, and the file that the weights come from."""
     given = layers.merge()
     if found := _find_resumed(given, world):
@@ -98,12 +98,12 @@ def _as_asked(layers: Layers, world: World) -> tuple[Config, Checkpoint | None, 
             )
         if found.is_ours or given.evaluate:
             return layers.merge(found.settings), found, found
-        config = layers.merge(older_settings(found))
-        results = world.gather(earlier_results(found) if world.looks_at_its_disk else None)
+        config = layers.merge(legacy_settings(found))
+        results = world.gather(earlier_results(found) if world.is_local_main else None)
         earlier = max(filter(None, results), key=lambda result: len(result["rows"]))
         resumed = replace(found, content={**found.content, "earlier": earlier})
         return config, resumed, resumed
-    source = world.from_leader(lambda: read_weights_file(given))
+    source = world.from_main(lambda: read_weights_file(given))
     if given.evaluate and not (source or given.pretrained):
         raise UserError("There are no weights to evaluate. Give --resume, --weights or --pretrained.")
     stored = source.settings if source else {}
@@ -143,7 +143,7 @@ def _folder_of(config: Config, resumed: Checkpoint | None, world: World) -> Path
     return next((folder for folder in views if folder != run_folder(config)), views[0])
 
 
-def without_unasked_code(config: Config, given: Config, origin: str) -> Config:
+def refuse_stored_imports(config: Config, given: Config, origin: str) -> Config:
     """`config` has settings from the file `origin`, whose import paths would let it run code."""
     if config.evaluate:
         config = replace(config, hooks=given.hooks, loss=given.loss, bce_threshold=given.bce_threshold)

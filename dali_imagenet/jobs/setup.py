@@ -12,7 +12,7 @@ from torch import nn
 
 from dali_imagenet.checkpoint.restart import JobIdentity
 from dali_imagenet.config.options import Config
-from dali_imagenet.config.precedence import Layers
+from dali_imagenet.config.precedence import ConfigLayers
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.task import ImageClassification, Task
@@ -21,11 +21,11 @@ from dali_imagenet.hooks.watchdog import Watchdog
 from dali_imagenet.jobs.data import Dataset, Loaders, find_data, make_loaders, open_dataset, synthetic_dataset
 from dali_imagenet.jobs.model import build_model, check_input, choose_preprocessing
 from dali_imagenet.jobs.resume import find_start
-from dali_imagenet.launch.hardware import bind_to_gpu, claim_device, repeatable, tune_for_speed
+from dali_imagenet.launch.hardware import bind_to_gpu, deterministic_mode, select_device, tune_for_speed
 from dali_imagenet.launch.logging import rank_log
 from dali_imagenet.launch.process_group import (
-    COMPILING_TIME,
-    USUAL_TIMEOUT,
+    COMPILE_TIMEOUT,
+    DEFAULT_TIMEOUT,
     check_rank_counts,
     warn_if_nodes_cannot_join,
 )
@@ -56,34 +56,34 @@ class Job:
     loaders: Loaders
     task: Task
     hooks: Sequence[Hook]  # the user's
-    has_own_code: bool  # a model, loss or hook of the user's
+    has_custom_code: bool  # a model, loss or hook of the user's
 
 
 def set_up(
-    layers: Layers, world: World, lasting: ExitStack, started: float, hooks: Sequence[Hook] = ()
+    layers: ConfigLayers, world: World, cleanup: ExitStack, started: float, hooks: Sequence[Hook] = ()
 ) -> Job:
-    """`lasting` takes what must be undone when the job ends."""
+    """`cleanup` takes what must be undone when the job ends."""
     warn_if_nodes_cannot_join()
-    start = find_start(layers, world, lasting, started)
+    start = find_start(layers, world, cleanup, started)
     config, folder, resumed, source = start.config, start.folder, start.resumed, start.source
     if config.rank_logs:
-        lasting.enter_context(rank_log(folder, world.rank))
+        cleanup.enter_context(rank_log(folder, world.rank))
     check_rank_counts(config.nworkers, config.nwpernode, world)
     architecture = find_architecture(config.arch)
     hooks = [*map(make_hook, config.hooks), *hooks]
     if config.tensorboard and not config.evaluate:
         require("tensorboard", "--tensorboard", "tensorboard")
     data = None if config.synthetic else find_data(config, resumed)
-    if world.is_leader and config.predictions:
+    if world.is_main and config.predictions:
         _check_predictions(Path(config.predictions).expanduser())
 
-    lasting.enter_context(repeatable(config.deterministic))
-    device = claim_device(config.device, world)
+    cleanup.enter_context(deterministic_mode(config.deterministic))
+    device = select_device(config.device, world)
     tune_for_speed(device)
     bind_to_gpu(device, world, config.numa_bind)
     images = choose_preprocessing(config, architecture)
     if source is None and config.pretrained:
-        source = world.from_leader(lambda: fetch_pretrained(architecture, images.crop_size))
+        source = world.from_main(lambda: fetch_pretrained(architecture, images.crop_size))
 
     if data is None:
         dataset = synthetic_dataset(config, world, device.type == "cuda")
@@ -92,10 +92,10 @@ def set_up(
         labelling = replace(config, class_map=layers.merge().class_map)
         dataset = open_dataset(labelling, data, source, resumed is not None, world)
     model = build_model(config, architecture, images.crop_size, dataset, source, resumed is not None)
-    has_own_code = bool(hooks) or architecture.is_users or is_import_path(config.loss)
+    has_custom_code = bool(hooks) or architecture.is_custom or is_import_path(config.loss)
     precision = _choose_precision(config, device, model, resumed)
-    if not has_own_code:
-        precision.narrow_inputs(device)
+    if not has_custom_code:
+        precision.use_low_precision_inputs(device)
     loaders = make_loaders(config, dataset, images, world, device, precision.input_dtype)
     smallest_batch = min(loaders.train.shard.step_batch_sizes()) if loaders.train else 1
     for crop in {images.crop_size, config.start_crop_size or images.crop_size}:
@@ -112,7 +112,7 @@ def set_up(
     }
     config = replace(config, **asdict(images), **absolute, precision=precision.name)
     task = make_task(config, dataset.num_classes, device)
-    parts = (dataset, device, precision, model, loaders, task, hooks, has_own_code)
+    parts = (dataset, device, precision, model, loaders, task, hooks, has_custom_code)
     return Job(config, folder, start.is_writer, start.identity, resumed, *parts)
 
 
@@ -156,14 +156,14 @@ def make_hook(path: str) -> Hook:
 
 
 @contextmanager
-def guards(job: Job, world: World) -> Iterator[list[Hook]]:
+def monitor_hooks(job: Job, world: World) -> Iterator[list[Hook]]:
     config = job.config
     hooks: list[Hook] = [RankProgress(config.print_freq)] if config.rank_logs else []
-    timeout = config.seconds("timeout") or (USUAL_TIMEOUT if world.size > 1 else None)
+    timeout = config.seconds("timeout") or (DEFAULT_TIMEOUT if world.size > 1 else None)
     if timeout is None:
         yield hooks
         return
-    allowance = _STARTING_SECONDS if config.compile == "off" else COMPILING_TIME.total_seconds()
+    allowance = _STARTING_SECONDS if config.compile == "off" else COMPILE_TIMEOUT.total_seconds()
     watchdog = Watchdog(timeout, allowance, world)
     with watchdog.watching():
         yield [*hooks, watchdog]

@@ -9,7 +9,7 @@ from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.jobs.setup import Job
-from dali_imagenet.optim.registry import peak_rate
+from dali_imagenet.optim.registry import peak_lr
 from dali_imagenet.pipelines.sampler import TrainShard
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def _describe_batch(config: Config, shard: TrainShard) -> None:
     least, most = shard.global_batch // shard.world_size, -(-shard.global_batch // shard.world_size)
     share = f"{least}" if least == most else f"{least} or {most}"
     split = f" ({share} on each rank, in {parts} batch{'es' * (parts > 1)})" if wanted else ""
-    rate = peak_rate(config, shard.global_batch)
+    rate = peak_lr(config, shard.global_batch)
     kind = "a peak" if config.warmup_epochs or config.schedule == "one-cycle" else "an initial"
     scaled = f", scaled from {config.lr:g} for a batch of {config.lr_batch_size}" * (rate != config.lr)
     log.info("Global batch: %d%s, at %s rate of %g%s.", shard.global_batch, split, kind, rate, scaled)
@@ -126,7 +126,7 @@ def _for_data(job: Job) -> str:
 def _for_host(trainer: Trainer, job: Job) -> str:
     if trainer.is_replaying:
         return "a larger -b, or a larger -p, since a progress line makes the host wait"
-    was_refused = job.config.cuda_graph or (job.config.cuda_graph is None and not job.has_own_code)
+    was_refused = job.config.cuda_graph or (job.config.cuda_graph is None and not job.has_custom_code)
     return "a larger -b, or --compile" if was_refused else "--cuda-graph, or a larger -b"
 
 

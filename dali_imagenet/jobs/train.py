@@ -15,30 +15,30 @@ from typing import Any
 import torch
 
 from dali_imagenet.checkpoint.export import write_weights
-from dali_imagenet.checkpoint.legacy import as_trainer_state, warn_of_another_rate
+from dali_imagenet.checkpoint.legacy import as_trainer_state, warn_if_lr_differs
 from dali_imagenet.checkpoint.rollback import prepare_folder
 from dali_imagenet.checkpoint.saver import Saver
 from dali_imagenet.config.yaml_file import write_config
-from dali_imagenet.diagnostics.isolation import Verdict
+from dali_imagenet.diagnostics.isolation import CheckResult
 from dali_imagenet.diagnostics.replay import check_replay
 from dali_imagenet.distributed.factory import make_sync
 from dali_imagenet.distributed.world import World
-from dali_imagenet.engine.ema import MovingAverage
+from dali_imagenet.engine.ema import ModelEma
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.hooks.bad_files import BadFiles
-from dali_imagenet.hooks.checkpoints import Checkpoints, Occasions
+from dali_imagenet.hooks.checkpoints import CheckpointPolicy, Checkpoints
 from dali_imagenet.hooks.progress import Progress
 from dali_imagenet.hooks.trackers import Curves, TensorBoard
 from dali_imagenet.hooks.watchdog import Divergence, Watchdog
 from dali_imagenet.jobs.data import crop_sizes
-from dali_imagenet.jobs.setup import Job, guards
+from dali_imagenet.jobs.setup import Job, monitor_hooks
 from dali_imagenet.jobs.summary import Advice
 from dali_imagenet.launch.signals import OUT_OF_TIME, StopRequests
 from dali_imagenet.optim.registry import make_optimizer, make_schedule
 from dali_imagenet.pipelines.splits.checks import how_changed, identify
 from dali_imagenet.run_dir.logs import append_logs
 from dali_imagenet.utils.errors import UserError, first_line
-from dali_imagenet.utils.run_files import FINAL, FINAL_EMA, SETTINGS, TENSORBOARD
+from dali_imagenet.utils.run_files import CONFIG, FINAL, FINAL_EMA, TENSORBOARD
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def train(job: Job, world: World) -> tuple[float, float, float]:
     config, start = job.config, starting_state(job)
     first = start["epoch"]
     last = min(config.epochs, first + 1) if config.test else config.epochs
-    with world.sharing_errors():
+    with world.share_errors():
         if first >= last and (config.start_epoch is not None or not start["history"]):
             finished = f"--start-epoch {first}" if config.start_epoch is not None else f"Epoch {first}"
             raise UserError(f"{finished} leaves nothing to train. Raise --epochs, which is {last}.")
@@ -59,18 +59,18 @@ def train(job: Job, world: World) -> tuple[float, float, float]:
         prepare_folder(
             job.folder, job.resumed, {**start, **description}, config.keep_checkpoints, world, job.is_writer
         )
-        if job.is_writer and (first < last or not (job.folder / SETTINGS).exists()):
-            write_config(job.folder / SETTINGS, config)
+        if job.is_writer and (first < last or not (job.folder / CONFIG).exists()):
+            write_config(job.folder / CONFIG, config)
     if first >= last:
         log.info("The run has finished %d epochs already. To go on, give a larger --epochs.", first)
 
     make_trial = partial(make_trainer, cuda_graph=True, is_trial=True)
     trainer = make_trainer(job, first < last and uses_cuda_graphs(job, first, make_trial, world))
     with ExitStack() as running:
-        trainer.hooks += running.enter_context(guards(job, world))
-        if world.is_leader:
+        trainer.hooks += running.enter_context(monitor_hooks(job, world))
+        if world.is_main:
             trainer.hooks += [running.enter_context(Progress(last, config.print_freq)), Advice(job)]
-        if world.is_leader and config.tensorboard:
+        if world.is_main and config.tensorboard:
             events = TensorBoard(job.folder / TENSORBOARD, config.print_freq, start["step"])
             trainer.hooks.append(running.enter_context(events))
         trainer.hooks += [
@@ -80,9 +80,9 @@ def train(job: Job, world: World) -> tuple[float, float, float]:
             _checkpoints(job, description, last, world, running),
             BadFiles(job.folder, config.max_bad_files, job.is_writer),
         ]
-        take_up(trainer, job, start)
+        resume(trainer, job, start)
         history = trainer.fit(last)
-    with world.sharing_errors():
+    with world.share_errors():
         if job.is_writer and trainer.epoch >= config.epochs:
             _leave_final_weights(job, trainer, description)
     timed = [record for record in history if record["epoch"] > first] or history
@@ -107,9 +107,7 @@ def make_trainer(job: Job, cuda_graph: bool = False, is_trial: bool = False) -> 
         cuda_graph=cuda_graph,
         accumulate=len(loader.loss_weights) if is_trial else 1,
         clip_grad=config.clip_grad,
-        ema=MovingAverage(config.ema_decay, config.ema_every, config.warmup_epochs)
-        if config.ema_decay
-        else None,
+        ema=ModelEma(config.ema_decay, config.ema_every, config.warmup_epochs) if config.ema_decay else None,
     )
 
 
@@ -126,12 +124,12 @@ def starting_state(job: Job) -> dict[str, Any]:
     return {**state, "epoch": job.config.start_epoch, "history": history, "progress": None}
 
 
-def take_up(trainer: Trainer, job: Job, start: dict[str, Any]) -> None:
+def resume(trainer: Trainer, job: Job, start: dict[str, Any]) -> None:
     trainer.epoch = start["epoch"]
     if job.resumed:
         trainer.load_state_dict(start)
         if not job.resumed.is_ours and trainer.schedule:
-            warn_of_another_rate(job.resumed, trainer.schedule, trainer.epoch)
+            warn_if_lr_differs(job.resumed, trainer.schedule, trainer.epoch)
 
 
 def _leave_final_weights(job: Job, trainer: Trainer, description: dict[str, Any]) -> None:
@@ -152,8 +150,8 @@ def _description(job: Job, start: dict[str, Any], last_epoch: int, world: World)
         "num_classes": dataset.num_classes,
         "settings": config.saved_settings(),
         "global_batch": job.loaders.train.global_batch,
-        "data": world.from_leader(lambda: {name: identify(index) for name, index in splits.items()}),
-        "run": start.get("run") or world.from_leader(lambda: uuid.uuid4().hex),
+        "data": world.from_main(lambda: {name: identify(index) for name, index in splits.items()}),
+        "run": start.get("run") or world.from_main(lambda: uuid.uuid4().hex),
         "job": {**job.identity.record(), "last_epoch": last_epoch, "world_size": world.size},
         "saved_at": start.get("saved_at", 0.0),
         "earlier": start["earlier"],
@@ -194,10 +192,10 @@ def _checkpoints(
         return requests.status() or (OUT_OF_TIME if time.time() > deadline else 0)
 
     at_once = bool(job.hooks) and job.resumed is None  # or a restart would call their on_start again
-    occasions = Occasions(
+    policy = CheckpointPolicy(
         config.checkpoint_every, config.seconds("checkpoint_interval"), at_once, last_epoch, stop_status
     )
-    return Checkpoints(saver, description, occasions, world)
+    return Checkpoints(saver, description, policy, world)
 
 
 def uses_cuda_graphs(job: Job, epoch: int, make_trial: Callable[[Job], Trainer], world: World) -> bool:
@@ -205,7 +203,7 @@ def uses_cuda_graphs(job: Job, epoch: int, make_trial: Callable[[Job], Trainer],
     asked = job.config.cuda_graph
     if asked is False or (asked is None and job.device.type != "cuda"):
         return False
-    if asked is None and job.has_own_code:
+    if asked is None and job.has_custom_code:
         log.info(_EAGERLY, "they are off for your own model, loss or hooks, unless you add --cuda-graph")
         return False
     reason = (
@@ -239,12 +237,12 @@ def _why_not(job: Job, epoch: int, make_trial: Callable[[Job], Trainer], world: 
             error.add_note("This was in the self-check of CUDA graphs, which --no-cuda-graph leaves out.")
             raise
         return f"their self-check failed ({first_line(error)})"
-    return next((finding for is_sound, finding in world.gather(verdict) if not is_sound), None)
+    return next((detail for passed, detail in world.gather(verdict) if not passed), None)
 
 
-def _check(trial: Trainer, job: Job, epoch: int, world: World) -> Verdict:
+def _check(trial: Trainer, job: Job, epoch: int, world: World) -> CheckResult:
     assert job.loaders.train is not None and job.config.crop_size is not None
     crop, sizes = crop_sizes(job.config, job.config.crop_size), job.loaders.train.shard.step_batch_sizes()
-    with guards(job, world) as hooks:  # its all-reduce can hang too
+    with monitor_hooks(job, world) as hooks:  # its all-reduce can hang too
         trial.hooks = [hook for hook in hooks if isinstance(hook, Watchdog)]
         return check_replay(trial, sizes, crop(epoch) if callable(crop) else crop, job.dataset.num_classes)

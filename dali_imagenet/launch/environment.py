@@ -45,12 +45,12 @@ def is_launched() -> bool:
     return launcher is not None and (launcher is _TORCHRUN or os.environ[launcher.world_size] != "1")
 
 
-def speaks_for_all() -> bool:
+def is_rank_zero() -> bool:
     launcher = _launcher()
     return launcher is None or os.environ.get(launcher.rank, "0") == "0"
 
 
-def speaks_for_its_node() -> bool:
+def is_local_rank_zero() -> bool:
     launcher = _launcher()
     return launcher is None or os.environ.get(launcher.local_rank, "0") == "0"
 
@@ -72,7 +72,7 @@ def read_placement(local_rank_flag: int | None = None) -> Placement:
     return Placement(rank, world_size, rank if local_rank_flag is None else local_rank_flag)
 
 
-def meeting_point(placement: Placement) -> tuple[str, int]:
+def master_address(placement: Placement) -> tuple[str, int]:
     """Where rank 0 listens: MASTER_ADDR and MASTER_PORT, or else what every rank can work out alike."""
     job = "/".join(os.environ.get(name, "") for name in _NAMES_OF_A_LAUNCH).encode()
     port = _number("MASTER_PORT") if os.environ.get("MASTER_PORT") else _PORTS[zlib.crc32(job) % len(_PORTS)]

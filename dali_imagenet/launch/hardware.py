@@ -19,14 +19,14 @@ _MOST_THREADS_FOR_GPU_DECODING = 8  # each one holds decoder buffers on the GPU
 _NODES = Path("/sys/devices/system/node")
 
 
-def claim_device(requested: str, world: World) -> torch.device:
+def select_device(requested: str, world: World) -> torch.device:
     device = _open_device(requested, world.local_rank)
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-    check_claims(world.gather((socket.gethostname(), gpu)))
+    check_devices(world.gather((socket.gethostname(), gpu)))
     return device
 
 
-def check_claims(claims: list[tuple[str, str | None]]) -> None:
+def check_devices(claims: list[tuple[str, str | None]]) -> None:
     """`claims` is each rank's (host, GPU). A UUID names a GPU whatever CUDA_VISIBLE_DEVICES calls it."""
     if len({gpu is None for _, gpu in claims}) > 1:
         rank, host = next((rank, host) for rank, (host, gpu) in enumerate(claims) if gpu is None)
@@ -83,7 +83,7 @@ def tune_for_speed(device: torch.device) -> None:
 
 
 @contextmanager
-def repeatable(wanted: bool) -> Iterator[None]:
+def deterministic_mode(wanted: bool) -> Iterator[None]:
     """Inside, torch takes deterministic kernels, and warns of any operation that has none."""
     if not wanted or torch.are_deterministic_algorithms_enabled():
         yield
@@ -96,7 +96,7 @@ def repeatable(wanted: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
-def claim_cores(world: World) -> int:
+def cores_for_rank(world: World) -> int:
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
     host = socket.gethostname()
     neighbours = [cores for other, cores in world.gather((host, allowed)) if other == host]
@@ -105,7 +105,7 @@ def claim_cores(world: World) -> int:
 
 def own_cores() -> int:
     """For a process that has no other ranks."""
-    return claim_cores(World())
+    return cores_for_rank(World())
 
 
 def fair_share(allowed: set[int], neighbours: Sequence[set[int]], quota: float) -> int:

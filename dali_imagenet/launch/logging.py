@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dali_imagenet.launch.environment import speaks_for_all
+from dali_imagenet.launch.environment import is_rank_zero
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import explaining_os_errors
+from dali_imagenet.utils.files import explain_os_errors
 
 file_only = logging.getLogger("dali_imagenet_rank")
 """For what the console has no need of, or is told in another way."""
@@ -34,7 +34,7 @@ def show_log_messages() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path that the locale cannot print must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("dali_imagenet")
-    handler = _Console() if speaks_for_all() else logging.NullHandler()
+    handler = _Console() if is_rank_zero() else logging.NullHandler()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -48,7 +48,7 @@ def show_log_messages() -> Iterator[None]:
 @contextmanager
 def rank_log(folder: Path, rank: int) -> Iterator[None]:
     path = folder / "logs" / f"rank-{rank}.log"
-    with explaining_os_errors(f"write {path}"):
+    with explain_os_errors(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from dali_imagenet.distributed.world import World
-from dali_imagenet.launch.environment import LOOPBACK, LOOPBACK_INTERFACE, Placement, meeting_point
+from dali_imagenet.launch.environment import LOOPBACK, LOOPBACK_INTERFACE, Placement, master_address
 from dali_imagenet.utils.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -23,17 +23,19 @@ log = logging.getLogger(__name__)
 # While setting up, ranks wait for rank 0 to index the data or download weights, however long that takes.
 # If it dies instead, its closed connection ends the wait.
 _SETUP_PATIENCE = timedelta(days=7)
-USUAL_TIMEOUT = 1800.0
-COMPILING_TIME = timedelta(minutes=30)  # what a first step may take on top of that
+DEFAULT_TIMEOUT = 1800.0
+COMPILE_TIMEOUT = timedelta(minutes=30)  # what a first step may take on top of that
 _MARGIN_SECONDS = 60  # torch gives up later than the watchdog, whose message is the clearer
 
 
 @contextmanager
-def joined(placement: Placement, may_use_gpu: bool, timeout: float | None = None) -> Iterator[World]:
+def init_distributed(
+    placement: Placement, may_use_gpu: bool, timeout: float | None = None
+) -> Iterator[World]:
     """Join the process group, or use the one that exists. CUDA tensors go by NCCL, the rest by gloo."""
     is_ours = placement.world_size > 1 and not dist.is_initialized()
     if is_ours:
-        _join(placement, may_use_gpu, timeout or USUAL_TIMEOUT)
+        _join(placement, may_use_gpu, timeout or DEFAULT_TIMEOUT)
     if not dist.is_initialized():
         yield World()
         return
@@ -46,7 +48,7 @@ def joined(placement: Placement, may_use_gpu: bool, timeout: float | None = None
 
 
 def _join(placement: Placement, may_use_gpu: bool, timeout: float) -> None:
-    host, port = meeting_point(placement)
+    host, port = master_address(placement)
     if host == LOOPBACK and not os.environ.get(
         "MASTER_ADDR"
     ):  # or gloo would look the host's name up, which need not resolve
@@ -66,7 +68,7 @@ def _join(placement: Placement, may_use_gpu: bool, timeout: float) -> None:
             "started and can reach it; MASTER_ADDR and MASTER_PORT choose another place."
         ) from error
     dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=patience + COMPILING_TIME
+        backend, store=store, rank=rank, world_size=size, timeout=patience + COMPILE_TIMEOUT
     )
 
 

@@ -13,7 +13,7 @@ from dali_imagenet.config.options import Config
 from dali_imagenet.distributed.world import World
 from dali_imagenet.openset.methods import Geometry, OpenSetModel, Weibulls, fit_high
 from dali_imagenet.utils.errors import UserError, first_few
-from dali_imagenet.utils.files import explaining_os_errors
+from dali_imagenet.utils.files import explain_os_errors
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +42,15 @@ class Fitter:
         right = logits[logits.argmax(1) == labels]
         self._sums.index_add_(0, right.argmax(1), self._geometry.points(right))
         self._counts += torch.bincount(right.argmax(1), minlength=self._width)
-        with explaining_os_errors("keep the training images' logits in the folder of -c"):
+        with explain_os_errors("keep the training images' logits in the folder of -c"):
             self._spool.write(right.numpy().tobytes())
             self._spool.flush()
 
     def finish(self, classes: Sequence[str], weights_digest: str, world: World) -> OpenSetModel:
         """Every rank gets the same model."""
         config = self._config
-        shares = world.gather_at((self._sums, self._counts, self._scores), wants=world.is_leader)
-        means, counts, cutoffs = world.from_leader(lambda: self._pool(shares))
+        shares = world.gather_at((self._sums, self._counts, self._scores), wants=world.is_main)
+        means, counts, cutoffs = world.from_main(lambda: self._pool(shares))
         tails = torch.full((self._width, config.weibull_tail), -torch.inf, dtype=torch.float64)
         for logits in self._spooled():
             labels = logits.argmax(1)

@@ -10,7 +10,7 @@ from xxhash import xxh3_64
 
 from dali_imagenet.utils.checkpoint import dump, load_checkpoint
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import replacing
+from dali_imagenet.utils.files import atomic_write
 
 _TRANSLATION = 10_000.0  # libMR moves a tail so that it starts here
 _LOG_SHAPES, _BISECTIONS = (-5.0, 45.0), 60
@@ -58,7 +58,7 @@ def _logs(distances: Tensor, smallest: Tensor) -> Tensor:
     return ((distances - smallest) / _TRANSLATION).clamp(min=-1).log1p()
 
 
-class Verdicts(NamedTuple):
+class Decisions(NamedTuple):
     """For each image. The label for unknown is the number of classes; -1 means logits that are not finite."""
 
     prediction: Tensor
@@ -94,33 +94,33 @@ class OpenSetModel:
     cutoffs: dict[str, float]  # of the scores that are no probabilities
     weights_digest: str
 
-    def judge(self, logits: Tensor) -> dict[str, Verdicts]:
+    def predict(self, logits: Tensor) -> dict[str, Decisions]:
         """By method."""
         is_finite = logits.isfinite().all(1)
         logits, unknown = logits.double().where(is_finite[:, None], 0), logits.shape[1]
         top, best = logits.max(1)
         odds = top - logits.scatter(1, best[:, None], -torch.inf).logsumexp(1)
-        verdicts = {
-            "softmax": Verdicts(best, best, odds),
-            "threshold": Verdicts(best.masked_fill(odds.sigmoid() < self.threshold, unknown), best, odds),
+        decisions = {
+            "softmax": Decisions(best, best, odds),
+            "threshold": Decisions(best.masked_fill(odds.sigmoid() < self.threshold, unknown), best, odds),
             "openmax": self._openmax(self.geometry.points(logits)),
         }
         for name, score in {
             "max_logit": top,
             "energy": top + nn.functional.softplus(-odds, threshold=40),
         }.items():
-            verdicts[name] = Verdicts(best.masked_fill(score < self.cutoffs[name], unknown), best, score)
+            decisions[name] = Decisions(best.masked_fill(score < self.cutoffs[name], unknown), best, score)
         return {
-            name: Verdicts(
+            name: Decisions(
                 prediction.where(is_finite, -1),
                 known.where(is_finite, -1),
                 score.where(is_finite, -torch.inf),
             )
-            for name, (prediction, known, score) in verdicts.items()
+            for name, (prediction, known, score) in decisions.items()
         }
 
     def save(self, path: Path) -> None:
-        with replacing(path) as scratch:
+        with atomic_write(path) as scratch:
             dump({**asdict(self), "weibulls": self.weibulls._asdict(), "openset_version": _FORMAT}, scratch)
 
     @classmethod
@@ -133,7 +133,7 @@ class OpenSetModel:
         parts = {"geometry": Geometry(**content["geometry"]), "weibulls": Weibulls(**content["weibulls"])}
         return cls(**{**content, **parts})
 
-    def _openmax(self, points: Tensor) -> Verdicts:
+    def _openmax(self, points: Tensor) -> Decisions:
         """Only the top ranks are revised, so only their distances are taken."""
         top, classes = points.topk(min(self.alpha, points.shape[1]), dim=1)
         distances = torch.stack([self.geometry.between(points, self.means[rank]) for rank in classes.T], 1)
@@ -144,7 +144,7 @@ class OpenSetModel:
         is_rejected = (unknown > highest) | (
             (highest - torch.logaddexp(known, unknown)).exp() < self.threshold
         )
-        return Verdicts(best.masked_fill(is_rejected, points.shape[1]), best, known - unknown)
+        return Decisions(best.masked_fill(is_rejected, points.shape[1]), best, known - unknown)
 
 
 def digest_of(model: nn.Module) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_imagenet.utils.files import replacing
+from dali_imagenet.utils.files import atomic_write
 
 _TRUE_POSITIVE_RATE = 0.95
 
@@ -28,7 +28,7 @@ class Curves(NamedTuple):
     correct: NDArray
 
 
-def curves_of(labels: NDArray, best_known: NDArray, scores: NDArray, unknown: int) -> Curves | None:
+def compute_curves(labels: NDArray, best_known: NDArray, scores: NDArray, unknown: int) -> Curves | None:
     """None unless there are images of both kinds."""
     is_known = labels != unknown
     if is_known.all() or not is_known.any():
@@ -42,7 +42,7 @@ def curves_of(labels: NDArray, best_known: NDArray, scores: NDArray, unknown: in
     return Curves(rate(~is_known, ~is_known), rate(is_known, is_known), rate(best_known == labels, is_known))
 
 
-def figures_of(labels: NDArray, predictions: NDArray, curves: Curves | None) -> dict[str, float | None]:
+def compute_metrics(labels: NDArray, predictions: NDArray, curves: Curves | None) -> dict[str, float | None]:
     """F1 is over the labels that occur or are predicted, with unknown as one more class."""
     names, codes = np.unique(np.concatenate([labels, predictions]), return_inverse=True)
     true, predicted = np.split(codes, 2)
@@ -93,5 +93,5 @@ def draw_open_set(
             panels[title].legend(loc="lower right")
         else:
             panels[title].text(0.5, 0.5, "needs known and unknown images", ha="center")
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         figure.savefig(scratch, format="png")

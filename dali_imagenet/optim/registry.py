@@ -33,18 +33,18 @@ def make_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     return Lamb(groups, betas=config.betas, **shared)
 
 
-def peak_rate(config: Config, global_batch: int) -> float:
+def peak_lr(config: Config, global_batch: int) -> float:
     return config.lr * (global_batch / config.lr_batch_size) if config.lr_batch_size else config.lr
 
 
 def make_schedule(config: Config, global_batch: int, steps_in_an_epoch: int) -> schedules.Schedule:
-    lr, warmup, by_epoch = peak_rate(config, global_batch), config.warmup_epochs, config.lr_update == "epoch"
+    lr, warmup, by_epoch = peak_lr(config, global_batch), config.warmup_epochs, config.lr_update == "epoch"
     if config.schedule == "one-cycle":
         step = 1 if by_epoch else 1 / steps_in_an_epoch
         schedule = schedules.one_cycle(lr, config.epochs, warmup or _ONE_CYCLE_RISE * config.epochs, step)
     else:
         rising = schedules.ramp(min(config.warmup_lr, lr), lr, 0, warmup)
-        schedule = schedules.joined(rising, warmup, _falling(config, lr))
+        schedule = schedules.sequential(rising, warmup, _falling(config, lr))
     return (lambda progress: schedule(math.floor(progress))) if by_epoch else schedule
 
 

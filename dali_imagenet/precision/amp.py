@@ -11,7 +11,7 @@ from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.loss_scaler import LossScaler
 
 
-class ScaledOnRequest(FP16_Optimizer):
+class AmpOptimizer(FP16_Optimizer):
     """After a plain `loss.backward()` the gradients carry no scale, and must not be divided by one."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, static_loss_scale: float | None) -> None:

@@ -36,7 +36,7 @@ class Precision:
         """The attached one, or with a loss scale, the FP16_Optimizer around it."""
         return self._optimizer
 
-    def narrow_inputs(self, device: torch.device) -> None:
+    def use_low_precision_inputs(self, device: torch.device) -> None:
         """Ask for batches in the arithmetic's type. Not for users' code: NumPy, for one, has no bfloat16."""
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -66,7 +66,7 @@ class Precision:
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         self._model.load_state_dict(weights)
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """What an epoch's record should say about this mode."""
         return {}
 
@@ -82,7 +82,7 @@ class BFloat16(Precision):
 
     name = "bf16"
 
-    def narrow_inputs(self, device: torch.device) -> None:
+    def use_low_precision_inputs(self, device: torch.device) -> None:
         if device.type == "cuda":
             self.input_dtype = torch.bfloat16
 
@@ -110,7 +110,7 @@ class _LossScaled(Precision):
         if optimizer is not None:
             static = self._static_loss_scale
             self._optimizer = FP16_Optimizer(optimizer, static or 1.0, static is None, verbose=False)
-            self.scaler, self._statistics = self._optimizer.loss_scaler, StatisticsGuard(model)
+            self.scaler, self._statistics = self._optimizer.loss_scaler, BatchNormGuard(model)
 
     def zero_grad(self) -> None:
         super().zero_grad()
@@ -127,7 +127,7 @@ class _LossScaled(Precision):
     def backward(self, loss: Tensor) -> None:
         self._optimizer.backward(loss, update_master_grads=False)
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         state = self.state_dict()["loss_scaler"]
         return {"loss_scale": state["cur_scale"], "skipped_steps": state["skipped_steps"]}
 
@@ -227,7 +227,7 @@ def _as_float(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
 
 
-class StatisticsGuard:
+class BatchNormGuard:
     """Takes back a step's updates if any made a statistic infinite or NaN. The host reads nothing."""
 
     def __init__(self, model: nn.Module) -> None:

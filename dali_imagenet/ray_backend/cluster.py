@@ -41,7 +41,7 @@ _PASSED_ON = ("NCCL_", "GLOO_", "TORCH_", "HF_", "IMAGENET_DIR", "XDG_CACHE_HOME
 
 
 @contextmanager
-def connected(address: str | None = None) -> Iterator[None]:
+def connect_to_ray(address: str | None = None) -> Iterator[None]:
     """What this starts, the last of its users ends."""
     if not ray.is_initialized():
         address = address or os.environ.get("RAY_ADDRESS") or "local"
@@ -106,7 +106,7 @@ class Failure:
 class Worker:
     held: Any = None  # what the calls keep between them
 
-    def whereabouts(self) -> tuple[str, str, list[str], int]:
+    def location(self) -> tuple[str, str, list[str], int]:
         """Its node, that node's address, its GPUs and a free port."""
         with socket.socket() as probe:
             probe.bind(("", 0))
@@ -114,7 +114,7 @@ class Worker:
         node = ray.get_runtime_context().get_node_id()
         return node, ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids())), port
 
-    def settle(self, environment: Mapping[str, str], home: str, folder: str, paths: Sequence[str]) -> None:
+    def configure(self, environment: Mapping[str, str], home: str, folder: str, paths: Sequence[str]) -> None:
         """Take the driver's places, where this node has them."""
         os.environ.update(environment)
         if Path(home).is_dir():
@@ -142,17 +142,17 @@ def _pickled(error: Exception) -> bytes | None:
 Call = Callable[[Worker], Any]
 
 
-def room(use_gpu: bool) -> int:
+def capacity(use_gpu: bool) -> int:
     """How many workers the living nodes could hold, were they idle."""
     nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
     return sum(int(min(node.get(name, 0) for name in _bundle(use_gpu))) for node in nodes)
 
 
-def free_room(use_gpu: bool) -> int:
+def free_capacity(use_gpu: bool) -> int:
     return int(min(ray.available_resources().get(name, 0) for name in _bundle(use_gpu)))
 
 
-class Group:
+class WorkerGroup:
     """With `may_shrink`, it has as many of `wanted` as fit. `threads` calls may run at once on a worker."""
 
     def __init__(self, wanted: int, use_gpu: bool, may_shrink: bool, threads: int = 1) -> None:
@@ -203,7 +203,7 @@ class Group:
             for worker in workers:  # until it is gone, and has let go of its GPU and of the run's folder
                 with suppress(ray.exceptions.RayError):
                     for _ in range(100):
-                        ray.get(worker.whereabouts.remote(), timeout=_GRACE_SECONDS)
+                        ray.get(worker.location.remote(), timeout=_GRACE_SECONDS)
         self._placement = None
 
     def _start(self, use_gpu: bool, threads: int) -> None:
@@ -212,7 +212,7 @@ class Group:
             PlacementGroupSchedulingStrategy(self._placement, number) for number in range(self.size)
         )
         self._workers = [actor.options(scheduling_strategy=strategy).remote() for strategy in strategies]
-        found = _get([worker.whereabouts.remote() for worker in self._workers])
+        found = _get([worker.location.remote() for worker in self._workers])
         order = sorted(range(self.size), key=lambda number: found[number][0])
         self._workers, found = (
             [self._workers[number] for number in order],
@@ -221,7 +221,7 @@ class Group:
         places = (str(Path.home()), str(Path.cwd()), [str(Path(path).absolute()) for path in sys.path])
         _get(
             [
-                worker.settle.remote(_environment(rank, found), *places)
+                worker.configure.remote(_environment(rank, found), *places)
                 for rank, worker in enumerate(self._workers)
             ]
         )
@@ -248,13 +248,13 @@ def _bundle(use_gpu: bool) -> dict[str, float]:
 
 def _place(wanted: int, use_gpu: bool, may_shrink: bool) -> tuple[Any, int]:
     each = "a CPU and a GPU" if use_gpu else "a CPU"
-    if wanted > room(use_gpu) and not may_shrink:
+    if wanted > capacity(use_gpu) and not may_shrink:
         raise UserError(
-            f"{wanted} workers need {each} each, but the Ray cluster has room for {room(use_gpu)}. "
+            f"{wanted} workers need {each} each, but the Ray cluster has room for {capacity(use_gpu)}. "
             "Ask for fewer, or add nodes."
         )
     deadline = time.monotonic() + (_PATIENCE_AFTER_A_LOSS_SECONDS if may_shrink else _FIRST_PATIENCE_SECONDS)
-    count = max(1, min(wanted, room(use_gpu)))
+    count = max(1, min(wanted, capacity(use_gpu)))
     while time.monotonic() < deadline:
         placement = ray.util.placement_group([_bundle(use_gpu)] * count)
         if placement.wait(_PLACING_SECONDS):
@@ -262,9 +262,10 @@ def _place(wanted: int, use_gpu: bool, may_shrink: bool) -> tuple[Any, int]:
         ray.util.remove_placement_group(placement)
         log.warning("Waiting for the Ray cluster to have room for %d worker(s).", count)
         if may_shrink:  # a node that has just gone is still listed
-            count = max(1, min(count - 1, room(use_gpu), free_room(use_gpu)))
+            count = max(1, min(count - 1, capacity(use_gpu), free_capacity(use_gpu)))
     raise UserError(
-        f"{count} worker(s) need {each} each, but the Ray cluster has free room for {free_room(use_gpu)}. "
+        f"{count} worker(s) need {each} each, "
+        f"but the Ray cluster has free room for {free_capacity(use_gpu)}. "
         "Other jobs may hold the rest."
     )
 

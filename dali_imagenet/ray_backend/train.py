@@ -14,11 +14,11 @@ from typing import Any
 
 import ray
 
-from dali_imagenet.config.precedence import Layers
+from dali_imagenet.config.precedence import ConfigLayers
 from dali_imagenet.launch import signals
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.logging import show_log_messages
-from dali_imagenet.ray_backend.cluster import Group, Worker, connected, free_room, room
+from dali_imagenet.ray_backend.cluster import Worker, WorkerGroup, capacity, connect_to_ray, free_capacity
 from dali_imagenet.utils.errors import UserError, WorkerLostError
 
 log = logging.getLogger(__name__)
@@ -29,21 +29,21 @@ _MOST_LOSSES_IN_A_ROW, _RECOVERED_SECONDS = 10, 1800
 _printed: deque[tuple[int, str]] = deque()  # on a worker: the descriptor, and the text
 
 
-def train_on_ray(layers: Layers, address: str | None, wanted: int | None) -> int:
+def train_on_ray(layers: ConfigLayers, address: str | None, wanted: int | None) -> int:
     """Returns the exit status. Without `wanted`, there is a worker for each GPU."""
     config, name, started, losses = layers.merge(), uuid.uuid4().hex, time.time(), 0
     if wanted is not None and wanted < 1:
         raise UserError(f"--nproc must be at least 1, not {wanted}.")
-    with connected(address):
-        use_gpu = config.device == "cuda" or (config.device == "auto" and room(use_gpu=True) > 0)
-        wanted = wanted or (max(1, room(use_gpu)) if use_gpu else 1)
+    with connect_to_ray(address):
+        use_gpu = config.device == "cuda" or (config.device == "auto" and capacity(use_gpu=True) > 0)
+        wanted = wanted or (max(1, capacity(use_gpu)) if use_gpu else 1)
         for attempt in count():
             began = time.monotonic()
             try:
-                supervision = _Supervision(
+                supervisor = _Supervisor(
                     wanted, use_gpu, attempt > 0, trains=not (config.evaluate or config.prof)
                 )
-                status = supervision.run(partial(_run_rank, layers, started, name, attempt))
+                status = supervisor.run(partial(_run_rank, layers, started, name, attempt))
                 if status is not None:
                     return status
             except WorkerLostError as error:
@@ -54,11 +54,11 @@ def train_on_ray(layers: Layers, address: str | None, wanted: int | None) -> int
     raise AssertionError
 
 
-class _Supervision:
+class _Supervisor:
     """Of one attempt: it passes signals to the workers, and their lines back."""
 
     def __init__(self, wanted: int, use_gpu: bool, may_shrink: bool, trains: bool) -> None:
-        self._group = Group(wanted, use_gpu, may_shrink, threads=2)
+        self._group = WorkerGroup(wanted, use_gpu, may_shrink, threads=2)
         self._wanted, self._use_gpu, self._trains = wanted, use_gpu, trains
         self._signals: list[int] = []
         self._is_stopping = False
@@ -97,9 +97,9 @@ class _Supervision:
         if time.monotonic() - self._last_look < _LOOK_FOR_ROOM_SECONDS:
             return False
         self._last_look = time.monotonic()
-        if has_room := free_room(self._use_gpu) > 0:
+        if has_capacity := free_capacity(self._use_gpu) > 0:
             log.info("The cluster has room for more workers. Saving, to start again with them.")
-        return has_room
+        return has_capacity
 
     def _show_lines(self, wait: bool) -> None:
         """Ray's own forwarding would prefix them, fold repeats and lose the last."""
@@ -131,21 +131,21 @@ def _ask_to_stop(number: int, _: Worker) -> None:
     signals.passed_on.append(number)
 
 
-def _run_rank(layers: Layers, started: float, name: str, attempt: int, _: Worker) -> int:
+def _run_rank(layers: ConfigLayers, started: float, name: str, attempt: int, _: Worker) -> int:
     os.environ.pop("OMP_NUM_THREADS", None)  # Ray's 1; a rank takes its share of the cores
     from dali_imagenet.checkpoint.restart import RAY_ATTEMPT, RAY_JOB
-    from dali_imagenet.jobs.run import run_as_rank
-    from dali_imagenet.launch.process_group import joined
+    from dali_imagenet.jobs.run import run_job
+    from dali_imagenet.launch.process_group import init_distributed
 
     os.environ.update({RAY_JOB: name, RAY_ATTEMPT: str(attempt)})
     sys.stdout, sys.stderr = _Printing(1), _Printing(2)
     config = layers.merge()
     with (
         show_log_messages(),
-        joined(read_placement(), config.device != "cpu", config.seconds("timeout")) as world,
+        init_distributed(read_placement(), config.device != "cpu", config.seconds("timeout")) as world,
     ):
         try:
-            run_as_rank(layers, world, started)
+            run_job(layers, world, started)
         except signals.Stopped as stop:
             return stop.status
     return 0

@@ -21,9 +21,9 @@ from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.task import StepResult, logits_of
 from dali_imagenet.engine.timer import COMMUNICATION, DATA, HOOKS
 from dali_imagenet.engine.trainer import Trainer
-from dali_imagenet.launch.hardware import claim_device
+from dali_imagenet.launch.hardware import select_device
 from dali_imagenet.optim.fused import match_state_layout
-from dali_imagenet.precision.amp import ScaledOnRequest
+from dali_imagenet.precision.amp import AmpOptimizer
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.loss_scaler import LossScaler
 from dali_imagenet.precision.modes import Precision, choose_precision
@@ -40,7 +40,7 @@ _TIMERS = {
 }
 
 
-class Supervised(Hook):
+class SupervisedTask(Hook):
     """A task and a hook. Batches are (features..., target)."""
 
     def __init__(self, criterion: Any, schedulers: Sequence[Any], step_freq: str | None) -> None:
@@ -50,10 +50,10 @@ class Supervised(Hook):
         ]  # needs a metric
 
     def step(self, model: nn.Module, batch: Sequence[Any]) -> StepResult:
-        self._phase.stages.enter("transfer")
+        self._phase.timer.enter("transfer")
         device = next(model.parameters()).device
         *features, target = (x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for x in batch)
-        self._phase.stages.enter("forward")
+        self._phase.timer.enter("forward")
         output = model(*features)
         return StepResult(self._criterion(output, target), len(target), _accuracy(output, target))
 
@@ -96,7 +96,7 @@ class Replica:
     def __init__(self, creators: Creators, batch_size: int, shuffles: bool) -> None:
         local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         self._creators, self._world, self.epoch = creators, replace(World.current(), local_rank=local_rank), 0
-        device = claim_device("cuda" if creators.use_gpu else "cpu", World(local_rank=local_rank))
+        device = select_device("cuda" if creators.use_gpu else "cpu", World(local_rank=local_rank))
         self.models = [model.to(device) for model in creators.models()]
         self._optimizers = creators.optimizers(self.models)
         self.schedulers = creators.schedulers(self._optimizers)
@@ -104,7 +104,7 @@ class Replica:
         self._criterion = criterion.to(device) if isinstance(criterion, nn.Module) else criterion
         if not creators.train_function and max(len(self.models), len(self._optimizers)) > 1:
             raise UserError("Several models or optimizers need a train_function.")
-        self._steps = Supervised(self._criterion, self.schedulers, creators.scheduler_step_freq)
+        self._steps = SupervisedTask(self._criterion, self.schedulers, creators.scheduler_step_freq)
         self._train_loader, self._val_loader = make_loaders(creators, batch_size, shuffles, self._world)
         self._attach(device)
 
@@ -216,7 +216,7 @@ class Replica:
                 model.forward = partial(_in_precision, precision, model.forward)  # type: ignore[method-assign]
             if is_custom:
                 self._stepping = [
-                    ScaledOnRequest(optimizer, creators.loss_scale) for optimizer in self._optimizers
+                    AmpOptimizer(optimizer, creators.loss_scale) for optimizer in self._optimizers
                 ]
 
     def _run(
@@ -232,7 +232,7 @@ class Replica:
         stats = function(config, *parts) if samples else {}
         if not isinstance(stats, Mapping):
             raise UserError(f"{name} must return a dict, not {type(stats).__name__}.")
-        return pooled(stats, samples, self._world)
+        return average_metrics(stats, samples, self._world)
 
     def _masters(self) -> dict[Tensor, Tensor]:
         wrapped = [one.masters for one in self._stepping if isinstance(one, FP16_Optimizer)]
@@ -242,7 +242,7 @@ class Replica:
 
     def _scalers(self) -> list[LossScaler]:
         wrapped = (one for one in self._stepping if isinstance(one, FP16_Optimizer))
-        return [one.scaler if isinstance(one, ScaledOnRequest) else one.loss_scaler for one in wrapped]
+        return [one.scaler if isinstance(one, AmpOptimizer) else one.loss_scaler for one in wrapped]
 
 
 def _in_precision(precision: Precision, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
@@ -257,7 +257,7 @@ def _as_float(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
 
 
-def pooled(stats: Mapping[str, Any], samples: int, world: World) -> dict[str, Any]:
+def average_metrics(stats: Mapping[str, Any], samples: int, world: World) -> dict[str, Any]:
     """Numbers are weighted by samples. Anything else is rank 0's."""
     plain = {key: v.item() if isinstance(v, Tensor) and v.numel() == 1 else v for key, v in stats.items()}
     ranks = world.gather({"num_samples": samples, **host_copy(plain)})

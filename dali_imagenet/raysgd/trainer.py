@@ -26,7 +26,7 @@ Action = Callable[[Replica], Any]
 State = dict[str, Any]
 
 
-class Local:
+class LocalReplica:
     size = 1
 
     def __init__(self, creators: Creators, batch_size: int, hook: Callable[[], object] | None) -> None:
@@ -47,7 +47,7 @@ class Local:
         del self._replica
 
 
-class OnRay:
+class RayReplicas:
     """The driver keeps the latest state, so a worker that is lost between two calls costs nothing."""
 
     def __init__(
@@ -59,14 +59,14 @@ class OnRay:
         backend: str,
     ) -> None:
         require("ray", "More than one replica", "ray")
-        from dali_imagenet.ray_backend.cluster import connected
+        from dali_imagenet.ray_backend.cluster import connect_to_ray
 
         self._set_up = partial(_set_up, creators, hook, backend)
         self._batch_size, self._wanted, self._use_gpu = batch_size, wanted, creators.use_gpu
         self._group: Any = None
         self._state: State = {}
         self._held = ExitStack()
-        self._held.enter_context(connected())
+        self._held.enter_context(connect_to_ray())
         try:
             self._start(may_shrink=False)
             self.call(lambda replica: None, changes=True)
@@ -86,9 +86,9 @@ class OnRay:
         return list(results)
 
     def train(self, max_retries: int, restored: Callable[[], State] | None) -> dict[str, Any]:
-        from dali_imagenet.ray_backend.cluster import free_room
+        from dali_imagenet.ray_backend.cluster import free_capacity
 
-        if self._group.is_running and self.size < self._wanted and free_room(self._use_gpu):
+        if self._group.is_running and self.size < self._wanted and free_capacity(self._use_gpu):
             self._group.end()
         for retries_left in reversed(range(max_retries + 1)):
             try:
@@ -110,9 +110,9 @@ class OnRay:
         self._held.close()
 
     def _start(self, may_shrink: bool) -> None:
-        from dali_imagenet.ray_backend.cluster import Group
+        from dali_imagenet.ray_backend.cluster import WorkerGroup
 
-        self._group = Group(self._wanted, self._use_gpu, may_shrink)
+        self._group = WorkerGroup(self._wanted, self._use_gpu, may_shrink)
         each = self._batch_size // self.size
         if self.size < self._wanted:
             log.warning("Going on with %d of %d replicas.", self.size, self._wanted)
@@ -191,8 +191,8 @@ class PyTorchTrainer:
             (self._creators, batch_size, initialization_hook),
             choose_backend(backend, use_gpu),
         )
-        self._running: Local | OnRay | None = (
-            Local(*arguments) if num_replicas == 1 else OnRay(*arguments, num_replicas, backend)
+        self._running: LocalReplica | RayReplicas | None = (
+            LocalReplica(*arguments) if num_replicas == 1 else RayReplicas(*arguments, num_replicas, backend)
         )
 
     def __enter__(self) -> Self:
@@ -256,7 +256,7 @@ class PyTorchTrainer:
             running.end()
 
     @property
-    def _replicas(self) -> Local | OnRay:
+    def _replicas(self) -> LocalReplica | RayReplicas:
         if self._running is None:
             raise UserError("This trainer has been shut down.")
         return self._running

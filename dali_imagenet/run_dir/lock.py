@@ -16,7 +16,7 @@ from typing import IO, Any
 from dali_imagenet.checkpoint.restart import JobIdentity
 from dali_imagenet.distributed.world import World
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import explaining_os_errors
+from dali_imagenet.utils.files import explain_os_errors
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +26,11 @@ _PATIENCE_WITH_OWN_JOB_SECONDS = 180  # an NFS server frees a lost node's lock a
 
 
 @contextmanager
-def claimed(folder: Path, world: World, job: JobIdentity) -> Iterator[bool]:
+def lock_run_dir(folder: Path, world: World, job: JobIdentity) -> Iterator[bool]:
     """For every rank. Yields whether this one writes. Folders that stay empty are removed again."""
     with ExitStack() as held:
-        with explaining_os_errors(f"write in {folder} (name another place with -c)"):
-            if world.looks_at_its_disk:
+        with explain_os_errors(f"write in {folder} (name another place with -c)"):
+            if world.is_local_main:
                 held.enter_context(_existing(folder))
             is_writer = _is_first_to_see(folder, world)
             if is_writer:
@@ -55,8 +55,8 @@ def _is_first_to_see(folder: Path, world: World) -> bool:
     """Each node leaves a mark. Nodes that see each other's marks share the folder."""
     if world.size == 1:
         return True
-    prefix = f".node-{world.from_leader(lambda: uuid.uuid4().hex[:8])}-"
-    mark = folder / f"{prefix}{world.rank}" if world.looks_at_its_disk else None
+    prefix = f".node-{world.from_main(lambda: uuid.uuid4().hex[:8])}-"
+    mark = folder / f"{prefix}{world.rank}" if world.is_local_main else None
     try:
         if mark:
             mark.touch()

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import explaining_os_errors, read_text
+from dali_imagenet.utils.files import explain_os_errors, read_text
 from dali_imagenet.utils.logger import Logger, format_row
-from dali_imagenet.utils.run_files import METRICS, TABLE
+from dali_imagenet.utils.run_files import LOG, METRICS
 
 _COLUMNS = {
     "Learning Rate": "lr",
@@ -26,8 +26,8 @@ History = Sequence[Mapping[str, Any]]
 def append_logs(folder: Path, state: Mapping[str, Any]) -> None:
     """Add the last epoch of a checkpoint's state. Appending keeps `tail -f` working."""
     record = state["history"][-1]
-    with explaining_os_errors(f"write the logs in {folder}"):
-        with Logger(folder / TABLE, resume=True) as table:
+    with explain_os_errors(f"write the logs in {folder}"):
+        with Logger(folder / LOG, resume=True) as table:
             table.set_names(list(_COLUMNS))
             table.append(_row(record))
         with (folder / METRICS).open("a") as file:
@@ -38,7 +38,7 @@ def log_contents(state: Mapping[str, Any]) -> dict[str, str]:
     """What both files hold at a checkpoint, by file name. The table starts with any older script's rows."""
     history = state["history"]
     rows = [list(_COLUMNS), *(state["earlier"] or {}).get("rows", []), *map(_row, history)]
-    return {TABLE: "".join(map(format_row, rows)), METRICS: "".join(map(json_line, history))}
+    return {LOG: "".join(map(format_row, rows)), METRICS: "".join(map(json_line, history))}
 
 
 def read_records(path: Path) -> list[dict[str, float]]:
@@ -70,9 +70,9 @@ def _row(record: Mapping[str, Any]) -> list[Any]:
 def read_history(path: Path) -> History:
     """Of a run's folder, its metrics.jsonl, or a log.txt, which may be an older script's."""
     if path.is_dir():
-        logs = [path / name for name in (METRICS, TABLE) if (path / name).exists()]
+        logs = [path / name for name in (METRICS, LOG) if (path / name).exists()]
         if not logs:
-            raise UserError(f"{path} is not a run's folder: it has neither {METRICS} nor {TABLE}.")
+            raise UserError(f"{path} is not a run's folder: it has neither {METRICS} nor {LOG}.")
         path = logs[0]
     history = _read_lines(path) if path.suffix == ".jsonl" else read_records(path)
     if not history:

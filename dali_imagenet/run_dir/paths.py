@@ -7,10 +7,10 @@ from pathlib import Path
 from dali_imagenet.config.options import Config
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import explaining_os_errors
+from dali_imagenet.utils.files import explain_os_errors
 from dali_imagenet.utils.run_files import (
+    LOG,
     METRICS,
-    TABLE,
 )
 
 _HOME = Path("checkpoints/imagenet")
@@ -25,7 +25,7 @@ def run_folder(config: Config, resumed: Checkpoint | None = None) -> Path:
     if resumed:
         home = Path(resumed.origin).parent
         signs = (
-            (METRICS, TABLE) if config.evaluate or not resumed.is_ours else (METRICS,)
+            (METRICS, LOG) if config.evaluate or not resumed.is_ours else (METRICS,)
         )  # older runs: log.txt
         if any((home / name).exists() for name in signs):
             return home
@@ -44,7 +44,7 @@ def no_such_checkpoint(name: str, folder: Path) -> UserError:
 def check_writable(folder: Path, flag: str) -> None:
     """Fail now, and not after an epoch. Nothing is created."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    with explaining_os_errors(f"write in {folder} (name another place with {flag})"):
+    with explain_os_errors(f"write in {folder} (name another place with {flag})"):
         tempfile.TemporaryFile(dir=existing).close()
 
 
@@ -52,8 +52,8 @@ def snapshot_name(epoch: int) -> str:
     return f"epoch-{epoch}.pth.tar"
 
 
-def snapshots(folder: Path, older_scripts_too: bool = False) -> list[tuple[int, Path]]:
+def snapshots(folder: Path, include_legacy: bool = False) -> list[tuple[int, Path]]:
     """By epoch, the last first."""
     matches = ((_SNAPSHOT.fullmatch(path.name), path) for path in folder.glob("epoch-*"))
-    found = [(int(m[1]), path) for m, path in matches if m and (older_scripts_too or m[2] != "pkl")]
+    found = [(int(m[1]), path) for m, path in matches if m and (include_legacy or m[2] != "pkl")]
     return sorted(found, reverse=True)

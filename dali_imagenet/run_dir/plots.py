@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dali_imagenet.run_dir.logs import History
-from dali_imagenet.utils.files import replacing
+from dali_imagenet.utils.files import atomic_write
 
 _PANELS = {
     "Loss": ("val_loss", "train_loss", "ema_loss"),
@@ -45,7 +45,7 @@ def draw_curves(runs: Mapping[str, History], path: Path) -> None:
     figure.legend(
         [*colours.values(), *kinds.values()], [*labels, *kinds], loc="lower center", ncols=4, frameon=False
     )
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         figure.savefig(scratch, format=path.suffix[1:].lower())
 
 

@@ -11,11 +11,11 @@ from torchvision.transforms.v2 import functional as vision
 
 from dali_imagenet.pipelines import kernels
 from dali_imagenet.pipelines.augment.policies import (
-    Edits,
-    plan_edits,
+    AugmentPlan,
+    plan_augmentation,
 )
 from dali_imagenet.pipelines.augment.settings import Augmentation
-from dali_imagenet.pipelines.executor import Batch, Executor, Output
+from dali_imagenet.pipelines.executor import Batch, Executor, OutputSpec
 from dali_imagenet.pipelines.sampler import Positions
 from dali_imagenet.utils.device import upload
 
@@ -27,13 +27,13 @@ Matrix = Callable[[Tensor, int], Sequence[Tensor | float]]
 """Of the amounts and the image's side. See `_moved`."""
 
 
-class Augmented:
+class AugmentExecutor:
     """Every choice is made on the host, so nothing here waits for a GPU."""
 
     def __init__(
         self,
-        make: Callable[[Output], Executor],
-        output: Output,
+        make: Callable[[OutputSpec], Executor],
+        output: OutputSpec,
         settings: Augmentation,
         seed: int,
         triton: bool = True,
@@ -49,16 +49,16 @@ class Augmented:
             yield self.apply(pixels, epoch, positions), labels, ids
 
     def apply(self, images: Tensor, epoch: int, positions: Positions) -> Tensor:
-        edits = plan_edits(self._settings, self._output, self._seed, epoch, positions)
+        edits = plan_augmentation(self._settings, self._output, self._seed, epoch, positions)
         if not (self._triton and kernels.can_launch(images.device)):
-            return edit_in_groups(images, edits, self._output)
+            return augment_with_torch(images, edits, self._output)
         from dali_imagenet.pipelines.kernels.augment import augment_batch
 
         with torch.cuda.device(images.device):
             return augment_batch(images, edits, self._output)
 
 
-def edit_in_groups(images: Tensor, edits: Edits, output: Output) -> Tensor:
+def augment_with_torch(images: Tensor, edits: AugmentPlan, output: OutputSpec) -> Tensor:
     """With torch's operators, once for each operation and the images that get it. It may change `images`."""
     device = images.device
     if edits.shifts is not None:
@@ -70,12 +70,12 @@ def edit_in_groups(images: Tensor, edits: Edits, output: Output) -> Tensor:
             images[rows], upload(amounts.astype(np.float32), device).view(-1, 1, 1, 1)
         )
     gain, bias = (upload(values, device)[:, None, None] for values in output.gain_and_bias())
-    normalised = torch.empty_like(images, dtype=output.dtype, memory_format=torch.channels_last)
-    torch.addcmul(bias, images, gain, out=normalised)
+    normalized = torch.empty_like(images, dtype=output.dtype, memory_format=torch.channels_last)
+    torch.addcmul(bias, images, gain, out=normalized)
     for number in np.flatnonzero(edits.erased.any(axis=1)):
         left, top, right, bottom = edits.erased[number].tolist()
-        normalised[number, :, top:bottom, left:right].zero_()
-    return normalised
+        normalized[number, :, top:bottom, left:right].zero_()
+    return normalized
 
 
 def _shifted(images: Tensor, shifts: NDArray[np.int64]) -> Tensor:

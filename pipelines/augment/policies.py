@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dali_imagenet.pipelines.augment import policies
 from dali_imagenet.pipelines.augment.settings import Augmentation
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.sampler import Draw, Positions
 from dali_imagenet.utils.randomness import uniform
 
@@ -28,7 +28,7 @@ _MAGNITUDE_DEVIATION = 0.5
 _ERASED_AREA, _ERASED_ASPECT, _ERASE_ATTEMPTS = (0.02, 0.33), (0.3, 3.3), 10
 
 
-class Edits(NamedTuple):
+class AugmentPlan(NamedTuple):
     """All that is to be done to a batch, in this order."""
 
     shifts: NDArray[np.int64] | None  # N x (right, down) of each image's window; beyond the image it is black
@@ -94,7 +94,9 @@ def _choices(
             yield name, chosen, amount(strength[chosen], sign[chosen])
 
 
-def plan_edits(settings: Augmentation, output: Output, seed: int, epoch: int, positions: Positions) -> Edits:
+def plan_augmentation(
+    settings: Augmentation, output: OutputSpec, seed: int, epoch: int, positions: Positions
+) -> AugmentPlan:
     def draw(purpose: Draw, count: int) -> NDArray[np.float64]:
         return uniform(seed, epoch, purpose, positions[:, None], np.arange(count))
 
@@ -111,7 +113,7 @@ def plan_edits(settings: Augmentation, output: Output, seed: int, epoch: int, po
         ]
     if settings.random_erase:
         erased = _erased_boxes(output.crop, settings.random_erase, draw(Draw.ERASE, 3 + 2 * _ERASE_ATTEMPTS))
-    return Edits(shifts, rounds, fill.astype(np.float32), erased)
+    return AugmentPlan(shifts, rounds, fill.astype(np.float32), erased)
 
 
 def _erased_boxes(side: int, chance: float, draws: NDArray[np.float64]) -> NDArray[np.int64]:

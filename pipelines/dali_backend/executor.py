@@ -14,10 +14,16 @@ from nvidia.dali import Pipeline
 from nvidia.dali.plugin.pytorch.torch_utils import to_torch_tensor
 from torch import Tensor
 
-from dali_imagenet.pipelines.bad_files import Casualties
+from dali_imagenet.pipelines.bad_files import BadSampleTracker
 from dali_imagenet.pipelines.dali_backend.feed import Inputs
 from dali_imagenet.pipelines.dali_backend.pipes import PlannedPipe
-from dali_imagenet.pipelines.executor import BATCHES_AHEAD, Batch, hand_over, loader_threads, on_own_stream
+from dali_imagenet.pipelines.executor import (
+    BATCHES_AHEAD,
+    Batch,
+    loader_threads,
+    on_own_stream,
+    record_stream,
+)
 from dali_imagenet.pipelines.sampler import Positions, Samples, plan_batches
 from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.threads import iterate_ahead, map_ahead
@@ -33,9 +39,12 @@ class DaliExecutor:
     """Keeps one pipe over the epochs. An epoch that is left unfinished takes its pipe with it."""
 
     def __init__(
-        self, make_pipe: Callable[[], PlannedPipe], casualties: Casualties, dtype: torch.dtype = torch.float32
+        self,
+        make_pipe: Callable[[], PlannedPipe],
+        bad_samples: BadSampleTracker,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        self._make_pipe, self._casualties, self._dtype = make_pipe, casualties, dtype
+        self._make_pipe, self._bad_samples, self._dtype = make_pipe, bad_samples, dtype
         self._idle = [make_pipe()]
         self._plan, gpu = self._idle[0].plan, self._idle[0].device_id
         self._device = torch.device("cuda", gpu) if self._idle[0].options.on_gpu else torch.device("cpu")
@@ -44,7 +53,7 @@ class DaliExecutor:
 
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]:
         for images, labels, ids in iterate_ahead(self._runner, self._run(epoch, batches), BATCHES_AHEAD):
-            hand_over(images, labels)
+            record_stream(images, labels)
             yield images, labels, ids
 
     def _run(self, epoch: int, batches: Iterator[Positions]) -> Generator[Batch, None, None]:
@@ -73,7 +82,7 @@ class DaliExecutor:
 
         def prepare(job: _Job) -> tuple[_Job, Inputs | None]:
             make = partial(pipe.feed.prepare, all_through_pillow=job.through_pillow)
-            return job, self._casualties.making(make, epoch, job.samples)
+            return job, self._bad_samples.make_batch(make, epoch, job.samples)
 
         def prepared() -> Iterator[Inputs]:  # in a thread, since preparing can mean reading or decoding
             for job, inputs in map_ahead(self._preparer, prepare, taken(), ahead=2):

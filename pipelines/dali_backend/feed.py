@@ -22,7 +22,7 @@ from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sampler import Samples
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import explaining_os_errors, refuse_shortage
+from dali_imagenet.utils.files import explain_os_errors, raise_if_exhausted
 
 _MOST_BATCHES_IN_FLIGHT = 6
 _SPARE_DESCRIPTORS = 256
@@ -85,7 +85,7 @@ class Feed:
         return sources if self.index.is_pack else _of_indexed_size(sources, rest.pop()), *rest
 
     @contextmanager
-    def naming_bad_images(self) -> Iterator[None]:
+    def name_bad_images(self) -> Iterator[None]:
         """DALI fails a whole batch without naming the image. If Pillow finds one under way, it is named."""
         try:
             yield
@@ -133,7 +133,7 @@ class Feed:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(bitmap)
         except OSError as error:
-            refuse_shortage(error, "hand an image to DALI")
+            raise_if_exhausted(error, "hand an image to DALI")
             place = f"{tempfile.gettempdir()} (TMPDIR names another place)"
             raise UserError(f"Cannot write in {place}: {error.strerror or error}.") from error
         return path
@@ -148,7 +148,7 @@ def _of_indexed_size(encoded: Any, indexed: Any) -> Any:
 
 def _can_open(batch_size: int) -> bool:
     """DALI's reader opens a whole batch at once, and a run has two. This may raise the soft limit."""
-    with explaining_os_errors("count this process's open files"):
+    with explain_os_errors("count this process's open files"):
         needed = len(os.listdir("/proc/self/fd")) + 2 * batch_size + _SPARE_DESCRIPTORS  # noqa: PTH208
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < needed <= hard:

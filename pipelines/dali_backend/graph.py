@@ -8,7 +8,7 @@ import torch
 from nvidia.dali import fn, types
 
 from dali_imagenet.pipelines.dali_backend.feed import Feed
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.executor import OutputSpec
 
 _FILTERS = {
     "bilinear": types.INTERP_LINEAR,
@@ -30,7 +30,7 @@ _TYPES = {torch.float16: types.FLOAT16, torch.uint8: types.UINT8}
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraphOptions(Output):
+class GraphOptions(OutputSpec):
     on_gpu: bool
     decode_on_gpu: bool
     region_decode: bool  # decode the box alone; it must then lie on whole pixels

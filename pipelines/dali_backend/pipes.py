@@ -11,7 +11,7 @@ from nvidia.dali import Pipeline
 
 from dali_imagenet.pipelines.dali_backend.feed import Feed
 from dali_imagenet.pipelines.dali_backend.graph import GraphOptions, define_graph
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sampler import Plan, Samples, TrainPlan, TrainShard, ValPlan, ValShard
 from dali_imagenet.pipelines.splits.open import open_index, open_val_index
@@ -42,11 +42,11 @@ class PlannedPipe(Pipeline):
         return define_graph(self.feed, self.options)
 
     def outputs(self, cuda_stream: Any = None) -> Any:
-        with self.feed.naming_bad_images():
+        with self.feed.name_bad_images():
             return super().outputs(cuda_stream)
 
     def share_outputs(self, cuda_stream: Any = None) -> Any:
-        with self.feed.naming_bad_images():
+        with self.feed.name_bad_images():
             return super().share_outputs(cuda_stream)
 
     def epoch_size(self, name: str | None = None) -> int | dict[str, int]:
@@ -123,7 +123,7 @@ class HybridValPipe(PlannedPipe):
 def hybrid_pipe(
     plan: TrainPlan | ValPlan,
     shard: TrainShard | ValShard,
-    output: Output,
+    output: OutputSpec,
     device: torch.device,
     threads: int,
     dali_cpu: bool,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from dali_imagenet.utils.errors import first_line
-from dali_imagenet.utils.files import refuse_shortage
+from dali_imagenet.utils.files import raise_if_exhausted
 
 try:
     import simplejpeg
@@ -112,7 +112,7 @@ def opened(content: Content) -> Iterator[Image.Image]:
         raise
     except Exception as error:  # damaged bytes surface as almost any exception type
         if isinstance(error, OSError):
-            refuse_shortage(error, "decode an image")  # Pillow opens its plug-ins as it needs them
+            raise_if_exhausted(error, "decode an image")  # Pillow opens its plug-ins as it needs them
             if "out of memory" in str(error):  # its codecs' word for ENOMEM
                 raise MemoryError(str(error)) from None
         raise UnreadableError(first_line(error)) from None

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 from dali_imagenet.pipelines.decode.formats import TAIL_BYTES, Content, Pixels, UnreadableError, decode
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import explaining_os_errors, refuse_shortage, retrying
+from dali_imagenet.utils.files import explain_os_errors, raise_if_exhausted, retry
 
 Result = TypeVar("Result")
 
@@ -123,15 +123,15 @@ class ImageReader:
                 return take(file.fileno(), start, end)
 
         try:
-            return retrying(attempt)
+            return retry(attempt)
         except OSError as error:
-            refuse_shortage(error, f"read {self.describe(image_id)}")
+            raise_if_exhausted(error, f"read {self.describe(image_id)}")
             raise BadImageError(image_id, self.describe(image_id), error.strerror or str(error)) from None
 
     def _mapped(self, number: int, end: int) -> mmap.mmap:
         if number not in self._maps:
             path = self._file(number)
-            with explaining_os_errors(f"read {path}"), retrying(lambda: path.open("rb")) as file:
+            with explain_os_errors(f"read {path}"), retry(lambda: path.open("rb")) as file:
                 if not os.fstat(file.fileno()).st_size:
                     raise self._cut_short(number)
                 self._maps.setdefault(number, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dali_imagenet.pipelines.augment.executor import MATRICES
-from dali_imagenet.pipelines.augment.policies import Choice, Edits
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.augment.policies import AugmentPlan, Choice
+from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.kernels.common import IS_INTERPRETED, clipped, rounded
 from dali_imagenet.utils.device import upload
 
@@ -37,7 +37,7 @@ _POSTERIZE, _SOLARIZE, _SOLARIZE_ADD, _AUTOCONTRAST, _EQUALIZE = map(tl.constexp
 _KIND, _AMOUNT, _MATRIX, _FILL, _ROW = map(tl.constexpr, (0, 1, 2, 8, 11))
 
 
-def augment_batch(images: Tensor, edits: Edits, output: Output) -> Tensor:
+def augment_batch(images: Tensor, edits: AugmentPlan, output: OutputSpec) -> Tensor:
     """From uint8, N x RGB x H x W with H = W."""
     count, side, device = len(images), images.shape[-1], images.device
     rounds = [_round_rows(choices, edits.fill, count, side) for choices in edits.rounds]

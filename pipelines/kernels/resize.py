@@ -12,7 +12,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.kernels.common import IS_INTERPRETED, clipped, rounded
 from dali_imagenet.pipelines.sampler import Samples
 from dali_imagenet.utils.device import upload
@@ -25,7 +25,7 @@ _ADDRESS, _STRIDES, _SCRATCH, _FLIP, _DOWN, _ACROSS, _ROW = map(tl.constexpr, (0
 _START, _SCALE, _REACH, _LOW, _HIGH, _TAPS = map(tl.constexpr, range(6))
 
 
-def resize_batch(images: Sequence[Tensor], samples: Samples, output: Output, confined: bool) -> Tensor:
+def resize_batch(images: Sequence[Tensor], samples: Samples, output: OutputSpec, confined: bool) -> Tensor:
     """From uint8 RGB x H x W. If `confined`, the filter sees nothing outside a sample's box."""
     crop, device = output.crop, images[0].device
     facts = np.array([(image.data_ptr(), *image.stride(), *image.shape[1:]) for image in images], np.float64)
@@ -51,7 +51,7 @@ def resize_batch(images: Sequence[Tensor], samples: Samples, output: Output, con
     return batch.permute(0, 3, 1, 2)
 
 
-def _axis(start: NDArray, length: NDArray, extent: NDArray, output: Output, confined: bool) -> NDArray:
+def _axis(start: NDArray, length: NDArray, extent: NDArray, output: OutputSpec, confined: bool) -> NDArray:
     """N x (start, scale, the filter's reach, the first pixel read, the one past the last, taps)."""
     low, high = (np.floor(start), np.ceil(start + length)) if confined else (0 * start, extent)
     low, high = np.clip(low, 0, extent - 1), np.clip(high, 1, extent)  # whatever the box, reads stay inside

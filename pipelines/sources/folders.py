@@ -12,7 +12,7 @@ from xxhash import xxh3_128
 from dali_imagenet.pipelines.decode.formats import is_image_name
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.utils.errors import UserError, first_few
-from dali_imagenet.utils.files import explaining_os_errors, retrying
+from dali_imagenet.utils.files import explain_os_errors, retry
 
 _MOST_FILES_ASKED = 20_000  # asking for a million sizes takes seconds, or over a network, minutes
 _SEPARATOR = "\0"
@@ -21,17 +21,17 @@ _PICTURES_OF_A_RUN = {"curves.png": "metrics.jsonl", "openset.png": "openset.jso
 _NEVER_IMAGES = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".db", ".ini", ".cls", ".yaml", ".yml")
 
 
-def is_litter(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name[:1] == "." or name == "__MACOSX"
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
     def attempt() -> list[os.DirEntry[str]]:
         with os.scandir(folder) as found:
-            return [entry for entry in found if not is_litter(entry.name)]
+            return [entry for entry in found if not is_hidden(entry.name)]
 
-    with explaining_os_errors(f"list the folder {folder}"):
-        return retrying(attempt)
+    with explain_os_errors(f"list the folder {folder}"):
+        return retry(attempt)
 
 
 class Tree:

@@ -17,7 +17,7 @@ from dali_imagenet.pipelines.sources.folders import ClassFolders, Tree
 from dali_imagenet.pipelines.sources.label_table import NotALabelFileError, Row, read_label_table
 from dali_imagenet.pipelines.sources.labels import as_numbers, labelled_index
 from dali_imagenet.utils.errors import UserError, first_few
-from dali_imagenet.utils.files import explaining_os_errors
+from dali_imagenet.utils.files import explain_os_errors
 
 
 class FileFinder:
@@ -84,7 +84,7 @@ class LabelFile:
             ascii((self._tree.fingerprint(), self._is_own_folder, self._folders_suffice)).encode()
         )
         for file in self._files:
-            with explaining_os_errors(f"read the label file {file}"):
+            with explain_os_errors(f"read the label file {file}"):
                 digest.update(os.fsencode(file.name) + file.read_bytes())
         return digest.hexdigest()
 

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_digest, xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_12
 from dali_imagenet.pipelines.decode.reader import DamagedPackError
 from dali_imagenet.pipelines.index import DatasetIndex, Extents
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import explaining_os_errors, replacing, write_whole
+from dali_imagenet.utils.files import atomic_write, explain_os_errors, write_atomic
 
 FORMAT_VERSION = 1
 MANIFEST = "dali-imagenet-pack.json"
@@ -50,20 +50,20 @@ def shard_name(number: int) -> str:
 
 
 def is_pack(split: Path) -> bool:
-    with explaining_os_errors(f"list the folder {split}"):
+    with explain_os_errors(f"list the folder {split}"):
         return (split / MANIFEST).exists() or (split / shard_name(0)).exists()
 
 
 def write_manifest(split: Path, manifest: Manifest) -> None:
     content = {"format_version": FORMAT_VERSION, **asdict(manifest)}
-    write_whole(split / MANIFEST, json.dumps({**content, "checksum": _checksum(content)}, indent=1) + "\n")
+    write_atomic(split / MANIFEST, json.dumps({**content, "checksum": _checksum(content)}, indent=1) + "\n")
 
 
 def read_manifest(split: Path) -> Manifest:
     path = split / MANIFEST
     if not path.exists():
         raise DamagedPackError(path, "it is missing")
-    with explaining_os_errors(f"read {path}"):
+    with explain_os_errors(f"read {path}"):
         text = path.read_bytes()
     try:
         content = dict(json.loads(text))
@@ -100,7 +100,7 @@ class ShardIndex(NamedTuple):
 
 def write_shard(path: Path, images: Iterable[PackedImage], origin: bytes) -> None:
     records, paths = [], []
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
         end = file.write(_HEADER)
         for image in images:
             start, end = end, end + file.write(image.content)
@@ -114,7 +114,7 @@ def write_shard(path: Path, images: Iterable[PackedImage], origin: bytes) -> Non
 def read_shard_index(path: Path) -> ShardIndex:
     if not path.exists():
         raise DamagedPackError(path, "it is missing")
-    with explaining_os_errors(f"read {path}"), path.open("rb") as file:
+    with explain_os_errors(f"read {path}"), path.open("rb") as file:
         end = os.fstat(file.fileno()).st_size - _FOOTER.size
         if end < len(_HEADER) or file.read(len(_HEADER)) != _HEADER:
             raise DamagedPackError(path, "it does not start as a shard does")
@@ -131,13 +131,13 @@ def read_shard_index(path: Path) -> ShardIndex:
     return ShardIndex(records, index[_INDEX_HEAD.size + records.nbytes :], origin, checksum.hex())
 
 
-def is_sound_shard(path: Path, origin: bytes) -> bool:
+def is_intact_shard(path: Path, origin: bytes) -> bool:
     """Whether it was made from `origin`, and every image in it still has its checksum."""
     try:
         index = read_shard_index(path)
     except DamagedPackError:
         return False
-    with explaining_os_errors(f"read {path}"), path.open("rb") as file:
+    with explain_os_errors(f"read {path}"), path.open("rb") as file:
         file.seek(len(_HEADER))
         return index.origin == origin and all(
             xxh3_64_intdigest(file.read(end - start)) == int(checksum)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Protocol
 
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.sources.folders import ClassFolders, Tree, class_folders, is_litter
+from dali_imagenet.pipelines.sources.folders import ClassFolders, Tree, class_folders, is_hidden
 from dali_imagenet.pipelines.sources.label_file import LabelFile
 from dali_imagenet.pipelines.sources.packs import is_pack
 from dali_imagenet.pipelines.sources.tar_shards import TarShards
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_few
-from dali_imagenet.utils.files import explaining_os_errors
+from dali_imagenet.utils.files import explain_os_errors
 
 _VALIDATION_NAMES = ("val", "valid", "validation")
 _KAGGLES_TREES = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
@@ -32,7 +32,7 @@ class Layout(Protocol):
 
 
 @dataclass(frozen=True)
-class Place:
+class SplitFiles:
     """What a dataset has of one split."""
 
     dataset: Path
@@ -68,13 +68,13 @@ class Place:
 
     def _val_needs_no_file(self) -> bool:
         """If it does, its numbers or its share of the images follow the training set's file."""
-        val = find_place(self.dataset / "val") if self.is_training else None
+        val = find_split(self.dataset / "val") if self.is_training else None
         return (
             val is None or not val.label_files or bool(val.folder and _are_classes(class_folders(val.folder)))
         )
 
 
-def find_place(split: Path) -> Place | None:
+def find_split(split: Path) -> SplitFiles | None:
     """`split` is DATASET/NAME. No split's folder is listed, so this is quick."""
     dataset, name = split.parent, split.name
     names = _VALIDATION_NAMES if name.lower() in _VALIDATION_NAMES else (name.lower(),)
@@ -99,13 +99,13 @@ def find_place(split: Path) -> Place | None:
         if lower.endswith(_ARCHIVE_SUFFIXES) and in_name.search(lower) and not lower.startswith("ilsvrc2012_")
     ]
     return (
-        Place(dataset, folder, label_files, shards, names == ("train",))
+        SplitFiles(dataset, folder, label_files, shards, names == ("train",))
         if folder or label_files or shards
         else None
     )
 
 
-def why_absent(dataset: Path, name: str) -> str:
+def explain_missing_split(dataset: Path, name: str) -> str:
     if any(lower.startswith("ilsvrc2012_img") for lower in _files_by_name(dataset)):
         return f"{dataset} has ImageNet's archives, but no {name}/. Run `dali-imagenet data prepare`."
     if any(re.search(r"idx\d-ubyte|^cifar|^data_batch", lower) for lower in _files_by_name(dataset)):
@@ -122,13 +122,13 @@ def why_absent(dataset: Path, name: str) -> str:
 def _files_by_name(dataset: Path) -> dict[str, Path]:
     """By lower-case name. A folder that may be entered but not listed has none."""
     try:
-        return {path.name.lower(): path for path in dataset.iterdir() if not is_litter(path.name)}
+        return {path.name.lower(): path for path in dataset.iterdir() if not is_hidden(path.name)}
     except OSError:
         return {}
 
 
 def _other_folder(dataset: Path, names: tuple[str, ...], beside: dict[str, Path]) -> Path | None:
-    with explaining_os_errors(f"look into {dataset}"):
+    with explain_os_errors(f"look into {dataset}"):
         found = [beside[name] for name in names if name in beside and beside[name].is_dir()]
         found = found or [
             path for tree in _KAGGLES_TREES for name in names if (path := dataset / tree / name).is_dir()

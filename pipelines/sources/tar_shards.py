@@ -13,10 +13,10 @@ from xxhash import xxh3_128_hexdigest
 
 from dali_imagenet.pipelines.decode.formats import IMAGE_SUFFIXES, is_image_name
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex, Extents
-from dali_imagenet.pipelines.sources.folders import is_litter
+from dali_imagenet.pipelines.sources.folders import is_hidden
 from dali_imagenet.pipelines.sources.labels import labelled_index
 from dali_imagenet.utils.errors import UserError, first_few
-from dali_imagenet.utils.files import explaining_os_errors, retrying
+from dali_imagenet.utils.files import explain_os_errors, retry
 from dali_imagenet.utils.threads import map_with_progress
 
 _LABEL_KEYS = ("label", "cls", "class", "class_id", "class_name", "category", "target", "wnid", "synset")
@@ -34,8 +34,8 @@ class TarShards:
         self.root, self._files = files[0].parent, files
 
     def fingerprint(self) -> str:
-        with explaining_os_errors(f"read the tar files in {self.root}"):
-            statuses = [(file.name, retrying(file.stat)) for file in self._files]
+        with explain_os_errors(f"read the tar files in {self.root}"):
+            statuses = [(file.name, retry(file.stat)) for file in self._files]
         return xxh3_128_hexdigest(ascii([(name, s.st_size, s.st_mtime_ns) for name, s in statuses]).encode())
 
     def listing(self) -> DatasetIndex:
@@ -79,8 +79,8 @@ def _list_shard(path: Path) -> tuple[list[_Sample], list[BadFile]]:
                     bad.append(BadFile(name, fault))
         return samples, bad
 
-    with explaining_os_errors(f"read {path}"):
-        return retrying(attempt)
+    with explain_os_errors(f"read {path}"):
+        return retry(attempt)
 
 
 def read_members(file: IO[bytes], name: object, end: int | None = None) -> list[tarfile.TarInfo]:
@@ -106,7 +106,7 @@ def _members_by_key(path: Path, file: IO[bytes]) -> dict[str, dict[str, tarfile.
     by_name = {member.name: member for member in members}
     for member in members:
         name = member.name.removeprefix("./")
-        if member.isdir() or any(map(is_litter, name.split("/"))):
+        if member.isdir() or any(map(is_hidden, name.split("/"))):
             continue
         folder, _, last = name.rpartition("/")
         stem, dot, suffix = last.partition(".")

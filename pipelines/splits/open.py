@@ -21,10 +21,10 @@ from dali_imagenet.pipelines.decode.reader import BadImageError, ImageReader
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex, load_index, numbering, save_index
 from dali_imagenet.pipelines.sources.folders import class_folders
 from dali_imagenet.pipelines.sources.packs import open_pack, read_manifest
-from dali_imagenet.pipelines.sources.registry import Place, find_place, why_absent
+from dali_imagenet.pipelines.sources.registry import SplitFiles, explain_missing_split, find_split
 from dali_imagenet.pipelines.splits.checks import how_copy_differs, sample_digests
 from dali_imagenet.utils.errors import UserError, first_few
-from dali_imagenet.utils.files import PathLike, cache_folder, explaining_os_errors
+from dali_imagenet.utils.files import PathLike, cache_folder, explain_os_errors
 from dali_imagenet.utils.threads import run_with_progress
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ T = TypeVar("T")
 _HEAD_BYTES = 4096
 
 
-class Team(Protocol):
+class Communicator(Protocol):
     """The engine's World is one."""
 
     @property
@@ -45,45 +45,49 @@ class Team(Protocol):
 
     def gather(self, value: T) -> list[T]: ...
 
-    def from_leader(self, produce: Callable[[], T]) -> T: ...
+    def from_main(self, produce: Callable[[], T]) -> T: ...
 
 
-class Solo:
+class SingleProcess:
     rank, size = 0, 1
 
     def gather(self, value: T) -> list[T]:
         return [value]
 
-    def from_leader(self, produce: Callable[[], T]) -> T:
+    def from_main(self, produce: Callable[[], T]) -> T:
         return produce()
 
 
 @dataclass(frozen=True)
-class Indexing:
-    """How splits are opened. Every member of `team` must open the same ones, in the same order."""
+class IndexOptions:
+    """How splits are opened. Every member of `comm` must open the same ones, in the same order."""
 
     cache: Path = field(default_factory=cache_folder)
     max_bad_files: BadFileLimit = None
-    team: Team = field(default_factory=Solo)
+    comm: Communicator = field(default_factory=SingleProcess)
     anew: bool = False  # trust nothing in the cache
 
 
 def open_index(
-    source: PathLike | DatasetIndex, classes: Sequence[str] | None = None, indexing: Indexing | None = None
+    source: PathLike | DatasetIndex,
+    classes: Sequence[str] | None = None,
+    indexing: IndexOptions | None = None,
 ) -> DatasetIndex:
     """`source` is DATASET/NAME, which need not be a folder if label files or tar shards carry that name."""
     if not isinstance(source, DatasetIndex):
-        source = _open(Path(source).absolute(), indexing or Indexing())
+        source = _open(Path(source).absolute(), indexing or IndexOptions())
     return source if classes is None else source.with_classes(classes)
 
 
 def open_val_index(
-    source: PathLike | DatasetIndex, classes: Sequence[str] | None = None, indexing: Indexing | None = None
+    source: PathLike | DatasetIndex,
+    classes: Sequence[str] | None = None,
+    indexing: IndexOptions | None = None,
 ) -> DatasetIndex:
     """Without `classes`, labels follow the training set beside it, if that has all of its classes."""
     if isinstance(source, DatasetIndex):
         return open_index(source, classes)
-    indexing = indexing or Indexing()
+    indexing = indexing or IndexOptions()
     index = open_index(source, None, indexing)
     if classes is not None and not index.is_numbered:
         return index.with_classes(classes)
@@ -97,7 +101,7 @@ def open_val_index(
 
 def training_labels(dataset: Path, cache: Path) -> DatasetIndex | None:
     """An index with the training set's classes, and none of its images. They need not be there."""
-    place = find_place(dataset / "train")
+    place = find_split(dataset / "train")
     if place is None:
         return None
     if place.folder and place.is_pack:
@@ -105,7 +109,7 @@ def training_labels(dataset: Path, cache: Path) -> DatasetIndex | None:
     if place.folder and not place.label_files and (classes := class_folders(place.folder)):
         return DatasetIndex.of(place.folder, classes, [], None, [])
     try:
-        return replace(_listed(place, Indexing(cache)).subset(np.arange(0)), path_bytes=b"", bad_files=())
+        return replace(_listed(place, IndexOptions(cache)).subset(np.arange(0)), path_bytes=b"", bad_files=())
     except UserError as error:
         log.warning("The training set's classes are not known. %s", error)
         return None
@@ -131,11 +135,11 @@ def name_numbers(val: DatasetIndex, train: DatasetIndex | None, order: Sequence[
     return val.with_names(numbers)
 
 
-def _open(split: Path, indexing: Indexing) -> DatasetIndex:
-    team = indexing.team
-    index, leaders_split = team.from_leader(lambda: (_find_and_list(split, indexing), split))
+def _open(split: Path, indexing: IndexOptions) -> DatasetIndex:
+    comm = indexing.comm
+    index, main_split = comm.from_main(lambda: (_find_and_list(split, indexing), split))
     # Nodes may keep the dataset in different places.
-    index = replace(index, root=split.parent / index.root.relative_to(leaders_split.parent))
+    index = replace(index, root=split.parent / index.root.relative_to(main_split.parent))
     _check_copies(index, split, indexing)
     for note in index.notes:
         log.warning("%s: %s", index.root, note)
@@ -143,8 +147,8 @@ def _open(split: Path, indexing: Indexing) -> DatasetIndex:
     unknown = np.count_nonzero(index.sizes[:, 0] == 0)  # bad files among them, which may have been mended
     if unknown == len(index) > 0:
         log.info("Checking the %d images of %s, once.", unknown, split)
-    faults = probe_unknown(index, team)
-    if team.rank == 0 and len(faults) < unknown:
+    faults = probe_unknown(index, comm)
+    if comm.rank == 0 and len(faults) < unknown:
         save_index(indexing.cache, index)
     if faults:
         found = (BadFile(index.path(image_id), reason) for image_id, reason in sorted(faults.items()))
@@ -157,30 +161,30 @@ def _open(split: Path, indexing: Indexing) -> DatasetIndex:
     return index
 
 
-def _check_copies(index: DatasetIndex, split: Path, indexing: Indexing) -> None:
+def _check_copies(index: DatasetIndex, split: Path, indexing: IndexOptions) -> None:
     """Where ranks read a copy of rank 0's files, one of them lists that copy too."""
-    team = indexing.team
-    if team.size == 1:
+    comm = indexing.comm
+    if comm.size == 1:
         return
-    with explaining_os_errors(f"read {index.root}"):
+    with explain_os_errors(f"read {index.root}"):
         status = index.root.stat()
-    folders = team.gather((status.st_ino, status.st_ctime_ns))  # alike on all clients of one file system
+    folders = comm.gather((status.st_ino, status.st_ctime_ns))  # alike on all clients of one file system
     if len(set(folders)) == 1:
         return
-    sample = team.from_leader(lambda: sample_digests(index))
-    is_first_reader = team.rank > 0 and folders.index(folders[team.rank]) == team.rank
+    sample = comm.from_main(lambda: sample_digests(index))
+    is_first_reader = comm.rank > 0 and folders.index(folders[comm.rank]) == comm.rank
     if is_first_reader and (fault := how_copy_differs(index, _find_and_list(split, indexing), sample)):
         raise UserError(f"{split} differs from the data of rank 0: {fault}. Give every rank the same files.")
 
 
-def _find_and_list(split: Path, indexing: Indexing) -> DatasetIndex:
-    place = find_place(split)
+def _find_and_list(split: Path, indexing: IndexOptions) -> DatasetIndex:
+    place = find_split(split)
     if place is None:
-        raise UserError(why_absent(split.parent, split.name))
+        raise UserError(explain_missing_split(split.parent, split.name))
     return open_pack(place.folder) if place.folder and place.is_pack else _listed(place, indexing)
 
 
-def _listed(place: Place, indexing: Indexing) -> DatasetIndex:
+def _listed(place: SplitFiles, indexing: IndexOptions) -> DatasetIndex:
     layout = place.layout()
     fingerprint = layout.fingerprint()
     cached = None if indexing.anew else load_index(indexing.cache, layout.root, fingerprint)
@@ -192,11 +196,11 @@ def _listed(place: Place, indexing: Indexing) -> DatasetIndex:
     return index
 
 
-def probe_unknown(index: DatasetIndex, team: Team) -> dict[int, str]:
+def probe_unknown(index: DatasetIndex, comm: Communicator) -> dict[int, str]:
     """Fill in the sizes that are zero, each rank taking a share. Return why some stay zero."""
-    shares = np.array_split(np.flatnonzero(index.sizes[:, 0] == 0), team.size)
+    shares = np.array_split(np.flatnonzero(index.sizes[:, 0] == 0), comm.size)
     faults: dict[int, str] = {}
-    reports = team.gather(_probe_all(index, shares[team.rank], team))
+    reports = comm.gather(_probe_all(index, shares[comm.rank], comm))
     for share, (found, their_faults) in zip(shares, reports, strict=True):
         index.sizes[share], index.needs_pillow[share] = found[:, :2], found[:, 2]
         faults |= their_faults
@@ -219,7 +223,9 @@ def probe(reader: ImageReader, image_id: int) -> tuple[int, int, bool]:
     return *size, False
 
 
-def _probe_all(index: DatasetIndex, ids: NDArray[np.int64], team: Team) -> tuple[NDArray, dict[int, str]]:
+def _probe_all(
+    index: DatasetIndex, ids: NDArray[np.int64], comm: Communicator
+) -> tuple[NDArray, dict[int, str]]:
     reader, found, faults = ImageReader(index), np.zeros((len(ids), 3), np.int32), {}
 
     def probe_one(place: int) -> None:
@@ -228,5 +234,5 @@ def _probe_all(index: DatasetIndex, ids: NDArray[np.int64], team: Team) -> tuple
         except BadImageError as error:
             faults[error.image_id] = error.reason
 
-    run_with_progress(probe_one, range(len(ids)), "indexing", is_shown=team.rank == 0)
+    run_with_progress(probe_one, range(len(ids)), "indexing", is_shown=comm.rank == 0)
     return found, faults

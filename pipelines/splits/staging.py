@@ -9,20 +9,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.splits.open import Team
-from dali_imagenet.utils.files import check_free_space, explaining_os_errors, retrying
+from dali_imagenet.pipelines.splits.open import Communicator
+from dali_imagenet.utils.files import check_free_space, explain_os_errors, retry
 from dali_imagenet.utils.threads import map_with_progress, run_with_progress
 
 log = logging.getLogger(__name__)
 
 
-def stage(index: DatasetIndex, scratch: Path, team: Team) -> DatasetIndex:
+def stage(index: DatasetIndex, scratch: Path, comm: Communicator) -> DatasetIndex:
     """For every rank: the same index, on copies. A node's ranks share the copying, and skip what is there."""
     target = scratch.absolute() / f"{index.root.name}-{index.fingerprint}"
     place = (socket.gethostname(), target)
-    neighbours = [rank for rank, other in enumerate(team.gather(place)) if other == place]
+    neighbours = [rank for rank, other in enumerate(comm.gather(place)) if other == place]
     files = index.extents.files if index.extents else None
-    share = range(len(files or index))[neighbours.index(team.rank) :: len(neighbours)]
+    share = range(len(files or index))[neighbours.index(comm.rank) :: len(neighbours)]
 
     def name(number: int) -> str:
         return files[number] if files else index.path(number)
@@ -31,29 +31,29 @@ def stage(index: DatasetIndex, scratch: Path, team: Team) -> DatasetIndex:
         """The bytes to copy. After a power cut, a copy can be there but empty."""
         return 0 if _size(target / name(number)) else _size(index.root / name(number))
 
-    needs = list(map_with_progress(sizes, share, "looking for copies", is_shown=team.rank == 0))
-    needed = sum(size for rank, size in enumerate(team.gather(sum(needs))) if rank in neighbours)
+    needs = list(map_with_progress(sizes, share, "looking for copies", is_shown=comm.rank == 0))
+    needed = sum(size for rank, size in enumerate(comm.gather(sum(needs))) if rank in neighbours)
     if needed:
         log.info("Copying %s to %s.", index.root, target)
-        with explaining_os_errors(f"write in {scratch} (name another place with --stage-to)"):
+        with explain_os_errors(f"write in {scratch} (name another place with --stage-to)"):
             target.mkdir(parents=True, exist_ok=True)
         check_free_space(target, needed, "--stage-to", "Free some space, or stage a resized pack.")
-    team.gather(None)  # all have seen the free space before any takes from it
+    comm.gather(None)  # all have seen the free space before any takes from it
     missing = [number for number, size in zip(share, needs, strict=True) if size]
     run_with_progress(
         lambda number: _copy(index.root / name(number), target / name(number)),
         missing,
         "copying",
-        team.rank == 0,
+        comm.rank == 0,
     )
-    team.gather(None)
+    comm.gather(None)
     return replace(index, root=target)
 
 
 def _size(path: Path) -> int:
     """0 if it is missing: a loader then reports it as a bad file."""
     try:
-        return retrying(path.stat).st_size
+        return retry(path.stat).st_size
     except OSError:
         return 0
 
@@ -61,9 +61,9 @@ def _size(path: Path) -> int:
 def _copy(source: Path, target: Path) -> None:
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with explaining_os_errors(f"copy {source} to {target}"):
+        with explain_os_errors(f"copy {source} to {target}"):
             target.parent.mkdir(parents=True, exist_ok=True)
-            retrying(lambda: shutil.copyfile(source, partial))
+            retry(lambda: shutil.copyfile(source, partial))
             partial.replace(target)
     except BaseException:
         with suppress(OSError):

@@ -14,11 +14,11 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from dali_imagenet.pipelines.decode.formats import is_image_name
-from dali_imagenet.pipelines.sources.folders import entries, is_litter
+from dali_imagenet.pipelines.sources.folders import entries, is_hidden
 from dali_imagenet.pipelines.sources.tar_shards import read_members
 from dali_imagenet.pipelines.tools.small_datasets import read_files
 from dali_imagenet.utils.errors import UserError, first_few, first_line
-from dali_imagenet.utils.files import check_free_space, explaining_os_errors
+from dali_imagenet.utils.files import check_free_space, explain_os_errors
 from dali_imagenet.utils.threads import run_with_progress
 
 _VALIDATION_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})\.JPEG", re.IGNORECASE)
@@ -62,7 +62,7 @@ def sort_validation(folder: Path, classes: Sequence[str], target: Path) -> None:
     """From images that were unpacked flat. They are moved if `folder` is the target, and else copied."""
     names = flat_images(folder)
     if folder.resolve() == target.resolve():
-        with explaining_os_errors(f"sort the images of {target}"):
+        with explain_os_errors(f"sort the images of {target}"):
             for name, wordnet_id in _classes_of(names, classes, folder, may_be_partial=True).items():
                 (folder / name).rename(_own_folder(target / wordnet_id) / name)
         return
@@ -81,7 +81,7 @@ def flat_images(folder: Path) -> list[str]:
 
 
 def _members(archive: Path, suffix: str | None) -> dict[str, tarfile.TarInfo]:
-    with explaining_os_errors(f"read {archive}"), archive.open("rb") as file:
+    with explain_os_errors(f"read {archive}"), archive.open("rb") as file:
         return _by_bare_name(read_members(file, archive), archive, suffix)
 
 
@@ -100,7 +100,7 @@ def _by_bare_name(
         if (
             member.isfile()
             and is_wanted
-            and not is_litter(path.name)
+            and not is_hidden(path.name)
             and found.setdefault(path.name, member) is not member
         ):
             raise UserError(f"{archive} holds {path.name} twice. It is not ImageNet's.")
@@ -123,7 +123,7 @@ def _classes_of(
 @contextmanager
 def _building(target: Path, size: int) -> Iterator[Path]:
     work = target.with_name(f".{target.name}.unfinished")
-    with explaining_os_errors(f"write in {target.parent}"):
+    with explain_os_errors(f"write in {target.parent}"):
         target.parent.mkdir(parents=True, exist_ok=True)
         done = sum(file.lstat().st_size for file in _own_folder(work).glob("*/*"))
         check_free_space(work, size - done, f"{target.name}/", "Free some space, or name another folder.")

@@ -22,8 +22,8 @@ from dali_imagenet.pipelines.sources.packs import (
     Manifest,
     PackedImage,
     PackSettings,
+    is_intact_shard,
     is_pack,
-    is_sound_shard,
     read_manifest,
     read_shard_index,
     shard_name,
@@ -31,7 +31,7 @@ from dali_imagenet.pipelines.sources.packs import (
     write_shard,
 )
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import check_free_space, explaining_os_errors, remove_partial_files
+from dali_imagenet.utils.files import check_free_space, explain_os_errors, remove_partial_files
 from dali_imagenet.utils.threads import map_ahead
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,8 @@ def write_packs(splits: Mapping[Path, DatasetIndex], settings: PackSettings, thr
             _check_target(folder, shards[folder], settings)
             remove_partial_files(folder)
         planned = [shard for folder in splits for shard in shards[folder]]
-        is_sound = map_ahead(pool, lambda shard: is_sound_shard(shard.path, shard.origin), planned, threads)
-        missing = [shard for shard, sound in zip(planned, is_sound, strict=True) if not sound]
+        is_intact = map_ahead(pool, lambda shard: is_intact_shard(shard.path, shard.origin), planned, threads)
+        missing = [shard for shard, sound in zip(planned, is_intact, strict=True) if not sound]
         if len(missing) < len(planned):
             log.info(
                 "%d of %d shards are there already, and sound.", len(planned) - len(missing), len(planned)
@@ -137,7 +137,7 @@ def _locked(folders: list[Path]) -> Iterator[None]:
     created = [folder for folder in folders if not folder.exists()]
     try:
         for folder in folders:
-            with explaining_os_errors(f"write in {folder}"):
+            with explain_os_errors(f"write in {folder}"):
                 folder.mkdir(parents=True, exist_ok=True)
                 descriptors.append(os.open(folder, os.O_RDONLY))
             try:

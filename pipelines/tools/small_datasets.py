@@ -24,7 +24,7 @@ from dali_imagenet.pipelines.index import DatasetIndex, Extents
 from dali_imagenet.pipelines.sources.packs import PackSettings
 from dali_imagenet.pipelines.tools.pack_writer import write_packs
 from dali_imagenet.utils.errors import UserError, first_line
-from dali_imagenet.utils.files import write_whole
+from dali_imagenet.utils.files import write_atomic
 
 _IDX_NAME = re.compile(r"(train|t10k)-(images[-.]idx3|labels[-.]idx1)-ubyte")
 _FASHION = [
@@ -128,7 +128,7 @@ def _as_index(split: Split, classes: list[str], file: Path) -> DatasetIndex:
     """The images keep their published order, and are named by their place in it."""
     count, height, width, _ = split.images.shape
     rows = np.ascontiguousarray(split.images).reshape(count, -1)
-    write_whole(file, rows.data)
+    write_atomic(file, rows.data)
     starts = np.arange(count) * rows.shape[1]
     extents = Extents(
         (file.name,),

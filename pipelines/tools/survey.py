@@ -15,7 +15,7 @@ from dali_imagenet.pipelines.decode.formats import UnreadableError, opened
 from dali_imagenet.pipelines.decode.reader import BadImageError, ImageReader
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
 from dali_imagenet.pipelines.loaders import train_loader
-from dali_imagenet.utils.files import replacing
+from dali_imagenet.utils.files import atomic_write
 from dali_imagenet.utils.threads import map_with_progress
 
 _HEAD_BYTES = 4096
@@ -24,13 +24,13 @@ _COLUMNS, _ROWS, _SIDE, _CAPTION, _GAP = 8, 4, 160, 20, 4
 
 
 @dataclass(frozen=True)
-class Surveyed:
+class Survey:
     index: DatasetIndex  # without what has turned out to be broken
     formats: Counter[str]
     byte_counts: NDArray[np.int64]
 
 
-def survey(index: DatasetIndex, decode_all: bool) -> Surveyed:
+def survey(index: DatasetIndex, decode_all: bool) -> Survey:
     reader = ImageReader(index)
 
     def look(image_id: int) -> tuple[str, int] | BadFile:
@@ -52,12 +52,12 @@ def survey(index: DatasetIndex, decode_all: bool) -> Surveyed:
             formats[found[0]] += 1
             byte_counts[image_id] = found[1]
     sound = np.flatnonzero(byte_counts)
-    return Surveyed(
+    return Survey(
         replace(index.subset(sound), bad_files=(*index.bad_files, *bad)), formats, byte_counts[sound]
     )
 
 
-def summarise(split: Surveyed) -> dict[str, Any]:
+def summarize(split: Survey) -> dict[str, Any]:
     index = split.index
     counts = np.bincount(index.labels, minlength=len(index.classes)).tolist()
     return {
@@ -73,7 +73,7 @@ def summarise(split: Surveyed) -> dict[str, Any]:
     }
 
 
-def find_duplicates(train: Surveyed, val: Surveyed) -> list[dict[str, str]]:
+def find_duplicates(train: Survey, val: Survey) -> list[dict[str, str]]:
     """Pairs with the same bytes. Only files whose length and size occur in both splits are read."""
     keys = [
         split.byte_counts << 24 ^ split.index.sizes[:, 0] << 12 ^ split.index.sizes[:, 1]
@@ -135,7 +135,7 @@ def draw_contact_sheet(index: DatasetIndex, path: Path) -> None:
         caption = index.classes[label].encode(errors="replace").decode()
         ImageDraw.Draw(tile).text((2, _SIDE + 2), caption, "black", font)
         sheet.paste(tile, (_GAP + place % _COLUMNS * step[0], _GAP + place // _COLUMNS * step[1]))
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         sheet.save(scratch, "PNG")
 
 

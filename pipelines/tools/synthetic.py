@@ -13,7 +13,7 @@ from PIL import Image
 from dali_imagenet.pipelines.executor import Batch
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sampler import Positions
-from dali_imagenet.utils.files import explaining_os_errors
+from dali_imagenet.utils.files import explain_os_errors
 
 IMAGES_PER_CLASS = {"train": 200, "val": 40}
 
@@ -31,7 +31,7 @@ _TEXTURES: dict[str, Callable[[NDArray, NDArray], NDArray]] = {
 def draw_dataset(folder: Path) -> None:
     """Make folder/train and folder/val. The folder appears only once it is complete."""
     random = np.random.default_rng(0)
-    with explaining_os_errors(f"draw the demo's images in {folder}"):
+    with explain_os_errors(f"draw the demo's images in {folder}"):
         folder.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
         try:

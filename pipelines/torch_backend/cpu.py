@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dali_imagenet.pipelines.decode.formats import Pixels, decode_top
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.sampler import Samples
 from dali_imagenet.pipelines.torch_backend.resample import resample
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
@@ -22,19 +22,19 @@ _WIDEST_FILTER = 3
 class HostImages:
     """With `region_decode`, what lies outside a box is never looked at, and large crops are decoded small."""
 
-    def __init__(self, reader: ImageReader, output: Output, region_decode: bool, threads: int) -> None:
+    def __init__(self, reader: ImageReader, output: OutputSpec, region_decode: bool, threads: int) -> None:
         self._reader, self._output, self._region_decode = reader, output, region_decode
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads, "decoder")
         self._spare: list[NDArray[np.float32]] = []
 
-    def normalised(self, samples: Samples) -> NDArray[np.float32]:
+    def normalized(self, samples: Samples) -> NDArray[np.float32]:
         """N x H x W x RGB."""
         images = self._buffer(len(samples.ids))
         self._fill(images, samples, *self._output.gain_and_bias())
         return images
 
-    def fill_with_grey_levels(self, images: NDArray[np.uint8], samples: Samples) -> None:
+    def fill_uint8(self, images: NDArray[np.uint8], samples: Samples) -> None:
         self._fill(images, samples, np.ones(3, np.float32), np.zeros(3, np.float32))
 
     def _buffer(self, count: int) -> NDArray[np.float32]:

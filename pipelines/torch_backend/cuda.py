@@ -12,7 +12,7 @@ from torchvision.io import ImageReadMode, decode_jpeg
 
 from dali_imagenet.pipelines.decode.formats import whole_jpeg_size
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.sampler import Samples
 from dali_imagenet.utils.device import upload
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
@@ -32,7 +32,7 @@ class DeviceImages:
     def __init__(
         self,
         reader: ImageReader,
-        output: Output,
+        output: OutputSpec,
         device: torch.device,
         threads: int,
         training: bool,
@@ -67,7 +67,7 @@ class DeviceImages:
         )
         flips = torch.from_numpy(samples.flips).to(self._device, non_blocking=True)
         pixels = torch.where(flips[:, None, None, None], resized.flip(3), resized).round_().clamp_(0, 255)
-        return normalised(pixels, self._output)
+        return normalized(pixels, self._output)
 
     def _read_all(self, ids: list[int]) -> list[Tensor]:
         return list(map(self._read_one, ids, self._reader.index.sizes[ids].tolist()))
@@ -121,7 +121,7 @@ class DeviceImages:
         return interpolate(image[None].float(), (height, width), mode=mode, antialias=mode != "nearest-exact")
 
 
-def normalised(pixels: Tensor, output: Output) -> Tensor:
+def normalized(pixels: Tensor, output: OutputSpec) -> Tensor:
     if output.dtype == torch.uint8:
         return pixels.to(torch.uint8, memory_format=torch.channels_last)
     gain, bias = upload(np.stack(output.gain_and_bias()), pixels.device)[..., None, None]

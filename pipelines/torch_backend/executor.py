@@ -7,11 +7,17 @@ import torch
 from torch import Tensor
 
 from dali_imagenet.pipelines import kernels
-from dali_imagenet.pipelines.bad_files import Casualties
+from dali_imagenet.pipelines.bad_files import BadSampleTracker
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.executor import BATCHES_AHEAD, Output, hand_over, loader_threads, on_own_stream
+from dali_imagenet.pipelines.executor import (
+    BATCHES_AHEAD,
+    OutputSpec,
+    loader_threads,
+    on_own_stream,
+    record_stream,
+)
 from dali_imagenet.pipelines.sampler import Plan, Positions, Samples, TrainPlan, plan_batches
-from dali_imagenet.pipelines.torch_backend.cuda import TORCH_FILTERS, DeviceImages, normalised
+from dali_imagenet.pipelines.torch_backend.cuda import TORCH_FILTERS, DeviceImages, normalized
 from dali_imagenet.utils.threads import map_ahead
 
 
@@ -21,8 +27,8 @@ class TorchExecutor:
     def __init__(
         self,
         plan: Plan,
-        casualties: Casualties,
-        output: Output,
+        bad_samples: BadSampleTracker,
+        output: OutputSpec,
         device: torch.device,
         threads: int,
         decode_on_cpu: bool,
@@ -30,7 +36,7 @@ class TorchExecutor:
         triton: bool = True,
     ) -> None:
         self._plan, self._output, self._device = plan, output, device
-        self._casualties = casualties
+        self._bad_samples = bad_samples
         self._batch_makers = loader_threads(BATCHES_AHEAD, "batch", device)
         reader = ImageReader(plan.index)
         self._on_device: DeviceImages | None = None
@@ -49,9 +55,9 @@ class TorchExecutor:
 
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         planned = plan_batches(self._plan, epoch, batches)
-        make = partial(self._casualties.making, self._make, epoch)
+        make = partial(self._bad_samples.make_batch, self._make, epoch)
         for images, labels, ids in filter(None, map_ahead(self._batch_makers, make, planned, BATCHES_AHEAD)):
-            hand_over(images, labels)
+            record_stream(images, labels)
             yield images, labels, ids
 
     def _make(self, samples: Samples) -> tuple[Tensor, Tensor, Tensor]:
@@ -61,7 +67,7 @@ class TorchExecutor:
         elif dtype == torch.uint8:
             images = self._resized_on_host(samples, pinned=False)
         else:
-            images = torch.from_numpy(self._on_host.normalised(samples)).permute(0, 3, 1, 2).to(dtype)
+            images = torch.from_numpy(self._on_host.normalized(samples)).permute(0, 3, 1, 2).to(dtype)
         return images, labels, torch.from_numpy(samples.ids)
 
     def _make_on_gpu(self, samples: Samples, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,11 +79,11 @@ class TorchExecutor:
             if self._on_device is not None:
                 images = self._on_device.batch(samples, sources)
             else:
-                images = normalised(pixels.to(self._device, non_blocking=True), self._output)
+                images = normalized(pixels.to(self._device, non_blocking=True), self._output)
             return images, labels.to(self._device, non_blocking=True)
 
     def _resized_on_host(self, samples: Samples, pinned: bool) -> Tensor:
         crop = self._output.crop
         pixels = torch.empty((len(samples.ids), crop, crop, 3), dtype=torch.uint8, pin_memory=pinned)
-        self._on_host.fill_with_grey_levels(pixels.numpy(), samples)
+        self._on_host.fill_uint8(pixels.numpy(), samples)
         return pixels.permute(0, 3, 1, 2)

@@ -18,12 +18,12 @@ from PIL import Image
 
 from dali_imagenet import Hook, Trainer
 from dali_imagenet.config.options import Config
-from dali_imagenet.engine.ema import MovingAverage
+from dali_imagenet.engine.ema import ModelEma
 from dali_imagenet.models import create_model
 from dali_imagenet.optim.registry import make_optimizer
 from dali_imagenet.pipelines import Augmentation, train_loader
-from dali_imagenet.pipelines.augment.executor import Augmented
-from dali_imagenet.pipelines.executor import Output
+from dali_imagenet.pipelines.augment.executor import AugmentExecutor
+from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.torch_backend import cuda as device_images
 
@@ -78,7 +78,7 @@ def loader(backend, **options):
 
 def augmentation(triton):
     settings = Augmentation(auto_augment="randaugment", random_erase=0.25)
-    stage = Augmented(lambda _: None, Output(224, dtype=torch.float16), settings, 0, triton)
+    stage = AugmentExecutor(lambda _: None, OutputSpec(224, dtype=torch.float16), settings, 0, triton)
     images = torch.empty(BATCH, 224, 224, 3, dtype=torch.uint8, device="cuda").permute(0, 3, 1, 2)
     stage.apply(images, 0, np.arange(BATCH))
     before = pretend.counts()
@@ -89,9 +89,7 @@ def augmentation(triton):
 CASES = {
     "step": partial(step, cuda_graph=True),
     "step, bf16": partial(step, precision="bf16", cuda_graph=True),
-    "step, LAMB and EMA": lambda: step(
-        optimizer="lamb", clip_grad=1, ema=MovingAverage(0.9), cuda_graph=True
-    ),
+    "step, LAMB and EMA": lambda: step(optimizer="lamb", clip_grad=1, ema=ModelEma(0.9), cuda_graph=True),
     "step, eager": step,
     "compiled step": partial(compiled_step, "default", True),
     "compiled step, Inductor's graphs": partial(compiled_step, "cudagraphs", False),

@@ -18,8 +18,8 @@ from torchvision import io, transforms
 from torchvision.datasets.folder import pil_loader
 from torchvision.transforms import v2
 
-from dali_imagenet.bench.timer import Contender
-from dali_imagenet.pipelines.bad_files import Casualties
+from dali_imagenet.bench.timer import Candidate
+from dali_imagenet.pipelines.bad_files import BadSampleTracker
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.loaders import has_dali
@@ -28,13 +28,13 @@ from dali_imagenet.pipelines.tools.pack_writer import DEFAULT_QUALITY
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD
 
 
-class Load(NamedTuple):
+class LoaderSettings(NamedTuple):
     batch_size: int
     crop: int
     threads: int
 
 
-Peer = Callable[[DatasetIndex, Load], Iterator[Tensor]]
+Peer = Callable[[DatasetIndex, LoaderSettings], Iterator[Tensor]]
 """Batches of the index's files, without end."""
 
 
@@ -48,7 +48,7 @@ def installed_peers() -> dict[str, Peer]:
     }
 
 
-def stock_dali(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
+def stock_dali(index: DatasetIndex, load: LoaderSettings) -> Iterator[Tensor]:
     """The operators of NVIDIA's ResNet-50 example, on the CPU."""
     from nvidia.dali import Pipeline, fn, types
     from nvidia.dali.plugin.pytorch import DALIClassificationIterator
@@ -72,7 +72,7 @@ def stock_dali(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
         yield batch["data"]
 
 
-def torchvision_pillow(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
+def torchvision_pillow(index: DatasetIndex, load: LoaderSettings) -> Iterator[Tensor]:
     transform = transforms.Compose(
         [
             transforms.RandomResizedCrop(load.crop),
@@ -84,7 +84,7 @@ def torchvision_pillow(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
     return _in_threads(lambda path: transform(pil_loader(path)), index, load)
 
 
-def torchvision_v2(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
+def torchvision_v2(index: DatasetIndex, load: LoaderSettings) -> Iterator[Tensor]:
     warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"torchvision\.io")
     transform = v2.Compose(
         [
@@ -97,7 +97,7 @@ def torchvision_v2(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
     return _in_threads(lambda path: transform(io.decode_image(path, mode="RGB")), index, load)
 
 
-def spdl(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
+def spdl(index: DatasetIndex, load: LoaderSettings) -> Iterator[Tensor]:
     """SPDL decodes, crops and resizes in FFmpeg."""
     import spdl.io
 
@@ -115,7 +115,9 @@ def spdl(index: DatasetIndex, load: Load) -> Iterator[Tensor]:
     return _in_threads(load_one, index, load)
 
 
-def _in_threads(load_one: Callable[[str], Tensor], index: DatasetIndex, load: Load) -> Iterator[Tensor]:
+def _in_threads(
+    load_one: Callable[[str], Tensor], index: DatasetIndex, load: LoaderSettings
+) -> Iterator[Tensor]:
     """In place of a DataLoader's worker processes. That spares these peers the copy between processes."""
     random = np.random.default_rng(0)
     with ThreadPoolExecutor(load.threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
@@ -124,7 +126,7 @@ def _in_threads(load_one: Callable[[str], Tensor], index: DatasetIndex, load: Lo
                 yield torch.stack(list(pool.map(load_one, (str(index.root / index.path(i)) for i in ids))))
 
 
-def ffcv_batches(raw_pack: DatasetIndex, load: Load, file: Path, as_jpeg: bool) -> Iterator[Tensor]:
+def ffcv_batches(raw_pack: DatasetIndex, load: LoaderSettings, file: Path, as_jpeg: bool) -> Iterator[Tensor]:
     """FFCV reads only its own packs. It is given the pixels that ours hold."""
     from ffcv import transforms
     from ffcv.fields import IntField, RGBImageField
@@ -154,7 +156,7 @@ def ffcv_batches(raw_pack: DatasetIndex, load: Load, file: Path, as_jpeg: bool) 
             yield images
 
 
-def feeding_alone(index: DatasetIndex, load: Load) -> Contender:
+def feeding_alone(index: DatasetIndex, load: LoaderSettings) -> Candidate:
     """The host's work when a GPU decodes: our DALI loader, with a graph that ends before the decoder."""
     from nvidia.dali import fn
 
@@ -172,6 +174,6 @@ def feeding_alone(index: DatasetIndex, load: Load) -> Contender:
     options = graph_options(None, load.crop, dali_cpu=True, region_decode=None)
     plan = TrainPlan(index)
     executor = DaliExecutor(
-        partial(FeedingPipe, load.threads, None, plan, shard, options), Casualties(plan, 0), torch.uint8
+        partial(FeedingPipe, load.threads, None, plan, shard, options), BadSampleTracker(plan, 0), torch.uint8
     )
     return lambda: sum(len(ids) for _, _, ids in executor.run(next(epochs), shard.batches()))

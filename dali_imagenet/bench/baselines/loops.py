@@ -31,7 +31,7 @@ _ONE_BUCKET_MB = 2**16  # with more than one, its PowerSGD hook hangs on gloo
 _STEPS_BEFORE_POWERSGD = 2
 
 
-def older_script(model: nn.Module, images: Tensor, labels: Tensor, half: bool) -> Step:
+def legacy_loop(model: nn.Module, images: Tensor, labels: Tensor, half: bool) -> Step:
     """NCHW, a half model with fp32 masters, and the loss and accuracy read back at every step."""
     images = images.float().contiguous()
     if half:
