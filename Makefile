@@ -30,14 +30,14 @@ pytest: install
 
 # The gpu tests, as part of gpu-check. Where the simulator cannot run, it says why.
 simulated: install
-	@if $(SIMULATOR) true; then $(SIMULATOR) nice -n 19 $(BIN)/python tests/gpu_check.py gpu-check-simulated.md; \
+	@if $(SIMULATOR) true; then $(SIMULATOR) nice -n 19 $(BIN)/python tests/gpu/check.py gpu-check-simulated.md; \
 	else echo "Skipped the gpu tests on the simulator."; test -z "$$REQUIRE_CUDA_SIM"; fi
 
 # A machine that has torch already, as a container does, needs no .venv.
 gpu-check:
 	@if test ! -e $(INSTALLED) && $(PYTHON) -c "import pytest, timm, xxhash, numba" 2>/dev/null; \
-	then $(PYTHON) tests/gpu_check.py gpu-check.md; \
-	else $(MAKE) install && $(BIN)/python tests/gpu_check.py gpu-check.md; fi
+	then $(PYTHON) tests/gpu/check.py gpu-check.md; \
+	else $(MAKE) install && $(BIN)/python tests/gpu/check.py gpu-check.md; fi
 
 quick: install
 	$(BIN)/pytest -m "not slow"

@@ -10,9 +10,9 @@ from support import REPOSITORY, write_split
 
 # These import DALI as they load. Without it, `pytest -m gpu` must still be able to collect the rest.
 if not (find_spec("nvidia") and find_spec("nvidia.dali")):
-    collect_ignore = ["test_dali_graphs.py", "test_older_pipes.py"]
-    collect_ignore += [] if find_spec("scipy") else ["test_archives.py"]
-    collect_ignore += [] if find_spec("sklearn") else ["test_openset.py"]
+    collect_ignore = ["pipelines/test_dali_graphs.py", "pipelines/test_hybrid_pipes.py"]
+    collect_ignore += [] if find_spec("scipy") else ["pipelines/test_archives.py"]
+    collect_ignore += [] if find_spec("sklearn") else ["openset/test_openset.py"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from support import grey_levels_apart, init_distributed, pillow_input, write_split
+from support import concatenated, grey_levels_apart, pillow_input, write_split
 from torchvision.transforms import InterpolationMode, functional
 
 from dali_imagenet.pipelines import loaders, train_loader, val_loader
@@ -27,7 +27,7 @@ def opened(loader, image_id):
 
 
 def distances_from_pillow(loader, crop, size, interpolation="bilinear"):
-    images, _, ids = init_distributed(loader)
+    images, _, ids = concatenated(loader)
     resized = (functional.resize(opened(loader, i), size, InterpolationMode(interpolation)) for i in ids)
     expected = (pillow_input(functional.center_crop(image, crop)) for image in resized)
     return [grey_levels_apart(*pair) for pair in zip(images, expected, strict=True)]
@@ -49,7 +49,7 @@ def test_batches_are_channels_last_and_rightly_labelled(data, dtype, backend):
 def test_training_pixels_are_the_planned_crops_and_flips(data, dtype, region_decode):
     loader = train_loader(data / "train", 16, 24, seed=5, dtype=dtype, region_decode=region_decode)
     planned = TrainPlan(loader.index, seed=5).samples(3, np.arange(48))
-    images, _, ids = init_distributed(loader.epoch(3))
+    images, _, ids = concatenated(loader.epoch(3))
     assert ids.tolist() == planned.ids.tolist()
     for image, image_id, (left, top, width, height), flip in zip(images, *planned, strict=True):
         whole, box = opened(loader, image_id), (left, top, left + width, top + height)
@@ -84,7 +84,7 @@ def test_imagenets_odd_files_are_read_as_pillow_reads_them(tmp_path):
     image.convert("CMYK").save(folder / "cmyk.JPEG")
     distances = distances_from_pillow(val_loader(tmp_path / "val", 8, 32, 36), 32, 36)
     assert len(distances) == 7 and max(distances) < 1.5
-    assert len(init_distributed(train_loader(tmp_path / "val", 7, 32).epoch(0))[0]) == 7
+    assert len(concatenated(train_loader(tmp_path / "val", 7, 32).epoch(0))[0]) == 7
 
 
 def test_batches_are_the_same_at_any_number_of_ranks_and_threads(data):
@@ -93,24 +93,24 @@ def test_batches_are_the_same_at_any_number_of_ranks_and_threads(data):
         train_loader(data / "train", 4, 16, threads=3, rank=rank, world_size=3).epoch(1) for rank in range(3)
     ]
     for expected, slices in zip(alone, zip(*ranks, strict=True), strict=True):
-        assert all(map(torch.equal, expected, init_distributed(slices)))
+        assert all(map(torch.equal, expected, concatenated(slices)))
 
 
 def test_an_epoch_can_start_anywhere_whatever_came_before(data):
     loader = train_loader(data / "train", 4, 16)
-    whole = init_distributed(loader.epoch(2))
+    whole = concatenated(loader.epoch(2))
     unfinished = loader.epoch(7)
     begun = list(islice(unfinished, 2))
     for start in (20, 44, 0):
         assert all(
             map(
                 torch.equal,
-                init_distributed(loader.epoch(2, start=start)),
+                concatenated(loader.epoch(2, start=start)),
                 (column[start:] for column in whole),
             )
         )
     assert list(loader.epoch(2, start=48)) == []
-    assert all(map(torch.equal, init_distributed([*begun, *unfinished]), init_distributed(loader.epoch(7))))
+    assert all(map(torch.equal, concatenated([*begun, *unfinished]), concatenated(loader.epoch(7))))
 
 
 def test_a_rank_with_no_validation_image_gets_no_batch(tmp_path):
@@ -122,8 +122,8 @@ def test_a_rank_with_no_validation_image_gets_no_batch(tmp_path):
 def test_validation_labels_follow_the_training_classes(tmp_path):
     write_split(tmp_path / "train", {"blue": 1, "green": 1, "red": 1})
     write_split(tmp_path / "val", {"blue": 1, "red": 1})
-    assert init_distributed(val_loader(tmp_path / "val", 4, 16, 18))[1].tolist() == [0, 2]
-    assert init_distributed(val_loader(tmp_path / "val", 4, 16, 18, classes=["red", "blue"]))[1].tolist() == [
+    assert concatenated(val_loader(tmp_path / "val", 4, 16, 18))[1].tolist() == [0, 2]
+    assert concatenated(val_loader(tmp_path / "val", 4, 16, 18, classes=["red", "blue"]))[1].tolist() == [
         1,
         0,
     ]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import grey_levels_apart, init_distributed, write_split
+from support import concatenated, grey_levels_apart, write_split
 from timm.data import auto_augment
 from torchvision.transforms import v2
 
@@ -123,21 +123,21 @@ def test_batches_depend_on_neither_ranks_nor_start_nor_loader(data, policy):
         loader = train_loader(data / "train", size, 32, backend=backend, augmentation=more, **options)
         return list(loader.epoch(epoch, start))
 
-    whole = init_distributed(batches())
+    whole = concatenated(batches())
     assert whole[0].is_contiguous(memory_format=torch.channels_last)
     halves = zip(*(batches(size=4, rank=rank, world_size=2) for rank in (0, 1)), strict=True)
     torch.testing.assert_close(
-        init_distributed(batch for pair in halves for batch in pair), whole, rtol=0, atol=0
+        concatenated(batch for pair in halves for batch in pair), whole, rtol=0, atol=0
     )
-    torch.testing.assert_close(init_distributed(batches(start=16))[0], whole[0][16:], rtol=0, atol=0)
-    assert grey_levels_apart(init_distributed(batches("dali"))[0], whole[0]) < 1
-    assert grey_levels_apart(init_distributed(batches(dtype=torch.float16))[0], whole[0]) < 0.1
-    assert grey_levels_apart(init_distributed(batches(epoch=2))[0], whole[0]) > 10
+    torch.testing.assert_close(concatenated(batches(start=16))[0], whole[0][16:], rtol=0, atol=0)
+    assert grey_levels_apart(concatenated(batches("dali"))[0], whole[0]) < 1
+    assert grey_levels_apart(concatenated(batches(dtype=torch.float16))[0], whole[0]) < 0.1
+    assert grey_levels_apart(concatenated(batches(epoch=2))[0], whole[0]) > 10
 
 
 def test_repeats_fill_a_batch_with_other_crops_of_fewer_images(data):
     batches = list(train_loader(data / "train", 12, 16, augmentation=Augmentation(repeats=4)).epoch(0))
-    assert list(Counter(init_distributed(batches)[2].tolist()).values()) == [4] * 12
+    assert list(Counter(concatenated(batches)[2].tolist()).values()) == [4] * 12
     for images, _, ids in batches:
         assert torch.equal(ids, ids[:3].repeat(4)) and not torch.equal(images[0], images[3])
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
+    FIXTURES,
     assert_same_training,
     command,
     evaluation,
@@ -20,8 +21,6 @@ from support import (
 )
 
 from dali_imagenet import Config, run
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def table(folder):

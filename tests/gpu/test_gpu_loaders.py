@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import grey_levels_apart, init_distributed
+from support import concatenated, grey_levels_apart
 
 from dali_imagenet.pipelines import Augmentation, kernels, train_loader, val_loader
 from dali_imagenet.utils.device import CAPTURE_LOCK
@@ -58,7 +58,7 @@ def test_the_torch_loader_takes_any_size(size, triton):
     def images(**options):
         options |= {"backend": "torch", "interpolation": "bicubic"}
         training = train_loader("split", 1, 32, crop_area=(0.9, 1), **options)
-        return init_distributed([*training.epoch(0), *val_loader("split", 1, 32, 36, **options)])[0]
+        return concatenated([*training.epoch(0), *val_loader("split", 1, 32, 36, **options)])[0]
 
     assert grey_levels_apart(images(device="cuda", triton=triton), images()) < 1.5
 
@@ -73,7 +73,7 @@ def test_an_image_that_changes_its_size_is_named_and_replaced(backend, data, siz
     )
     Image.open("split/red/3.jpg").resize(size).save("split/red/3.jpg")
     for loader, count in ((training, 26), (validation, 25)):
-        paths = [loader.path(number) for number in init_distributed(loader.epoch(0))[2]]
+        paths = [loader.path(number) for number in concatenated(loader.epoch(0))[2]]
         ((path, reason),) = loader.bad_files
         assert path == "red/3.jpg" and "changed since it was indexed" in reason
         assert len(paths) == count and path not in paths
@@ -86,7 +86,7 @@ def test_without_a_working_triton_the_plain_path_serves(data, monkeypatch, caplo
     monkeypatch.setattr(common, "launch_empty_kernel", lambda: exec("raise RuntimeError('no C compiler')"))
     monkeypatch.setattr("dali_imagenet.pipelines.kernels.resize.resize_batch", None)
     images, expected = (
-        init_distributed(val_loader(data / "val", 26, 16, 18, device=device, backend="torch"))[0]
+        concatenated(val_loader(data / "val", 26, 16, 18, device=device, backend="torch"))[0]
         for device in ("cuda", "cpu")
     )
     assert (

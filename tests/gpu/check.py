@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-REPOSITORY = Path(__file__).resolve().parent.parent
+REPOSITORY = Path(__file__).resolve().parents[2]
 IS_SIMULATED = "CUDA_SIM_MODE" in os.environ
 MOST_LINES = 150  # of a part, in the report
 PATIENCE_SECONDS = 1800 if IS_SIMULATED else 480  # for a part, after which it counts as hung

@@ -13,9 +13,10 @@ import pytest
 import torch
 from PIL import Image
 from support import (
+    FIXTURES,
     command,
+    concatenated,
     grey_levels_apart,
-    init_distributed,
     metrics,
     snapshot,
     tiny_flags,
@@ -32,7 +33,6 @@ from dali_imagenet.pipelines.tools import pack_writer as writing
 from dali_imagenet.utils import UserError
 
 BACKENDS = ["dali", "torch"]
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def pack(*arguments):
@@ -46,7 +46,7 @@ def _small_shards(monkeypatch):
 
 def everything(dataset, backend, **options):
     training = train_loader(dataset / "train", 8, 24, backend=backend, **options)
-    return init_distributed([*training.epoch(1), *val_loader(dataset / "val", 8, 24, 32, backend=backend)])
+    return concatenated([*training.epoch(1), *val_loader(dataset / "val", 8, 24, 32, backend=backend)])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -97,7 +97,7 @@ def test_validation_labels_follow_a_packed_training_set(tmp_path):
     write_split(tmp_path / "set/train", {"blue": 1, "green": 1, "red": 1})
     write_split(tmp_path / "set/held", {"blue": 1, "red": 1})
     assert pack("set", "pack", "-v", "held") == 0
-    assert init_distributed(val_loader("pack/val", 4, 16, 18))[1].tolist() == [0, 2]
+    assert concatenated(val_loader("pack/val", 4, 16, 18))[1].tolist() == [0, 2]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -220,7 +220,7 @@ def test_mistakes_are_explained_and_change_nothing(tmp_path, arguments, message,
 @pytest.mark.parametrize("encoding", ["jpeg", "raw"])
 def test_format_1_opens(backend, encoding):
     loader = val_loader(FIXTURES / f"pack-v1-{encoding}", 4, 4, 4, backend=backend, mean=[0] * 3, std=[1] * 3)
-    images, labels, ids = init_distributed(loader)
+    images, labels, ids = concatenated(loader)
     assert [loader.path(i) for i in ids] == ["blue/a.png", "red/b.png", "red/c.png"]
     assert loader.classes == ["blue", "red"] and labels.tolist() == [0, 1, 1]
     assert loader.index.sizes.tolist() == [[12, 8], [8, 16], [4, 4]]

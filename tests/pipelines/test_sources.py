@@ -8,8 +8,8 @@ import pytest
 from layouts import LAYOUTS, tar_bytes, write_tar
 from support import (
     command,
+    concatenated,
     evaluation,
-    init_distributed,
     metrics,
     saved,
     tiny_flags,
@@ -161,12 +161,12 @@ def test_an_edited_label_file_is_read_again(flat):
 
 def test_numbers_mean_the_folders_of_that_name_or_else_the_class_maps_order(flat):
     (flat / "val.txt").write_text("a.jpg 0\nb.jpg 1\n")
-    assert init_distributed(val_loader(flat / "val", classes=["red", "blue"]))[1].tolist() == [0, 1]
+    assert concatenated(val_loader(flat / "val", classes=["red", "blue"]))[1].tolist() == [0, 1]
     (flat / "train/blue").rename(flat / "train/10")
     (flat / "train/red").rename(flat / "train/2")
     (flat / "val.txt").write_text("a.jpg 2\nb.jpg 10.0\n")
     loader = val_loader(flat / "val")
-    assert [loader.classes[label] for label in init_distributed(loader)[1]] == ["2", "10"]
+    assert [loader.classes[label] for label in concatenated(loader)[1]] == ["2", "10"]
 
 
 @pytest.mark.parametrize("text", ["my notes on this run", "red/0.jpg 0\nblue/0.jpg 1\n", "gone.jpg,cat\n"])

@@ -13,6 +13,7 @@ import pytest
 import torch
 from namespaces import can_make_nodes, elastic_agent, two_nodes
 from support import (
+    HELPERS,
     assert_same_training,
     command,
     command_on_ranks,
@@ -33,7 +34,7 @@ pytestmark = pytest.mark.slow
 SLOWED = f"""
 import sys, time
 from pathlib import Path
-sys.path[:0] = [{str(Path(__file__).parent)!r}]
+sys.path[:0] = [{str(HELPERS)!r}]
 import support
 
 def dawdle(trainer, phase):

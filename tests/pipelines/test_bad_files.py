@@ -17,8 +17,8 @@ from layouts import write_tar
 from PIL import Image
 from support import (
     command,
+    concatenated,
     grey_levels_apart,
-    init_distributed,
     metrics,
     on_ranks,
     pillow_input,
@@ -97,7 +97,7 @@ def test_whatever_pillow_reads_is_read_as_rgb(backend, layout, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(Path("scratch").absolute()))
     source = "split" if layout == "folders" else layout
     loader = val_loader(source, 2, 32, 32, backend=backend)
-    images, _, ids = init_distributed(loader)
+    images, _, ids = concatenated(loader)
     assert len(ids) == len(odd) and not loader.bad_files
     for image, image_id in zip(images, ids, strict=True):
         name = loader.path(image_id).rpartition("/")[2]
@@ -106,7 +106,7 @@ def test_whatever_pillow_reads_is_read_as_rgb(backend, layout, monkeypatch):
         list(loader)
     assert len(list(Path("scratch").iterdir())) <= 20
     training = train_loader(source, 5, 16, backend=backend)
-    assert len(set(init_distributed(training.epoch(0))[2].tolist())) == len(odd) and not training.bad_files
+    assert len(set(concatenated(training.epoch(0))[2].tolist())) == len(odd) and not training.bad_files
 
 
 def test_a_pack_holds_only_plain_files_at_its_cap():
@@ -225,12 +225,12 @@ def damage(path, how):
 def test_a_training_image_that_fails_in_mid_run_is_named_and_replaced(data, backend, how, caplog):
     shutil.copytree(data / "train", "train")
     loader = train_loader("train", 2, 16, backend=backend)
-    before = [init_distributed(loader.epoch(epoch)) for epoch in range(2)]
+    before = [concatenated(loader.epoch(epoch)) for epoch in range(2)]
     victims = [loader.path(i) for i in before[0][2][[0, 21, 47]]]
     for victim in victims:
         damage(Path("train", victim), how)
     for epoch, (expected, _, planned) in enumerate(before):
-        images, labels, ids = init_distributed(loader.epoch(epoch))
+        images, labels, ids = concatenated(loader.epoch(epoch))
         is_kept = torch.tensor([loader.path(i) not in victims for i in planned])
         assert (
             torch.equal(ids == planned, is_kept)
@@ -252,7 +252,7 @@ def test_validation_images_that_fail_in_mid_run_are_left_out(backend, lost):
     for number in lost:
         damage(Path(f"val/red/{number}.jpg"), "garbled")
     for _ in range(2):
-        assert init_distributed(loader)[2].tolist() == sorted(set(range(10)) - set(lost))
+        assert concatenated(loader)[2].tolist() == sorted(set(range(10)) - set(lost))
 
 
 @both_loaders
@@ -260,7 +260,7 @@ def test_validation_images_that_fail_in_mid_run_are_left_out(backend, lost):
 def test_a_validation_image_of_another_size_is_not_scored_from_the_wrong_box(backend, how):
     loader = val_loader(write_split(Path("val"), {"red": 4}), 2, 16, 18, backend=backend)
     damage(Path("val/red/1.jpg"), how)
-    assert init_distributed(loader)[2].tolist() == [0, 2, 3] and "changed since" in loader.bad_files[0].reason
+    assert concatenated(loader)[2].tolist() == [0, 2, 3] and "changed since" in loader.bad_files[0].reason
 
 
 def test_a_hybrid_pipe_names_such_an_image():
@@ -369,7 +369,7 @@ def test_a_passing_error_is_retried_and_a_lasting_one_is_not_remembered(monkeypa
     failures = failing_io(monkeypatch, times=3)
     loader = val_loader(split, backend="torch")
     failures.clear()
-    assert len(init_distributed(loader)[2]) == 4 and not loader.bad_files
+    assert len(concatenated(loader)[2]) == 4 and not loader.bad_files
 
     write_split(split, {"blue": 1})
     failing_io(monkeypatch, times=0)[str(split.absolute() / "blue/0.jpg")] = -4
@@ -380,13 +380,13 @@ def test_a_passing_error_is_retried_and_a_lasting_one_is_not_remembered(monkeypa
 def test_a_passing_error_inside_dali_costs_no_image(data, monkeypatch):
     shutil.copytree(data / "val", "val")
     loader = val_loader("val", 4, 16, 18, backend="dali")
-    expected = init_distributed(loader)
+    expected = concatenated(loader)
     Path("val/green").rename("away")
     make_pipe = loader._executor._make_pipe
     monkeypatch.setattr(
         loader._executor, "_make_pipe", lambda: (Path("away").rename("val/green"), make_pipe())[1]
     )
-    images, _, ids = init_distributed(loader)
+    images, _, ids = concatenated(loader)
     assert (
         torch.equal(ids, expected[2])
         and grey_levels_apart(images, expected[0]) < 0.01
@@ -398,4 +398,4 @@ def test_reads_that_come_in_parts_are_put_together(monkeypatch):
     pread = os.pread
     monkeypatch.setattr(os, "pread", lambda file, count, start: pread(file, min(count, 100), start))
     loader = val_loader(write_split(Path("split"), {"red": 4}), backend="torch")
-    assert len(init_distributed(loader)[2]) == 4 and not loader.bad_files
+    assert len(concatenated(loader)[2]) == 4 and not loader.bad_files

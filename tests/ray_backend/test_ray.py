@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, SCRIPT
+from support import HELPERS, REPOSITORY, SCRIPT
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,7 @@ UNSHARE = [
     'ip link set lo up && exec "$@"',
     "sh",
 ]
-SCENARIOS = Path(__file__).with_name("ray_scenarios.py")
+SCENARIOS = HELPERS / "ray_scenarios.py"
 
 
 def isolated(*arguments, status=0):

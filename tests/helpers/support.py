@@ -25,7 +25,8 @@ from dali_imagenet.cli.main import main
 from dali_imagenet.models import register_model
 from dali_imagenet.utils.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 
-REPOSITORY = Path(__file__).resolve().parent.parent
+REPOSITORY = Path(__file__).resolve().parents[2]
+FIXTURES, HELPERS = REPOSITORY / "tests/fixtures", REPOSITORY / "tests/helpers"
 SCRIPT = REPOSITORY / "train_imagenet.py"
 
 
@@ -75,7 +76,7 @@ def grey_levels_apart(first, second):
     return (difference * 255 * torch.tensor(IMAGENET_STD)[:, None, None]).abs().mean().item()
 
 
-def init_distributed(batches):
+def concatenated(batches):
     return [torch.cat(column) for column in zip(*batches, strict=True)]
 
 

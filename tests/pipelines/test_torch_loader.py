@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import SCRIPT, grey_levels_apart, init_distributed, metrics, python, write_split
+from support import SCRIPT, concatenated, grey_levels_apart, metrics, python, write_split
 
 from dali_imagenet.pipelines import train_loader, val_loader
 from dali_imagenet.pipelines.decode import formats as jpeg
@@ -37,8 +37,8 @@ def test_both_loaders_give_the_same_photographs_in_the_same_order(real_images):
         yield from val_loader(real_images / "sample200/val", backend=backend)
 
     (ours, *our_rest), (dalis, *dalis_rest) = (
-        init_distributed(batches("torch")),
-        init_distributed(batches("dali")),
+        concatenated(batches("torch")),
+        concatenated(batches("dali")),
     )
     assert all(map(torch.equal, our_rest, dalis_rest))
     distances = list(map(grey_levels_apart, ours, dalis))
@@ -103,12 +103,12 @@ def test_a_jpeg_that_is_cut_short_anywhere_is_left_to_pillow():
 
 
 def test_without_simplejpeg_the_pixels_are_the_same(data, monkeypatch):
-    expected = init_distributed(train_loader(data / "train", 16, 24, backend="torch").epoch(0))
+    expected = concatenated(train_loader(data / "train", 16, 24, backend="torch").epoch(0))
     monkeypatch.setattr(jpeg, "simplejpeg", None)
     assert all(
         map(
             torch.equal,
-            init_distributed(train_loader(data / "train", 16, 24, backend="torch").epoch(0)),
+            concatenated(train_loader(data / "train", 16, 24, backend="torch").epoch(0)),
             expected,
         )
     )
@@ -119,11 +119,11 @@ def test_large_crops_are_decoded_smaller_but_never_below_the_output(tmp_path, mo
     for number, size in enumerate([(150, 131), (333, 401), (1001, 803), (1500, 1203)]):
         noise(12, 12, number).resize(size, Image.Resampling.BICUBIC).save(tmp_path / f"train/a/{number}.jpg")
     whole = train_loader(tmp_path / "train", 4, 72, backend="torch", region_decode=False)
-    expected = torch.cat([init_distributed(whole.epoch(epoch))[0] for epoch in range(8)])
+    expected = torch.cat([concatenated(whole.epoch(epoch))[0] for epoch in range(8)])
     seen = []
     monkeypatch.setattr(host_images, "resample", lambda *given: (seen.append(given[:2]), resample(*given)))
     loader = train_loader(tmp_path / "train", 4, 72, backend="torch")
-    images = torch.cat([init_distributed(loader.epoch(epoch))[0] for epoch in range(8)])
+    images = torch.cat([concatenated(loader.epoch(epoch))[0] for epoch in range(8)])
     assert max(map(grey_levels_apart, images, expected)) < 3
     shrunk = [box for pixels, box in seen if pixels.shape[1] // 3 not in (150, 333, 1001, 1500)]
     assert len(shrunk) > 16 and min(min(box[2:]) for box in shrunk) >= 72
