@@ -21,7 +21,7 @@ from dali_imagenet.engine.ema import ModelEma
 from dali_imagenet.jobs.setup import make_task
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.hardware import deterministic_mode, select_device
-from dali_imagenet.launch.process_group import concatenated
+from dali_imagenet.launch.process_group import init_distributed
 from dali_imagenet.optim.registry import make_optimizer
 
 gpu = pytest.mark.gpu
@@ -396,7 +396,7 @@ SYNCS = [{}, {"threshold": 0}, {"compressor": "bf16"}]
 
 
 def _patterns_over_nccl():
-    with concatenated(read_placement(), may_use_gpu=True) as world, deterministic_mode(True):
+    with init_distributed(read_placement(), may_use_gpu=True) as world, deterministic_mode(True):
         select_device("cuda", world)
         results = []
         for settings, precision in zip(SYNCS, ("fp16", "amp", "fp32"), strict=True):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import concatenated, grey_levels_apart
+from support import concatenated, pixel_distance
 
 from dali_imagenet.pipelines import Augmentation, kernels, train_loader, val_loader
 from dali_imagenet.utils.device import CAPTURE_LOCK
@@ -36,7 +36,7 @@ def test_gpu_pixels_match_cpu_pixels(backend, data, dtype, dali_cpu, triton):
         assert images.is_cuda and labels.is_cuda and images.dtype == dtype
         assert images.is_contiguous(memory_format=torch.channels_last)
         assert torch.equal(labels.cpu(), expected[1]) and torch.equal(ids, expected[2])
-        assert grey_levels_apart(images, expected[0]) < 1.5
+        assert pixel_distance(images, expected[0]) < 1.5
 
 
 @pytest.mark.parametrize("triton", [True, False])
@@ -45,7 +45,7 @@ def test_augmented_pixels_match_cpu_pixels(backend, data, triton):
     options = {"augmentation": more, "backend": backend, "dali_cpu": True}
     expected = next(train_loader(data / "train", 16, 32, **options).epoch(0))[0]
     images = next(train_loader(data / "train", 16, 32, device="cuda", triton=triton, **options).epoch(0))[0]
-    assert grey_levels_apart(images, expected) < 1
+    assert pixel_distance(images, expected) < 1
 
 
 @pytest.mark.parametrize("triton", [True, False])
@@ -60,7 +60,7 @@ def test_the_torch_loader_takes_any_size(size, triton):
         training = train_loader("split", 1, 32, crop_area=(0.9, 1), **options)
         return concatenated([*training.epoch(0), *val_loader("split", 1, 32, 36, **options)])[0]
 
-    assert grey_levels_apart(images(device="cuda", triton=triton), images()) < 1.5
+    assert pixel_distance(images(device="cuda", triton=triton), images()) < 1.5
 
 
 @pytest.mark.parametrize("size", [(2, 2), (640, 560)], ids=str)
@@ -89,9 +89,7 @@ def test_without_a_working_triton_the_plain_path_serves(data, monkeypatch, caplo
         concatenated(val_loader(data / "val", 26, 16, 18, device=device, backend="torch"))[0]
         for device in ("cuda", "cpu")
     )
-    assert (
-        grey_levels_apart(images, expected) < 1.5 and "Triton cannot run here (no C compiler)" in caplog.text
-    )
+    assert pixel_distance(images, expected) < 1.5 and "Triton cannot run here (no C compiler)" in caplog.text
 
 
 def test_a_loader_keeps_off_the_gpu_during_a_capture(backend, data):

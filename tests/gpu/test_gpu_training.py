@@ -27,7 +27,7 @@ from dali_imagenet.apex import FP16_Optimizer, network_to_half
 from dali_imagenet.cli.main import main
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.hardware import select_device
-from dali_imagenet.launch.process_group import concatenated
+from dali_imagenet.launch.process_group import init_distributed
 
 pytestmark = pytest.mark.gpu
 PRECISIONS = ["fp32", "fp16", "amp", "bf16"]
@@ -168,7 +168,7 @@ def test_auto_keeps_cudnns_batch_norm_but_changes_no_run_under_way(arch, precisi
 
 
 def _weights_after_an_epoch_over_nccl():
-    with concatenated(read_placement(), may_use_gpu=True) as world:
+    with init_distributed(read_placement(), may_use_gpu=True) as world:
         trainer = _trainer("fp16", select_device("cuda", world))
         trainer.train_loader = trainer.train_loader[world.rank :: world.size]
         trainer.train_epoch()

@@ -71,7 +71,7 @@ def pillow_input(image):
     return functional.normalize(functional.to_tensor(image), IMAGENET_MEAN, IMAGENET_STD)
 
 
-def grey_levels_apart(first, second):
+def pixel_distance(first, second):
     difference = first.float().cpu() - second.float().cpu()
     return (difference * 255 * torch.tensor(IMAGENET_STD)[:, None, None]).abs().mean().item()
 

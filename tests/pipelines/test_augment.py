@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import concatenated, grey_levels_apart, write_split
+from support import concatenated, pixel_distance, write_split
 from timm.data import auto_augment
 from torchvision.transforms import v2
 
@@ -130,9 +130,9 @@ def test_batches_depend_on_neither_ranks_nor_start_nor_loader(data, policy):
         concatenated(batch for pair in halves for batch in pair), whole, rtol=0, atol=0
     )
     torch.testing.assert_close(concatenated(batches(start=16))[0], whole[0][16:], rtol=0, atol=0)
-    assert grey_levels_apart(concatenated(batches("dali"))[0], whole[0]) < 1
-    assert grey_levels_apart(concatenated(batches(dtype=torch.float16))[0], whole[0]) < 0.1
-    assert grey_levels_apart(concatenated(batches(epoch=2))[0], whole[0]) > 10
+    assert pixel_distance(concatenated(batches("dali"))[0], whole[0]) < 1
+    assert pixel_distance(concatenated(batches(dtype=torch.float16))[0], whole[0]) < 0.1
+    assert pixel_distance(concatenated(batches(epoch=2))[0], whole[0]) > 10
 
 
 def test_repeats_fill_a_batch_with_other_crops_of_fewer_images(data):

@@ -18,10 +18,10 @@ from PIL import Image
 from support import (
     command,
     concatenated,
-    grey_levels_apart,
     metrics,
     on_ranks,
     pillow_input,
+    pixel_distance,
     run_ranks,
     saved,
     tiny_flags,
@@ -101,7 +101,7 @@ def test_whatever_pillow_reads_is_read_as_rgb(backend, layout, monkeypatch):
     assert len(ids) == len(odd) and not loader.bad_files
     for image, image_id in zip(images, ids, strict=True):
         name = loader.path(image_id).rpartition("/")[2]
-        assert grey_levels_apart(image, pillow_input(odd[name][1])) < 0.5, name
+        assert pixel_distance(image, pillow_input(odd[name][1])) < 0.5, name
     for _ in range(10):
         list(loader)
     assert len(list(Path("scratch").iterdir())) <= 20
@@ -233,8 +233,7 @@ def test_a_training_image_that_fails_in_mid_run_is_named_and_replaced(data, back
         images, labels, ids = concatenated(loader.epoch(epoch))
         is_kept = torch.tensor([loader.path(i) not in victims for i in planned])
         assert (
-            torch.equal(ids == planned, is_kept)
-            and grey_levels_apart(images[is_kept], expected[is_kept]) < 0.01
+            torch.equal(ids == planned, is_kept) and pixel_distance(images[is_kept], expected[is_kept]) < 0.01
         )
         assert [loader.classes[label] for label in labels] == [loader.path(i).split("/")[0] for i in ids]
         assert (
@@ -388,9 +387,7 @@ def test_a_passing_error_inside_dali_costs_no_image(data, monkeypatch):
     )
     images, _, ids = concatenated(loader)
     assert (
-        torch.equal(ids, expected[2])
-        and grey_levels_apart(images, expected[0]) < 0.01
-        and not loader.bad_files
+        torch.equal(ids, expected[2]) and pixel_distance(images, expected[0]) < 0.01 and not loader.bad_files
     )
 
 

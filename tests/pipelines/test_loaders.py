@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from support import concatenated, grey_levels_apart, pillow_input, write_split
+from support import concatenated, pillow_input, pixel_distance, write_split
 from torchvision.transforms import InterpolationMode, functional
 
 from dali_imagenet.pipelines import loaders, train_loader, val_loader
@@ -30,7 +30,7 @@ def distances_from_pillow(loader, crop, size, interpolation="bilinear"):
     images, _, ids = concatenated(loader)
     resized = (functional.resize(opened(loader, i), size, InterpolationMode(interpolation)) for i in ids)
     expected = (pillow_input(functional.center_crop(image, crop)) for image in resized)
-    return [grey_levels_apart(*pair) for pair in zip(images, expected, strict=True)]
+    return [pixel_distance(*pair) for pair in zip(images, expected, strict=True)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -56,7 +56,7 @@ def test_training_pixels_are_the_planned_crops_and_flips(data, dtype, region_dec
         # Without region decoding the filter sees past the box's edge, as Pillow's does with `box`.
         source, box = (whole.crop(box), None) if region_decode else (whole, box)
         expected = source.resize((24, 24), Image.Resampling.BILINEAR, box)
-        assert grey_levels_apart(image, pillow_input(functional.hflip(expected) if flip else expected)) < 0.6
+        assert pixel_distance(image, pillow_input(functional.hflip(expected) if flip else expected)) < 0.6
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])

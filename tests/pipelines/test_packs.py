@@ -16,8 +16,8 @@ from support import (
     FIXTURES,
     command,
     concatenated,
-    grey_levels_apart,
     metrics,
+    pixel_distance,
     snapshot,
     tiny_flags,
     train_on_ranks,
@@ -58,7 +58,7 @@ def test_without_a_size_a_pack_gives_the_folders_batches(data, backend, encoding
         everything(source, backend, region_decode=region_decode) for source in (Path("pack"), data)
     )
     assert all(map(torch.equal, rest, expected_rest))
-    assert torch.equal(images, expected) if encoding == "jpeg" else grey_levels_apart(images, expected) < 0.05
+    assert torch.equal(images, expected) if encoding == "jpeg" else pixel_distance(images, expected) < 0.05
 
 
 def test_bytes_names_and_classes_are_kept(tmp_path):

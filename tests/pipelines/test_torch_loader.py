@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import SCRIPT, concatenated, grey_levels_apart, metrics, python, write_split
+from support import SCRIPT, concatenated, metrics, pixel_distance, python, write_split
 
 from dali_imagenet.pipelines import train_loader, val_loader
 from dali_imagenet.pipelines.decode import formats as jpeg
@@ -41,7 +41,7 @@ def test_both_loaders_give_the_same_photographs_in_the_same_order(real_images):
         concatenated(batches("dali")),
     )
     assert all(map(torch.equal, our_rest, dalis_rest))
-    distances = list(map(grey_levels_apart, ours, dalis))
+    distances = list(map(pixel_distance, ours, dalis))
     assert np.median(distances) < 0.2 and np.mean(distances) < 0.3 and max(distances) < 4
 
 
@@ -124,7 +124,7 @@ def test_large_crops_are_decoded_smaller_but_never_below_the_output(tmp_path, mo
     monkeypatch.setattr(host_images, "resample", lambda *given: (seen.append(given[:2]), resample(*given)))
     loader = train_loader(tmp_path / "train", 4, 72, backend="torch")
     images = torch.cat([concatenated(loader.epoch(epoch))[0] for epoch in range(8)])
-    assert max(map(grey_levels_apart, images, expected)) < 3
+    assert max(map(pixel_distance, images, expected)) < 3
     shrunk = [box for pixels, box in seen if pixels.shape[1] // 3 not in (150, 333, 1001, 1500)]
     assert len(shrunk) > 16 and min(min(box[2:]) for box in shrunk) >= 72
 
