@@ -63,7 +63,7 @@ def test_a_loader_that_fails_is_reported_and_not_suggested(monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("check", "argument", "finding"),
+    ("check", "argument", "detail"),
     [
         (signal.raise_signal, int(signal.SIGSEGV), "crashed with SIGSEGV"),
         (os.chdir, "nowhere", "No such file"),
