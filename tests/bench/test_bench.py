@@ -2,10 +2,13 @@
 
 import copy
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
-from support import tiny_plain
+from namespaces import DEVICE, can_make_nodes, two_nodes
+from support import python, tiny_plain
 
 from dali_imagenet.bench.baselines import loops as plain_loops
 from dali_imagenet.bench.baselines.loaders import LoaderSettings, installed_peers
@@ -80,3 +83,47 @@ def test_bench_step_reports_ratios_to_each_peer(capsys, precision, first_peer):
         ours, theirs = (loops[name]["images_per_s"]["median"] for name in ("ours", peer))
         assert ratio["median"] == pytest.approx(ours / theirs)
     assert main(["bench", *flags, "--rounds", "1"]) == 0 and "over bare loop" in capsys.readouterr().out
+
+
+SMALL = ["bench", "comm", "-a", "resnet20", "--crop-size", "8", "--rounds", "1"]
+
+
+@pytest.mark.slow
+def test_bench_comm_prints_each_choice_the_best_flags_and_a_marked_prediction(capsys):
+    printed = python("-m", "dali_imagenet", *SMALL, "--nproc", 2).stdout
+    for part in (
+        "--compressor powersgd",
+        "--density auto",
+        "Best flags: --",
+        "not a measurement",
+        "1024 ranks",
+    ):
+        assert part in printed
+    assert main(SMALL) == 2 and "one rank" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_bytes_that_it_states_are_those_of_the_interface():
+    if not can_make_nodes():
+        pytest.skip("needs root and iproute2, for network namespaces")
+    tries = [f"--try={flags}" for flags in ("--density 0.02", "--compressor bf16", "--compressor powersgd")]
+    arguments = [
+        sys.executable,
+        "-m",
+        "dali_imagenet",
+        *SMALL,
+        *tries,
+        "--interface",
+        DEVICE,
+        "--peers",
+        "--json",
+    ]
+    with two_nodes() as nodes:
+        ranks = [
+            node.start_rank(rank, nodes[0], *arguments, stdout=subprocess.PIPE)
+            for rank, node in enumerate(nodes)
+        ]
+        choices = json.loads(ranks[0].communicate(timeout=300)[0])["choices"]
+    assert len(choices) == 8
+    for choice in choices.values():
+        assert 0.95 < choice["interface_bytes"] / choice.get("bytes", choice["interface_bytes"]) < 1.25

@@ -1,11 +1,12 @@
 """The files of a run: damage, a full disk, snapshots, two runs in one folder, and weights gone bad."""
 
-import errno
 import math
 import os
 import re
 import resource
 import signal
+import threading
+import time
 import zipfile
 from pathlib import Path
 
@@ -21,11 +22,8 @@ from support import (
     signalled,
     snapshot,
     tiny_flags,
-    trainer_of,
     wait_until,
 )
-
-from dali_imagenet import Hook
 
 LATEST = Path("run/checkpoint.pth.tar")
 
@@ -94,16 +92,6 @@ def test_a_full_disk_stops_every_rank_and_leaves_the_last_checkpoint(data, ranks
     assert command("-c", "run", "--resume", "auto", "--epochs", 2) == 0 and len(metrics("run")) == 2
 
 
-def test_a_file_system_without_links_or_locks(data, monkeypatch, capsys):
-    def unsupported(*_):
-        raise OSError(errno.ENOSYS, "no")
-
-    monkeypatch.setattr(os, "link", unsupported)
-    monkeypatch.setattr("fcntl.flock", unsupported)
-    assert command(*tiny_flags(data, "run")) == 0 and "has no locks" in capsys.readouterr().err
-    assert saved("run", "checkpoint.previous.pth.tar")["epoch"] == 1
-
-
 def test_snapshots_are_pruned_and_resumed_by_number(data):
     def kept(folder):
         return {path.name: saved(folder, path.name)["epoch"] for path in Path(folder).glob("epoch-*")}
@@ -114,22 +102,6 @@ def test_snapshots_are_pruned_and_resumed_by_number(data):
     assert set(kept("run").values()) == {9, 10} and set(kept("run/earlier-1").values()) == {10, 11}
     assert command("-c", "run", "--resume", "latest") == 0 and len(metrics("run")) == 11
     assert command(*tiny_flags(data, "run", "--test")) == 0 and kept("run") == {}
-
-
-@pytest.mark.slow
-def test_a_second_run_is_refused_the_folder_but_an_evaluation_is_not(data):
-    outcomes = []
-
-    def intrude(trainer, phase):
-        if trainer.step == 12 and phase.name == "train":
-            for more in ([], ["--resume", "auto"], ["-e", "--resume", "auto"]):
-                outcomes.append(command_on_ranks(1, *tiny_flags(data, Path("run").absolute(), *more)))
-
-    with after_each_step(intrude):
-        assert command(*tiny_flags(data, "run")) == 0
-    assert [statuses for statuses, _ in outcomes] == [[2], [2], [0]]
-    assert f"Another run (process {os.getpid()} on " in outcomes[0][1]
-    assert len(metrics("run")) == 2 and not list(Path("run").glob("earlier*"))
 
 
 def nan_loss_from(step):
@@ -174,18 +146,46 @@ def test_in_short_epochs_a_nan_loss_is_caught_before_the_save(data):
     assert saved("run")["step"] == 6
 
 
-@pytest.mark.parametrize("precision", ["fp16", "amp"])
-@pytest.mark.parametrize("bad_step", [0, 2])
-def test_a_forward_overflow_is_skipped_and_leaves_statistics_and_the_logged_loss_finite(precision, bad_step):
-    states, recorder = [], Hook()
-    recorder.on_step = lambda trainer, _: states.append(trainer.state_dict())
-    trainer = trainer_of(sizes=[8] * 4, precision=precision, hooks=[recorder])
-    trainer.train_loader[bad_step][0].mul_(1e6)
-    states.append(trainer.state_dict())
-    assert math.isfinite(trainer.train_epoch()["loss"])
-    before, after, later = (state["state_dict"] for state in states[bad_step : bad_step + 3])
-    for key in ("0.weight", "1.running_mean", "1.running_var"):
-        assert torch.equal(before[key], after[key]) and later[key].isfinite().all()
-    assert not torch.equal(after["1.running_var"], later["1.running_var"])
-    if bad_step == 0:
-        assert not any(state["momentum_buffer"].any() for state in states[1]["optimizer"]["state"].values())
+def test_a_diverged_epoch_never_replaces_a_checkpoint(data, capsys):
+    assert command(*tiny_flags(data, "run")) == 0
+    before = Path("run/checkpoint.pth.tar").read_bytes()
+    assert command("--resume", "run", "--epochs", 3, "--lr", 1e30) == 2
+    assert "diverged in epoch 3" in capsys.readouterr().err
+    assert Path("run/checkpoint.pth.tar").read_bytes() == before and len(metrics("run")) == 2
+    assert command("--resume", "run", "--epochs", 3) == 0 and metrics("run")[-1]["lr"] == 0.1
+
+
+def test_saves_come_by_steps_and_by_the_clock(data, monkeypatch):
+    steps = []
+    monkeypatch.setattr(
+        "dali_imagenet.checkpoint.saver.Saver.start", lambda _, state: steps.append(state["step"])
+    )
+    assert command(*tiny_flags(data, "run", "--checkpoint-every", 5)) == 0
+    assert steps == [5, 6, 10, 12]
+    steps.clear()
+    monkeypatch.setattr(
+        "dali_imagenet.hooks.checkpoints.time", clock := type("Clock", (), {"time": time.time})
+    )
+    clock.monotonic = lambda: 0
+
+    def tick(trainer, phase):
+        clock.monotonic = lambda: trainer.step * 250
+
+    with after_each_step(tick):
+        assert command(*tiny_flags(data, "run", "--test", "-b", 6)) == 0
+    assert steps == [3, 6, 8]
+
+
+def test_the_loop_goes_on_while_a_save_is_written(data, monkeypatch):
+    has_gone_on, save = threading.Event(), torch.save
+    monkeypatch.setattr(torch, "save", lambda *arguments: has_gone_on.wait(60) and save(*arguments))
+    weights = {}
+
+    def note(trainer, phase):
+        weights[trainer.step] = trainer.model[0].weight.detach().clone()
+        if trainer.step == 6:
+            has_gone_on.set()
+
+    with after_each_step(note):
+        assert command(*tiny_flags(data, "run", "--test", "--checkpoint-every", 4)) == 0
+    assert torch.equal(saved("run", "checkpoint.previous.pth.tar")["state_dict"]["0.weight"], weights[4])

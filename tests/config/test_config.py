@@ -130,3 +130,9 @@ def test_help_shows_every_option(capsys):
 
 def test_an_unknown_command(capsys):
     assert main(["trian"]) == 2 and "Did you mean train?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("text", "mode"), [("true", "default"), ("no", "off"), ("cudagraphs", "cudagraphs")])
+def test_compile_is_a_switch_or_a_mode(text, mode):
+    Path("c.yaml").write_text(f"compile: {text}")
+    assert read_config(Path("c.yaml")) == parse_train_flags(["--compile", text]) == {"compile": mode}

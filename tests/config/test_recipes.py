@@ -6,17 +6,13 @@ from pathlib import Path
 
 import pytest
 import timm
-import torch
 import yaml
 from support import command, metrics, saved, tiny_flags, train_on_ranks
-from torch import nn
 from torchvision.models import ResNet50_Weights
 
-from dali_imagenet import Config, UserError, run
+from dali_imagenet import Config, run
 from dali_imagenet.cli.main import main
 from dali_imagenet.config.precedence import RECIPES
-from dali_imagenet.models import create_model
-from dali_imagenet.models.tweaks import add_blurpool, init_linear_layers, zero_init_residual
 
 
 def settings_of(folder):
@@ -92,25 +88,3 @@ def test_with_more_ranks_the_batch_is_held_or_the_rate_scaled_and_both_are_print
     assert "rate of 0.0125, scaled from 0.1 for a batch of 128" in capfd.readouterr().out
     assert command(*flags, "--recipe", "timm-a3") == 0
     assert "rate is meant for a global batch of 2048" in capfd.readouterr().err
-
-
-@pytest.mark.parametrize(("arch", "blocks"), [("resnet50", 16), ("old_resnet18", 8), ("resnet20", 9)])
-def test_goyals_initialisation(arch, blocks):
-    model = create_model(arch)
-    zero_init_residual(model, arch)
-    init_linear_layers(model, 0.01)
-    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
-    assert sum(not norm.weight.any() for norm in norms) == blocks
-    assert list(model.modules())[-1].weight.std().item() == pytest.approx(0.01, rel=0.02)
-    with pytest.raises(UserError, match="no ResNet blocks"):
-        zero_init_residual(create_model("tiny"), "tiny")
-
-
-def test_blurpool_blurs_strided_convolutions_but_the_stem():
-    model = create_model("resnet18")
-    layer, images = model.layer2[0].conv1, torch.randn(1, 64, 8, 8)
-    blur = torch.tensor([[1.0, 2, 1], [2, 4, 2], [1, 2, 1]]).expand(64, 1, 3, 3) / 16
-    expected = layer(nn.functional.conv2d(images, blur, padding=1, groups=64))
-    add_blurpool(model)
-    torch.testing.assert_close(layer(images), expected)
-    assert sum("blur" in key for key in model.state_dict()) == 6

@@ -1,18 +1,13 @@
 """The planner, the sync that measures for it, and `bench comm`."""
 
-import json
 import signal
-import subprocess
-import sys
 from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 import pytest
-from namespaces import DEVICE, can_make_nodes, two_nodes
-from support import command_on_ranks, python, saved, signalled, tiny_flags, train_on_ranks
+from support import command_on_ranks, saved, signalled, tiny_flags, train_on_ranks
 
-from dali_imagenet.cli.main import main
 from dali_imagenet.distributed.planner import LinearCost, Link, MergeProblem, SendMethod
 
 
@@ -91,47 +86,3 @@ def test_all_ranks_use_one_plan_and_a_resumed_run_keeps_it(data):
     assert plan == saved("run")["ranks"][1]["sync"]["plan"] and plan["buckets"][0][0].startswith("classifier")
     train_on_ranks(3, *flags, "--epochs", 3)
     assert [rank["sync"]["plan"] for rank in saved("run")["ranks"].values()] == [plan] * 3
-
-
-SMALL = ["bench", "comm", "-a", "resnet20", "--crop-size", "8", "--rounds", "1"]
-
-
-@pytest.mark.slow
-def test_bench_comm_prints_each_choice_the_best_flags_and_a_marked_prediction(capsys):
-    printed = python("-m", "dali_imagenet", *SMALL, "--nproc", 2).stdout
-    for part in (
-        "--compressor powersgd",
-        "--density auto",
-        "Best flags: --",
-        "not a measurement",
-        "1024 ranks",
-    ):
-        assert part in printed
-    assert main(SMALL) == 2 and "one rank" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_the_bytes_that_it_states_are_those_of_the_interface():
-    if not can_make_nodes():
-        pytest.skip("needs root and iproute2, for network namespaces")
-    tries = [f"--try={flags}" for flags in ("--density 0.02", "--compressor bf16", "--compressor powersgd")]
-    arguments = [
-        sys.executable,
-        "-m",
-        "dali_imagenet",
-        *SMALL,
-        *tries,
-        "--interface",
-        DEVICE,
-        "--peers",
-        "--json",
-    ]
-    with two_nodes() as nodes:
-        ranks = [
-            node.start_rank(rank, nodes[0], *arguments, stdout=subprocess.PIPE)
-            for rank, node in enumerate(nodes)
-        ]
-        choices = json.loads(ranks[0].communicate(timeout=300)[0])["choices"]
-    assert len(choices) == 8
-    for choice in choices.values():
-        assert 0.95 < choice["interface_bytes"] / choice.get("bytes", choice["interface_bytes"]) < 1.25

@@ -14,40 +14,16 @@ from support import (
     on_ranks,
     saved,
     signalled,
-    tiny,
     tiny_flags,
     tiny_plain,
     train_on_ranks,
 )
+from synced_trainers import batch_of, config_of, flat, trainer_with
 from torch import nn
 
-from dali_imagenet import Config, Trainer
-from dali_imagenet.config.flags import parse_train_flags
 from dali_imagenet.config.precedence import ConfigLayers
 from dali_imagenet.distributed.compression import largest
 from dali_imagenet.distributed.factory import make_sync
-from dali_imagenet.distributed.world import World
-from dali_imagenet.optim.registry import make_optimizer
-
-
-def config_of(flags):
-    return Config(**parse_train_flags(flags.split()))
-
-
-def batch_of(rank, step):
-    random = torch.Generator().manual_seed(100 * step + rank)
-    return torch.randn(4, 3, 16, 16, generator=random), torch.randint(3, (4,), generator=random)
-
-
-def trainer_with(flags, steps=19, factory=tiny, **options):
-    torch.manual_seed(0)
-    model, config = factory().to(memory_format=torch.channels_last), config_of(f"--lr 0.02 {flags}")
-    batches = [batch_of(World.current().rank, step) for step in range(steps)]
-    return Trainer(model, make_optimizer(config, model), batches, sync=make_sync(config), **options)
-
-
-def flat(tensors):
-    return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
 
 
 @pytest.mark.parametrize("count", [1, 100, 5000, 99_000])
@@ -283,14 +259,3 @@ def test_a_flag_displaces_only_what_contradicts_it():
     )
     merged = [ConfigLayers(flags, file).merge() for flags in (kept, replaced)]
     assert [(config.density, config.threshold) for config in merged] == [(0.01, 7), (1, None)]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("flags", ["--density 0.1", "--compressor powersgd --powersgd-rank 1"])
-def test_a_gpu_compresses_as_a_cpu_does(flags):
-    results = []
-    for device in ("cpu", "cuda"):
-        trainer = trainer_with(flags, 3, lambda device=device: tiny_plain().to(device))
-        trainer.train_epoch()
-        results.append(flat(trainer.model.parameters()).cpu())
-    torch.testing.assert_close(*results, rtol=0, atol=1e-2)

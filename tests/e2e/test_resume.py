@@ -6,10 +6,8 @@ import re
 import shutil
 import signal
 import threading
-import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from support import (
@@ -17,19 +15,16 @@ from support import (
     assert_same_training,
     command,
     command_on_ranks,
+    evaluation,
     metrics,
     saved,
     signalled,
     tiny_flags,
     train_on_ranks,
-    trainer_of,
     write_split,
 )
 
-from dali_imagenet import Hook, UserError
-from dali_imagenet.engine.hook import check_plain
 from dali_imagenet.engine.metrics import Phase
-from dali_imagenet.pipelines.sampler import TrainShard
 
 
 @pytest.mark.parametrize("flags", ["--loader dali", "--loader torch --fp16 --nsteps-update 2 -b 4"])
@@ -46,55 +41,6 @@ def test_a_run_stopped_at_every_step_and_in_every_validation_is_an_unbroken_one(
     assert command(*broken) == 0
     assert_same_training("whole", "broken")
     assert not list(Path("broken").glob("earlier*"))
-
-
-class Tally(Hook):
-    """Counts over the run, and over each pass."""
-
-    def __init__(self):
-        self.counts = {"starts": 0, "passes": 0, "in_pass": torch.zeros(()), "log": []}
-
-    def on_start(self, trainer):
-        self.counts["starts"] += 1
-
-    def on_phase_start(self, trainer, phase):
-        self.counts["passes"] += 1
-        self.counts["in_pass"] = torch.zeros(())
-
-    def on_step(self, trainer, phase):
-        self.counts["in_pass"] += 1
-
-    def on_phase_end(self, trainer, phase):
-        self.counts["log"].append((phase.name, self.counts["in_pass"].item()))
-
-    def state_dict(self):
-        return self.counts
-
-    def load_state_dict(self, state):
-        self.counts = state
-
-
-def test_a_trainer_with_any_loader_resumes_after_any_step_with_its_hooks():
-    states, recorder = [], Hook()
-    recorder.on_step = lambda trainer, phase: phase.name == "train" and states.append(trainer.state_dict())
-    whole = trainer_of(hooks=[Tally(), recorder], schedule=lambda progress: 0.1 / (1 + progress))
-    whole.fit(2)
-    assert len(states) == 6
-    for state in states:
-        resumed = trainer_of(hooks=[Hook(), Tally()], schedule=whole.schedule)
-        resumed.load_state_dict(state)
-        resumed.fit(2)
-        torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
-        assert resumed.hooks[1].counts == whole.hooks[0].counts
-        for name in ("lr", "train_loss", "train_top1", "train_samples", "val_loss"):
-            assert [record[name] for record in resumed.history] == [record[name] for record in whole.history]
-
-
-@pytest.mark.parametrize("value", [np.float64(1), Path(), {1}, object()])
-def test_hook_state_that_could_not_be_loaded_is_refused(value):
-    check_plain({"fine": [1, 2.0, "x", None, (True, torch.ones(1))]}, "Mine")
-    with pytest.raises(UserError, match="hook Mine holds a"):
-        check_plain({"nested": [value]}, "Mine")
 
 
 def _die_at_random(seed, *arguments):
@@ -178,16 +124,6 @@ def test_a_resume_at_2_1_4_and_3_ranks_holds_the_batch_and_takes_each_sample_onc
             assert broken[name] == pytest.approx(whole[name], rel=1e-5)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 5, 7, 16])
-@pytest.mark.parametrize(("held", "most"), [(16, 4), (17, 16), (65, 64), (100, 7), (3, 8)])
-def test_a_held_batch_is_exact_even_and_within_b(ranks, held, most):
-    shards = [TrainShard(250, most, rank, ranks, held_global_batch=held) for rank in range(ranks)]
-    sizes = [size for shard in shards for size in shard.step_batch_sizes()]
-    assert sum(sizes) == max(held, ranks) and min(sizes) + 1 >= max(sizes) <= most
-    positions = sorted(p for shard in shards for batch in shard.batches(9) for p in batch.tolist())
-    assert positions == list(range(9, 9 + 241 // sum(sizes) * sum(sizes)))
-
-
 @pytest.mark.slow
 def test_a_batch_that_cannot_be_held_or_is_not_held_is_announced(data):
     errors = train_on_ranks(3, *tiny_flags(data, "small", "--global-batch-size", 2, "--test"))
@@ -195,42 +131,6 @@ def test_a_batch_that_cannot_be_held_or_is_not_held_is_announced(data):
     assert signalled(signal.SIGTERM, 1, *tiny_flags(data, "run", "--test")) == 143
     errors = train_on_ranks(2, "--resume", "run", "--test")
     assert "changes from 8 to 16" in errors and metrics("run")[0]["train_samples"] == 40
-
-
-def test_saves_come_by_steps_and_by_the_clock(data, monkeypatch):
-    steps = []
-    monkeypatch.setattr(
-        "dali_imagenet.checkpoint.saver.Saver.start", lambda _, state: steps.append(state["step"])
-    )
-    assert command(*tiny_flags(data, "run", "--checkpoint-every", 5)) == 0
-    assert steps == [5, 6, 10, 12]
-    steps.clear()
-    monkeypatch.setattr(
-        "dali_imagenet.hooks.checkpoints.time", clock := type("Clock", (), {"time": time.time})
-    )
-    clock.monotonic = lambda: 0
-
-    def tick(trainer, phase):
-        clock.monotonic = lambda: trainer.step * 250
-
-    with after_each_step(tick):
-        assert command(*tiny_flags(data, "run", "--test", "-b", 6)) == 0
-    assert steps == [3, 6, 8]
-
-
-def test_the_loop_goes_on_while_a_save_is_written(data, monkeypatch):
-    has_gone_on, save = threading.Event(), torch.save
-    monkeypatch.setattr(torch, "save", lambda *arguments: has_gone_on.wait(60) and save(*arguments))
-    weights = {}
-
-    def note(trainer, phase):
-        weights[trainer.step] = trainer.model[0].weight.detach().clone()
-        if trainer.step == 6:
-            has_gone_on.set()
-
-    with after_each_step(note):
-        assert command(*tiny_flags(data, "run", "--test", "--checkpoint-every", 4)) == 0
-    assert torch.equal(saved("run", "checkpoint.previous.pth.tar")["state_dict"]["0.weight"], weights[4])
 
 
 @pytest.mark.parametrize(
@@ -283,3 +183,44 @@ def test_a_restart_resumes_and_a_new_job_does_not(data, monkeypatch, launcher):
     assert command(*flags) == 0 and len(metrics(run / "earlier-1")) == 2
     attempt(8, 2)
     assert command(*flags, "--lr", 0.2) == 0 and metrics(run)[0]["lr"] == 0.2
+
+
+EVERYTHING = (
+    "--schedule cosine --warmup-epochs 0.5 --no-decay --clip-grad 1 --ema-decay 0.9 --mixup 0.2 --cutmix 1"
+)
+EVERYTHING += (
+    " --random-erase 0.5 --repeats 2 --label-smoothing 0.1 --start-crop-size 12 --resize-span 0 0.5 --lr 0.01"
+)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--optimizer lamb --loss bce --auto-augment randaugment --loader torch --fp16",
+        "--optimizer adamw --auto-augment trivialaugment --loader dali --precision amp",
+        "--optimizer lars --crop-padding 2 --loader torch --nsteps-update 2 -b 4",
+    ],
+)
+def test_with_every_option_a_resume_is_exact_and_evaluation_gives_the_logged_figures(data, flags):
+    settings = [*EVERYTHING.split(), *flags.split(), "--resume", "auto"]
+    assert command(*tiny_flags(data, "whole", *settings)) == 0
+    for step, phase in ((2, "train"), (6, "val"), (9, "train")):
+        assert signalled(signal.SIGTERM, step, *tiny_flags(data, "run", *settings), phase_name=phase) == 143
+    assert command(*tiny_flags(data, "run", *settings)) == 0
+    assert_same_training("whole", "run")
+    torch.testing.assert_close(
+        saved("run")["state_dict_ema"], saved("whole")["state_dict_ema"], rtol=0, atol=0
+    )
+    loader = settings[settings.index("--loader") + 1]
+    for prefix, more in (("val", []), ("ema", ["--use-ema"])):
+        assert command("-e", "--resume", "run", "--loader", loader, *more) == 0
+        assert evaluation("run")["loss"] == metrics("run")[-1][f"{prefix}_loss"]
+
+
+def test_what_shapes_the_saved_state_cannot_change_on_a_resume(data, capsys):
+    assert command(*tiny_flags(data, "run", "--epochs", 1)) == 0
+    for flags in (["--optimizer", "adamw"], ["--no-decay"], ["--blurpool"], ["--recipe", "mnist"]):
+        assert command("--resume", "run", "--epochs", 2, *flags) == 2
+        assert f"{flags[0]} cannot change within a run" in capsys.readouterr().err
+    assert command("-e", "--resume", "run", "--use-ema") == 2
+    assert "holds no moving average" in capsys.readouterr().err

@@ -1,8 +1,6 @@
 """Whole runs on one rank: their files, resuming and evaluating."""
 
-import csv
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -13,18 +11,14 @@ from support import (
     assert_same_training,
     command,
     evaluation,
+    log_text,
     metrics,
     saved,
     snapshot,
     tiny_flags,
-    write_split,
 )
 
 from dali_imagenet import Config, run
-
-
-def table(folder):
-    return Path(folder, "log.txt").read_text()
 
 
 def test_a_run_learns_and_leaves_its_files(data, capsys):
@@ -35,7 +29,7 @@ def test_a_run_learns_and_leaves_its_files(data, capsys):
     ]
     assert [r["lr"] for r in records] == pytest.approx([0.1, 0.1, 0.01]) and records[-1]["val_top1"] > 90
 
-    header, *rows = table("run").splitlines()
+    header, *rows = log_text("run").splitlines()
     assert header == "Learning Rate\tTrain Loss\tValid Loss\tTrain Acc.\tValid Acc.\tValid Top5.\t"
     columns = ("lr", "train_loss", "val_loss", "train_top1", "val_top1", "val_top5")
     assert rows == ["".join(f"{record[name]:.6f}\t" for name in columns) for record in records]
@@ -106,7 +100,7 @@ def test_config_yaml_repeats_the_run(data):
     assert command("--config", "first/config.yaml", "-c", "second") == 0
     assert_same_training("first", "second")
     assert command("--config", "first/config.yaml", "-c", "third", "--seed", 5) == 0
-    assert table("third") != table("first")
+    assert log_text("third") != log_text("first")
 
 
 def test_the_default_folder_and_a_bare_checkpoint_name(data, monkeypatch):
@@ -123,35 +117,6 @@ def test_resume_auto_starts_afresh_then_goes_on_then_has_nothing_to_do(data, cap
     assert command(*tiny_flags(data, "run", "--resume", "auto")) == 0
     assert len(metrics("run")) == 2 and snapshot("run") == before
     assert "finished 2 epochs already" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("kept_bytes", [0, -5], ids=["lost", "cut short"])
-def test_logs_of_a_killed_run_are_restored_from_its_checkpoint(data, kept_bytes):
-    assert command(*tiny_flags(data, "run")) == 0
-    before = table("run")
-    for name in ("log.txt", "metrics.jsonl"):
-        Path("run", name).write_bytes(Path("run", name).read_bytes()[:kept_bytes])
-    assert command("--resume", "run", "--epochs", 3) == 0
-    assert table("run").startswith(before) and [record["epoch"] for record in metrics("run")] == [1, 2, 3]
-
-
-def test_logs_that_say_more_than_the_checkpoint_are_kept(data):
-    assert command(*tiny_flags(data, "run", "--test")) == 0
-    shutil.copy("run/checkpoint.pth.tar", "first_epoch")
-    assert command("--resume", "run", "--epochs", 3) == 0
-    shutil.copy("first_epoch", "run/checkpoint.pth.tar")
-    assert command("--resume", "run") == 0
-    assert (len(metrics("run")), len(metrics("run/earlier-1"))) == (2, 3)
-
-
-def test_a_new_run_moves_the_earlier_one_aside(data, capsys):
-    assert command(*tiny_flags(data, "run")) == 0
-    before = {path.name: content for path, content in snapshot("run").items()}
-    for _ in range(2):
-        assert command(*tiny_flags(data, "run", "--test")) == 0
-    assert {path.name: content for path, content in snapshot("run/earlier-1").items()} == before
-    assert len(metrics("run")) == len(metrics("run/earlier-2")) == 1
-    assert "run/earlier-1" in capsys.readouterr().out
 
 
 def test_going_back_to_an_earlier_checkpoint_loses_no_later_epoch(data):
@@ -182,46 +147,6 @@ def test_weights_start_a_run_at_its_own_epoch(data):
     assert [(record["epoch"], record["lr"]) for record in metrics("third")] == [(31, pytest.approx(0.01))]
 
 
-def test_prof_takes_ten_steps_and_writes_only_its_trace(data, capsys):
-    assert command(*tiny_flags(data, "run", "--prof", "-b", 2, "-p", 1)) == 0
-    assert re.findall(r"train (\d+)/10", capsys.readouterr().out) == [str(step) for step in range(1, 11)]
-    assert list(Path("run").iterdir()) == [Path("run/trace.json")]
-
-
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_evaluating_gives_the_logged_figures_from_val_alone(data, precision):
-    assert command(*tiny_flags(data, "run", "--precision", precision, "--lr", 0.01, "--test")) == 0
-    shutil.copytree(data / "val", "elsewhere/held_out")
-    assert (
-        command("-e", "--resume", "run", "-d", "elsewhere", "-v", "held_out", "--predictions", "out/p.csv")
-        == 0
-    )
-    (record,) = metrics("run")
-    assert evaluation("run") == {name: record[f"val_{name}"] for name in ("top1", "top5", "loss", "samples")}
-    rows = list(csv.DictReader(Path("out/p.csv").read_text().splitlines()))
-    assert list(rows[0]) == ["path", "label", "prediction", "confidence"]
-    assert (len(rows), rows[0]["path"], rows[-1]["label"]) == (26, "blue/0.jpg", "2")
-    assert 100 * sum(row["label"] == row["prediction"] for row in rows) / 26 == pytest.approx(
-        record["val_top1"]
-    )
-    assert all(1 / 3 <= float(row["confidence"]) <= 1 for row in rows)
-
-
-def test_labels_follow_the_checkpoint_or_a_class_map(data):
-    Path("map.txt").write_text("red\nblue\ngreen\n")
-    assert command(*tiny_flags(data, "run", "--class-map", "map.txt", "--epochs", 3)) == 0
-    assert saved("run")["classes"] == ["red", "blue", "green"]
-    Path("map.txt").unlink()
-    write_split(Path("only/val"), {"green": 4})
-    assert command("-e", "--resume", "run", "-d", "only", "--predictions", "p.csv") == 0
-    assert evaluation("run")["top1"] == 100 and "green/0.jpg,2,2," in Path("p.csv").read_text()
-
-    Path("only/val/green").rename("only/val/vert")
-    Path("map.txt").write_text("rouge\nbleu\nvert\n")
-    assert command("-e", "--resume", "run", "-d", "only", "--class-map", "map.txt") == 0
-    assert evaluation("run")["top1"] == 100
-
-
 @pytest.mark.parametrize(("width", "train", "val"), [(2, 32, 18), (10, 48, 26)])
 def test_train_class_num_sets_the_head_and_takes_the_first_classes(data, width, train, val):
     assert command(*tiny_flags(data, "run", "--train_class_num", width, "--test")) == 0
@@ -232,16 +157,32 @@ def test_train_class_num_sets_the_head_and_takes_the_first_classes(data, width, 
     assert evaluation("run")["samples"] == evaluation("other")["samples"] == val
 
 
-def test_a_diverged_epoch_never_replaces_a_checkpoint(data, capsys):
-    assert command(*tiny_flags(data, "run")) == 0
-    before = Path("run/checkpoint.pth.tar").read_bytes()
-    assert command("--resume", "run", "--epochs", 3, "--lr", 1e30) == 2
-    assert "diverged in epoch 3" in capsys.readouterr().err
-    assert Path("run/checkpoint.pth.tar").read_bytes() == before and len(metrics("run")) == 2
-    assert command("--resume", "run", "--epochs", 3) == 0 and metrics("run")[-1]["lr"] == 0.1
-
-
 def test_a_run_from_python(data):
     results = run(Config(data=data, checkpoint="run", arch="tiny", crop_size=16, batch_size=8, epochs=2))
     assert results["top1"] == metrics("run")[-1]["val_top1"]
     assert run(Config(resume="run", evaluate=True))["top1"] == results["top1"]
+
+
+def test_a_synthetic_run_needs_no_data_and_keeps_apart_from_real_runs():
+    flags = [
+        "--synthetic",
+        "-a",
+        "tiny",
+        "--crop-size",
+        16,
+        "-b",
+        4,
+        "--synthetic-steps",
+        5,
+        "--nsteps-update",
+        2,
+    ]
+    assert command(*flags, "--epochs", 1) == 0
+    folder = Path("checkpoints/imagenet/tiny_FP32_synthetic")
+    assert command("--resume", folder, "--epochs", 3) == 0
+    first, _, last = metrics(folder)
+    assert (
+        last["train_samples"] == 40
+        and saved(folder)["step"] == 15
+        and last["train_loss"] < first["train_loss"]
+    )

@@ -25,8 +25,7 @@ from support import (
     wait_until,
 )
 
-from dali_imagenet import Config, UserError, run
-from dali_imagenet.utils.units import read_duration
+from dali_imagenet import Config, run
 
 
 def _signal_rank_1(number, step, phase_name, *arguments):
@@ -183,25 +182,3 @@ def _with_more_on_rank_1(more, *arguments):
 def test_ranks_with_other_settings_stop_at_once_and_say_how(data, more, message):
     statuses, errors = command_on_ranks(2, more, *tiny_flags(data, "run"), function=_with_more_on_rank_1)
     assert statuses == [2, 2] and message in errors and not Path("run").exists()
-
-
-@pytest.mark.parametrize(
-    ("text", "seconds"),
-    [
-        ("90", 90),
-        ("1.5", 1.5),
-        ("90m", 5400),
-        ("1d 12H", 129600),
-        ("2h30m5s", 9005),
-        ("1-02:03:04", 93784),
-        ("0", 0),
-    ],
-)
-def test_lengths_of_time(text, seconds):
-    assert read_duration(text, "--x") == seconds
-
-
-@pytest.mark.parametrize("text", [" ", "10:30", "-5", "soon", "5m2h", "1e400", "nan"])
-def test_what_is_no_length_of_time(text):
-    with pytest.raises(UserError, match="--x must be seconds"):
-        read_duration(text, "--x")

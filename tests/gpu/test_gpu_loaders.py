@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from augmentation import smooth_image, staged
 from PIL import Image
 from support import concatenated, pixel_distance
+from torchvision.transforms import v2
 
 from dali_imagenet.pipelines import Augmentation, kernels, train_loader, val_loader
 from dali_imagenet.utils.device import CAPTURE_LOCK
@@ -101,3 +103,15 @@ def test_a_loader_keeps_off_the_gpu_during_a_capture(backend, data):
         assert not made
     taker.join(60)
     assert len(made) == 7
+
+
+@pytest.mark.parametrize("policy", ["randaugment", "trivialaugment"])
+def test_a_gpu_gives_the_same_pixels_and_is_never_waited_for(policy):
+    images = v2.functional.pil_to_tensor(smooth_image(64)).repeat(96, 1, 1, 1)
+    settings, on_gpu = {"auto_augment": policy, "random_erase": 0.5, "crop_padding": 2}, images.cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = staged(on_gpu, **settings)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (result.cpu() - staged(images, **settings)).abs().mean() < 0.1

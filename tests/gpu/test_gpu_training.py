@@ -19,12 +19,14 @@ from support import (
     tiny_flags,
     tiny_plain,
 )
+from synced_trainers import flat, trainer_with
 from torch._dynamo.utils import counters
 from torch._inductor import cudagraph_trees
 
 from dali_imagenet import Hook, Trainer
 from dali_imagenet.apex import FP16_Optimizer, network_to_half
 from dali_imagenet.cli.main import main
+from dali_imagenet.launch import hardware as numa
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.hardware import select_device
 from dali_imagenet.launch.process_group import init_distributed
@@ -209,3 +211,24 @@ def test_creators_train_in_half_precision(level):
     torch.testing.assert_close(
         trainer.get_model().state_dict(), reference(1)[0].state_dict(), rtol=0, atol=5e-3
     )
+
+
+@pytest.mark.parametrize(("flags", "count"), [([], 1), (["--no-numa-bind"], 0)])
+def test_a_flag_turns_binding_off(monkeypatch, flags, count):
+    bound = []
+    monkeypatch.setattr(numa, "cores_near", lambda address: {0})
+    monkeypatch.setattr(numa, "bind_to", bound.append)
+    assert (
+        command("--synthetic", "--synthetic-steps", 1, "-a", "tiny", "--crop-size", 8, "--test", *flags) == 0
+    )
+    assert len(bound) == count
+
+
+@pytest.mark.parametrize("flags", ["--density 0.1", "--compressor powersgd --powersgd-rank 1"])
+def test_a_gpu_compresses_as_a_cpu_does(flags):
+    results = []
+    for device in ("cpu", "cuda"):
+        trainer = trainer_with(flags, 3, lambda device=device: tiny_plain().to(device))
+        trainer.train_epoch()
+        results.append(flat(trainer.model.parameters()).cpu())
+    torch.testing.assert_close(*results, rtol=0, atol=1e-2)

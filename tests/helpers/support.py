@@ -1,5 +1,6 @@
 """Tiny models, tiny datasets, and ways to run commands and ranks."""
 
+import csv
 import json
 import multiprocessing
 import os
@@ -85,6 +86,12 @@ def command(*arguments):
     return main(["train", *map(str, arguments)])
 
 
+def predicted(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["predict", *map(str, arguments), "--json"]) == 0
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
 def tiny_flags(data, folder, *more):
     """Later flags override earlier ones."""
     return ["-d", data, "-c", folder, "-a", "tiny", "--crop-size", 16, "-b", 8, "--epochs", 2, *more]
@@ -118,6 +125,15 @@ def metrics(folder):
 
 def evaluation(folder):
     return json.loads((Path(folder) / "evaluation.json").read_text())
+
+
+def log_text(folder):
+    return Path(folder, "log.txt").read_text()
+
+
+def table(path):
+    with Path(path).open(newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def saved(folder, name="checkpoint.pth.tar"):

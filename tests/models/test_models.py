@@ -3,12 +3,14 @@ import safetensors.torch
 import torch
 import torchvision
 from support import command, metrics, saved, tiny, write_split
+from torch import nn
 
 from dali_imagenet import Config
 from dali_imagenet.engine.task import ImageClassification
 from dali_imagenet.jobs.model import choose_preprocessing
 from dali_imagenet.models import Network, create_model
 from dali_imagenet.models.registry import find_architecture
+from dali_imagenet.models.tweaks import add_blurpool, init_linear_layers, zero_init_residual
 from dali_imagenet.utils import UserError
 
 
@@ -174,3 +176,25 @@ def test_weights_load_from_under_any_wrapper(prefix, container):
 def test_an_unknown_name_gets_the_nearest(name, suggestion):
     with pytest.raises(UserError, match=f"Unknown architecture.*{suggestion}"):
         create_model(name)
+
+
+@pytest.mark.parametrize(("arch", "blocks"), [("resnet50", 16), ("old_resnet18", 8), ("resnet20", 9)])
+def test_goyals_initialisation(arch, blocks):
+    model = create_model(arch)
+    zero_init_residual(model, arch)
+    init_linear_layers(model, 0.01)
+    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    assert sum(not norm.weight.any() for norm in norms) == blocks
+    assert list(model.modules())[-1].weight.std().item() == pytest.approx(0.01, rel=0.02)
+    with pytest.raises(UserError, match="no ResNet blocks"):
+        zero_init_residual(create_model("tiny"), "tiny")
+
+
+def test_blurpool_blurs_strided_convolutions_but_the_stem():
+    model = create_model("resnet18")
+    layer, images = model.layer2[0].conv1, torch.randn(1, 64, 8, 8)
+    blur = torch.tensor([[1.0, 2, 1], [2, 4, 2], [1, 2, 1]]).expand(64, 1, 3, 3) / 16
+    expected = layer(nn.functional.conv2d(images, blur, padding=1, groups=64))
+    add_blurpool(model)
+    torch.testing.assert_close(layer(images), expected)
+    assert sum("blur" in key for key in model.state_dict()) == 6

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from augmentation import LEVELS, smooth_image, staged
 from PIL import Image
 from support import concatenated, pixel_distance, write_split
 from timm.data import auto_augment
@@ -12,17 +13,14 @@ from torchvision.transforms import v2
 
 from dali_imagenet.pipelines import Augmentation, train_loader
 from dali_imagenet.pipelines.augment import policies
-from dali_imagenet.pipelines.augment.executor import AugmentExecutor, operations
-from dali_imagenet.pipelines.executor import OutputSpec
+from dali_imagenet.pipelines.augment.executor import operations
 
 SIDE, FILL = 64, (124, 116, 104)
-LEVELS = {"mean": (0, 0, 0), "std": (1 / 255,) * 3}
 
 
 @pytest.fixture(scope="module")
 def picture():
-    coarse = np.random.default_rng(0).integers(30, 220, (16, 16, 3), np.uint8)
-    return Image.fromarray(coarse).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+    return smooth_image(SIDE)
 
 
 def ours(name, picture, amounts, fill):
@@ -89,13 +87,6 @@ def test_operations_are_drawn_as_often_and_as_strong_as_in_the_sources():
     assert (levels.mean(), levels.std()) == pytest.approx((6, 0.5), abs=0.04)
 
 
-def staged(images, **settings):
-    stage = AugmentExecutor(
-        lambda output: None, OutputSpec(images.shape[-1], **LEVELS), Augmentation(**settings), seed=0
-    )
-    return stage.apply(images, 0, np.arange(len(images)))
-
-
 def test_erased_boxes_are_distributed_as_torchvisions():
     torch.manual_seed(0)
     images = torch.ones(3000, 3, 32, 32, dtype=torch.uint8)
@@ -158,16 +149,3 @@ def test_without_padding_or_flips_the_image_is_whole(tmp_path):
 def test_the_crop_size_may_follow_the_epoch(data, backend):
     loader = train_loader(data / "train", 8, lambda epoch: 16 + 8 * epoch, backend=backend)
     assert [next(loader.epoch(epoch))[0].shape[-1] for epoch in (0, 2, 1)] == [16, 32, 24]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("policy", ["randaugment", "trivialaugment"])
-def test_a_gpu_gives_the_same_pixels_and_is_never_waited_for(picture, policy):
-    images = v2.functional.pil_to_tensor(picture).repeat(96, 1, 1, 1)
-    settings, on_gpu = {"auto_augment": policy, "random_erase": 0.5, "crop_padding": 2}, images.cuda()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        result = staged(on_gpu, **settings)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert (result.cpu() - staged(images, **settings)).abs().mean() < 0.1

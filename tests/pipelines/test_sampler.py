@@ -114,3 +114,13 @@ def test_validation_takes_each_position_once(total, world_size):
     assert np.concatenate(batches).tolist() == list(range(total))
     assert all(1 <= len(batch) <= 6 for batch in batches)
     assert len(batches) == sum(map(len, shards))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5, 7, 16])
+@pytest.mark.parametrize(("held", "most"), [(16, 4), (17, 16), (65, 64), (100, 7), (3, 8)])
+def test_a_held_batch_is_exact_even_and_within_b(ranks, held, most):
+    shards = [TrainShard(250, most, rank, ranks, held_global_batch=held) for rank in range(ranks)]
+    sizes = [size for shard in shards for size in shard.step_batch_sizes()]
+    assert sum(sizes) == max(held, ranks) and min(sizes) + 1 >= max(sizes) <= most
+    positions = sorted(p for shard in shards for batch in shard.batches(9) for p in batch.tolist())
+    assert positions == list(range(9, 9 + 241 // sum(sizes) * sum(sizes)))

@@ -9,7 +9,7 @@ import creators
 import pytest
 import torch
 from creators import plain_epoch, plain_validation, reference, trainer_from
-from support import REPOSITORY, command, launcher, python, tiny_plain, trainer_of
+from support import REPOSITORY, command, launcher, python
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -173,15 +173,6 @@ def test_mistakes_are_named(options, message):
 
 def test_train_says_that_ray_is_missing(capsys):
     assert command("--ray") == 2 and "dali-imagenet[ray]" in capsys.readouterr().err
-
-
-def test_accumulation_over_any_loader_is_one_larger_batch():
-    split, whole = trainer_of(tiny_plain, (4,) * 5, accumulate=2), trainer_of(tiny_plain)
-    whole.train_loader = [
-        [torch.cat(pair) for pair in zip(*split.train_loader[n : n + 2], strict=True)] for n in (0, 2)
-    ]
-    assert split.train_epoch()["samples"] == whole.train_epoch()["samples"] == 16
-    torch.testing.assert_close(split.model.state_dict(), whole.model.state_dict())
 
 
 @pytest.mark.slow

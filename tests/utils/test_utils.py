@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import snapshot
+from support import (
+    snapshot,
+)
 
 from dali_imagenet.utils import (
     AverageMeter,
@@ -17,6 +19,8 @@ from dali_imagenet.utils import (
     save_checkpoint,
 )
 from dali_imagenet.utils.checkpoint import read_checkpoint
+from dali_imagenet.utils.tables import as_text
+from dali_imagenet.utils.units import read_duration
 
 
 def test_logger_writes_the_older_format_at_once_and_resumes():
@@ -102,3 +106,47 @@ def test_a_checkpoint_with_an_apex_loss_scaler_opens_without_apex(zipped, monkey
         content = {"state_dict": {"w": torch.ones(1)}, "optimizer": {"loss_scaler": scaler}}
         torch.save(content, "c.pth", _use_new_zipfile_serialization=zipped)
     assert read_checkpoint(Path("c.pth")).content["optimizer"]["loss_scaler"]["cur_scale"] == 128
+
+
+def test_what_a_spreadsheet_would_run_or_convert_is_marked():
+    marked = [
+        "=1",
+        "+a",
+        "-a",
+        "@a",
+        " =a",
+        "\t=a",
+        "'a",
+        "1e5",
+        "1.10",
+        "3-4",
+        "1/2",
+        "TRUE",
+        "MARCH1",
+        "1" * 16,
+    ]
+    assert [as_text(name) for name in marked] == [f"'{name}" for name in marked]
+    kept = ["7", "0", "n01440764", "0/12.jpg", "T-shirt/top", "marmot1", "猫"]
+    assert [as_text(name) for name in kept] == kept
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90", 90),
+        ("1.5", 1.5),
+        ("90m", 5400),
+        ("1d 12H", 129600),
+        ("2h30m5s", 9005),
+        ("1-02:03:04", 93784),
+        ("0", 0),
+    ],
+)
+def test_lengths_of_time(text, seconds):
+    assert read_duration(text, "--x") == seconds
+
+
+@pytest.mark.parametrize("text", [" ", "10:30", "-5", "soon", "5m2h", "1e400", "nan"])
+def test_what_is_no_length_of_time(text):
+    with pytest.raises(UserError, match="--x must be seconds"):
+        read_duration(text, "--x")

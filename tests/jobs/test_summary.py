@@ -1,0 +1,38 @@
+"""What a run prints after each epoch: where the time went, and advice."""
+
+import pytest
+from support import (
+    command,
+    metrics,
+    tiny_flags,
+)
+
+from dali_imagenet.engine.timer import StepTimer
+
+
+@pytest.mark.parametrize(("flags", "remedy"), [([], "Try --cuda-graph"), (["--cuda-graph"], "or --compile")])
+def test_that_share_is_not_called_computing_and_its_cure_is_named(data, monkeypatch, capsys, flags, remedy):
+    monkeypatch.setattr(StepTimer, "finish", lambda _: {"data": 0.1, "host": 0.6})
+    assert command(*tiny_flags(data, "run", "--test", *flags)) == 0
+    printed = capsys.readouterr().out
+    assert "60% waiting for the host, 30% computing" in printed and metrics("run")[0]["host_share"] == 0.6
+    assert "The GPU waits for the host" in printed and remedy in printed
+
+
+@pytest.mark.parametrize(
+    ("data_share", "communication", "expected"),
+    [
+        (0.05, 0.05, None),
+        (0.5, 0.2, "Data holds the run back. Try --loader torch, or a pack"),
+        (0.2, 0.5, "--merge adaptive"),
+    ],
+)
+def test_each_epoch_reports_its_shares_with_at_most_one_line_of_advice(
+    data, monkeypatch, capsys, data_share, communication, expected
+):
+    monkeypatch.setattr(StepTimer, "finish", lambda _: {"data": data_share, "communication": communication})
+    assert command(*tiny_flags(data, "run", "--test")) == 0
+    printed = capsys.readouterr().out
+    assert f"{data_share:.0%} waiting for data" in printed and metrics("run")[0]["data_share"] == data_share
+    lines = [line for line in printed.splitlines() if "holds the run back" in line]
+    assert [expected in line for line in lines] == ([True] if expected else [])
