@@ -1,3 +1,5 @@
+"""Fixtures for all tests: a private environment, a tiny dataset, real images and the simulator."""
+
 import os
 import subprocess
 import sys
@@ -8,11 +10,13 @@ import pytest
 import torch
 from support import REPOSITORY, write_split
 
-# These import DALI as they load. Without it, `pytest -m gpu` must still be able to collect the rest.
+# These files import optional packages as they load. Without those, `pytest -m gpu` must still collect.
 if not (find_spec("nvidia") and find_spec("nvidia.dali")):
     collect_ignore = ["pipelines/test_dali_graphs.py", "pipelines/test_hybrid_pipes.py"]
-    collect_ignore += [] if find_spec("scipy") else ["pipelines/test_archives.py"]
-    collect_ignore += [] if find_spec("sklearn") else ["openset/test_openset.py"]
+    if not find_spec("scipy"):
+        collect_ignore.append("pipelines/test_archives.py")
+    if not find_spec("sklearn"):
+        collect_ignore.append("openset/test_openset.py")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -29,13 +33,13 @@ def _private_environment(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _scratch_working_directory(tmp_path, monkeypatch):
+def _temporary_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(autouse=True)
 def _gpus_only_where_asked_for(request, monkeypatch):
-    """Other tests start more ranks than a machine has GPUs, and expect the CPU's exact results."""
+    """Tests not marked `gpu` start more ranks than there are GPUs, and expect exact CPU results."""
     if request.node.get_closest_marker("gpu") is None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -43,14 +47,14 @@ def _gpus_only_where_asked_for(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _curves_only_where_asked_for(request, monkeypatch):
-    """Drawing takes longer than most of these runs."""
+    """Drawing curves.png takes longer than most test runs, so only tests marked `draws` do it."""
     if request.node.get_closest_marker("draws") is None:
         monkeypatch.setattr("dali_imagenet.hooks.trackers.draw_curves", lambda runs, path: None)
 
 
 @pytest.fixture(autouse=True)
 def _no_launch_that_a_gpu_would_refuse(tmp_path_factory, monkeypatch):
-    """The simulator notes them in this file, from any process."""
+    """Fails a test if the simulator logged a refused kernel launch, from any process."""
     notes = tmp_path_factory.getbasetemp() / "refused-launches.txt"
     monkeypatch.setenv("CUDA_SIM_REFUSALS", str(notes))
     yield
@@ -62,7 +66,7 @@ def _no_launch_that_a_gpu_would_refuse(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def simulator():
-    """The command that runs another on pretend GPUs."""
+    """The prefix that runs a command on simulated GPUs."""
     runner = REPOSITORY / "tests/cuda_sim/run"
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     command = ["env", "-u", "CUDA_VISIBLE_DEVICES", f"PATH={path}", str(runner)]

@@ -1,4 +1,4 @@
-"""That the benchmarks measure the same work and report it rightly. No test here depends on a speed."""
+"""`bench`: the benchmarks measure the same work and report it correctly. No test depends on a speed."""
 
 import copy
 import json
@@ -10,8 +10,8 @@ import torch
 from namespaces import DEVICE, can_make_nodes, two_nodes
 from support import python, tiny_plain
 
-from dali_imagenet.bench.baselines import loops as plain_loops
 from dali_imagenet.bench.baselines.loaders import LoaderSettings, installed_peers
+from dali_imagenet.bench.baselines.loops import channels_last, legacy_loop
 from dali_imagenet.cli.main import main
 from dali_imagenet.pipelines import train_loader
 from dali_imagenet.pipelines.splits.open import open_index
@@ -24,10 +24,10 @@ def results_of(capsys, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("images", "files", "in_a_round"), [(100, 40, 80), (25, 20, 20), (1, 10, 10)])
-def test_a_round_is_whole_epochs(data, images, files, in_a_round, capsys):
+@pytest.mark.parametrize(("images", "files", "per_round"), [(100, 40, 80), (25, 20, 20), (1, 10, 10)])
+def test_a_round_is_whole_epochs(data, images, files, per_round, capsys):
     results = results_of(capsys, "-d", data, "loader", "-b", 10, "--crop-size", 16, "--images", images)
-    assert (results["files"], results["images_per_round"]) == (files, in_a_round)
+    assert (results["files"], results["images_per_round"]) == (files, per_round)
 
 
 @pytest.mark.slow
@@ -41,9 +41,9 @@ def test_bench_loader_reports_ratios_to_the_stock_pipeline(data, capsys, encodin
     assert {*ours, "feeding alone", "feeding alone, JPEG pack", "torchvision Pillow", "torchvision v2"} < set(
         loaders
     )
-    for figures in loaders.values():
-        expected = figures["images_per_cpu_s"]["median"] / loaders["stock DALI"]["images_per_cpu_s"]["median"]
-        assert figures["ratio"]["median"] == pytest.approx(expected)
+    for result in loaders.values():
+        expected = result["images_per_cpu_s"]["median"] / loaders["stock DALI"]["images_per_cpu_s"]["median"]
+        assert result["ratio"]["median"] == pytest.approx(expected)
     assert main(["bench", *flags, "--rounds", "1"]) == 0 and "over stock DALI" in capsys.readouterr().out
 
 
@@ -59,16 +59,14 @@ def test_peers_make_the_batches_that_we_make(data, name):
 def test_the_plain_loops_learn_the_same(half):
     torch.manual_seed(0)
     start, images, labels = tiny_plain(), torch.randn(4, 3, 16, 16), torch.tensor([0, 1, 1, 1])
-    older, newer = copy.deepcopy(start), copy.deepcopy(start)
+    legacy, newer = copy.deepcopy(start), copy.deepcopy(start)
     steps = [
-        plain_loops.legacy_loop(older, images, labels, half),
-        plain_loops.channels_last(
-            newer, images, labels, torch.float16 if half else torch.float32, fused=True
-        ),
+        legacy_loop(legacy, images, labels, half),
+        channels_last(newer, images, labels, torch.float16 if half else torch.float32, fused=True),
     ]
     for step in steps * 10:
         step()
-    torch.testing.assert_close(older.float().state_dict(), newer.state_dict(), atol=2e-3, rtol=0)
+    torch.testing.assert_close(legacy.float().state_dict(), newer.state_dict(), atol=2e-3, rtol=0)
     assert (newer[-1].bias - start[-1].bias).abs().max() > 0.05
 
 
@@ -103,7 +101,7 @@ def test_bench_comm_prints_each_choice_the_best_flags_and_a_marked_prediction(ca
 
 
 @pytest.mark.slow
-def test_the_bytes_that_it_states_are_those_of_the_interface():
+def test_the_bytes_that_bench_comm_reports_match_the_network_interface():
     if not can_make_nodes():
         pytest.skip("needs root and iproute2, for network namespaces")
     tries = [f"--try={flags}" for flags in ("--density 0.02", "--compressor bf16", "--compressor powersgd")]

@@ -16,7 +16,7 @@ from dali_imagenet.cli.main import main
 from dali_imagenet.models import create_model
 
 
-def test_a_description_of_other_weights_is_not_believed(data, capsys):
+def test_a_description_of_other_weights_is_ignored(data, capsys):
     assert command(*tiny_flags(data, "run", "--epochs", 1)) == 0
     torch.save(create_model("tiny", 3).state_dict(), "run/model_final.pth")
     (entry,) = predicted(capsys, "run/model_final.pth", data / "val/red/0.jpg", "-a", "tiny")

@@ -19,13 +19,11 @@ from dali_imagenet.utils import Logger, UserError, load_checkpoint
 SCALERS = {
     "apex.fp16_utils.loss_scaler.LossScaler": {"cur_scale": 128.0},
     "apex.fp16_utils.loss_scaler.DynamicLossScaler": {
-        **{
-            "cur_scale": 512,
-            "cur_iter": 12,
-            "last_overflow_iter": 4,
-            "scale_factor": 2.0,
-            "scale_window": 1000,
-        }
+        "cur_scale": 512,
+        "cur_iter": 12,
+        "last_overflow_iter": 4,
+        "scale_factor": 2.0,
+        "scale_window": 1000,
     },
     "apex.amp.scaler.LossScaler": {
         "_loss_scale": 1024.0,
@@ -38,7 +36,7 @@ SCALERS = {
 
 @contextmanager
 def apex_scaler(name):
-    """Only while saving is there an `apex`."""
+    """An apex loss scaler. The fake `apex` package exists only inside this block."""
     module, _, class_name = name.rpartition(".")
     kind = type(class_name, (), {"__module__": module})
     modules = {part: types.ModuleType(part) for part in ("apex", module.rpartition(".")[0], module)}
@@ -64,7 +62,7 @@ def keyed_by_address(optimizer):
     return {"state": state, "param_groups": [{**old_group, "params": list(keys.values())}]}
 
 
-def assert_goes_on_as(whole, resumed):
+def assert_continues_as(whole, resumed):
     torch.testing.assert_close(saved(resumed)["state_dict"], saved(whole)["state_dict"], rtol=0, atol=0)
     assert [(record["epoch"], record["lr"]) for record in metrics(resumed)] == [(3, metrics(whole)[2]["lr"])]
 
@@ -87,7 +85,9 @@ def test_an_apex_checkpoint_resumes_with_masters_momentum_and_scale(data, scaler
     }
     with apex_scaler(scaler) as loss_scaler:
         optimizer = {
-            **{"loss_scaler": loss_scaler, "dynamic_loss_scale": is_dynamic, "overflow": False},
+            "loss_scaler": loss_scaler,
+            "dynamic_loss_scale": is_dynamic,
+            "overflow": False,
             "first_closure_call_this_step": True,
             "optimizer_state_dict": keyed_by_address(ours["optimizer"]),
             "fp32_from_fp16": [[ours["state_dict"][key].requires_grad_() for key in halves]],
@@ -98,7 +98,7 @@ def test_an_apex_checkpoint_resumes_with_masters_momentum_and_scale(data, scaler
     common = ["-d", data, "--crop-size", 16, "-b", 8, "--resume", "old.pth.tar"]
     assert command(*common, "-c", "scored", "-e", "--fp16") == 0 and evaluation("scored") == expected
     assert command(*common, "-c", "run", "--epochs", 3) == 0
-    assert_goes_on_as("whole", "run")
+    assert_continues_as("whole", "run")
     state = saved("run")["precision"]["loss_scaler"]
     assert (state["cur_scale"], state["clean_steps"]) == (scale, 7 + 6 if is_dynamic else 0)
     assert saved("run")["settings"]["static_loss_scale"] == (None if is_dynamic else scale)
@@ -127,21 +127,20 @@ def test_pytorchs_example_resumes_with_its_schedule_and_its_best(data, two_epoch
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
     two_epochs["optimizer"]["param_groups"][0] |= {"initial_lr": 0.2, "lr": 0.02}
     content = {
-        **{
-            "epoch": 2,
-            "arch": "tiny_plain",
-            "best_acc1": np.float32(100),
-            "args": argparse.Namespace(lr=0.2),
-        },
+        "epoch": 2,
+        "arch": "tiny_plain",
+        "best_acc1": np.float32(100),
+        "args": argparse.Namespace(lr=0.2),
         "state_dict": {f"module.{key}": value for key, value in two_epochs["state_dict"].items()},
-        **{"optimizer": two_epochs["optimizer"], "scheduler": scheduler.state_dict()},
+        "optimizer": two_epochs["optimizer"],
+        "scheduler": scheduler.state_dict(),
     }
     torch.save(content, "old.pth.tar")
     assert (
         command("-d", data, "-c", "run", "--crop-size", 16, "-b", 8, "--resume", "old.pth.tar", "--epochs", 3)
         == 0
     )
-    assert_goes_on_as("whole", "run")
+    assert_continues_as("whole", "run")
     assert saved("run")["best_prec1"] == 100
 
 
@@ -158,12 +157,12 @@ def test_snapshots_resume_by_number_or_as_the_latest(data, two_epochs, name, cap
     flags = tiny_flags(data, "run", "-a", "tiny_plain", "--lr", 0.2, "--lr-step-size", 2, "--epochs", 3)
     capsys.readouterr()
     assert command(*flags, "--resume", name) == 0 and capsys.readouterr().err == ""
-    assert_goes_on_as("whole", "run")
+    assert_continues_as("whole", "run")
     assert command(*flags, "--resume", "latest", "--epochs", 4) == 0
     assert [record["epoch"] for record in metrics("run")] == [3, 4] and Path("run/epoch-1.pkl").exists()
 
 
-def test_an_older_run_goes_on_in_its_folder_with_its_log_and_its_best(data, two_epochs, capsys):
+def test_a_legacy_run_continues_in_its_folder_with_its_log_and_its_best(data, two_epochs, capsys):
     Path("old").mkdir()
     content = {name: two_epochs[name] for name in ("arch", "state_dict", "optimizer")}
     for name in ("checkpoint.pth.tar", "model_best.pth.tar"):
@@ -198,7 +197,7 @@ def test_momentum_finds_its_parameters_across_groups_or_says_that_it_cannot(data
         assert command(*flags, "--resume", "old.pth") == 0
         assert ("Momentum starts from zero" in capsys.readouterr().err) != is_clear
         if is_clear:
-            assert_goes_on_as("whole", "run")
+            assert_continues_as("whole", "run")
 
 
 class Trap:

@@ -1,4 +1,4 @@
-"""The files of a run: damage, a full disk, snapshots, two runs in one folder, and weights gone bad."""
+"""Saving checkpoints: when, in the background, on a full disk, after damage, and never after divergence."""
 
 import math
 import os
@@ -57,7 +57,7 @@ def test_auto_falls_back_from_a_damaged_file_and_keeps_it(data, capsys, damage, 
     assert Path("run/earlier-1", LATEST.name).read_bytes() == damaged
 
 
-def test_auto_never_starts_afresh_over_checkpoints_that_it_cannot_read(data, capsys):
+def test_auto_never_starts_from_scratch_over_checkpoints_that_it_cannot_read(data, capsys):
     assert command(*tiny_flags(data, "run")) == 0
     torch.save({**saved("run"), "format_version": 99}, LATEST)
     assert command(*tiny_flags(data, "run", "--resume", "auto")) == 2 and "Upgrade" in capsys.readouterr().err
@@ -176,7 +176,7 @@ def test_saves_come_by_steps_and_by_the_clock(data, monkeypatch):
     assert steps == [3, 6, 8]
 
 
-def test_the_loop_goes_on_while_a_save_is_written(data, monkeypatch):
+def test_the_loop_continues_while_a_save_is_written(data, monkeypatch):
     has_gone_on, save = threading.Event(), torch.save
     monkeypatch.setattr(torch, "save", lambda *arguments: has_gone_on.wait(60) and save(*arguments))
     weights = {}

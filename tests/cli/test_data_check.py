@@ -1,3 +1,5 @@
+"""`data check`: its counts, its contact sheet and the problems that it reports."""
+
 import json
 import shutil
 from pathlib import Path
@@ -58,9 +60,10 @@ def test_the_contact_sheet_shows_the_images(data, capsys):
 
 @pytest.mark.parametrize("layout", [layouts.caffe, layouts.webdataset_names, "pack"])
 def test_other_layouts_give_the_same_counts(data, layout, capsys):
-    main(["data", "pack", str(data), "set", "--encoding", "raw"]) if layout == "pack" else layout(
-        data, Path("set")
-    )
+    if layout == "pack":
+        main(["data", "pack", str(data), "set", "--encoding", "raw"])
+    else:
+        layout(data, Path("set"))
     counts = check(capsys, "set", "--full")["splits"]["val"]["classes"]
     assert {name: count for name, count in counts.items() if count} == {"blue": 9, "green": 9, "red": 8}
 

@@ -6,14 +6,14 @@ import shlex
 import pytest
 from support import command
 
-from dali_imagenet import doctor as examination
+from dali_imagenet import doctor
 from dali_imagenet.cli.main import main
-from dali_imagenet.diagnostics import isolation as verdicts
+from dali_imagenet.diagnostics import isolation
 from dali_imagenet.diagnostics.isolation import CheckFailedError
 
 
 @pytest.fixture(autouse=True)
-def _no_remembered_verdicts(tmp_path, monkeypatch):
+def _no_cached_checks(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
@@ -39,7 +39,7 @@ def test_a_loader_that_fails_is_reported_and_not_suggested(monkeypatch, capsys):
             raise CheckFailedError("crashed with SIGSEGV")
         return 1.0
 
-    for module in (verdicts, examination):
+    for module in (isolation, doctor):
         monkeypatch.setattr(module, "run_isolated", crashing_in_dali)
     assert main(["doctor"]) == 1
     report = capsys.readouterr().out

@@ -1,3 +1,5 @@
+"""Flags, YAML files, their precedence, and the messages for bad values."""
+
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ def parsed(line):
     return ConfigLayers(parse_train_flags(line.split())).merge()
 
 
-def test_the_older_defaults():
+def test_the_legacy_defaults():
     config = parsed("")
     assert (config.arch, config.epochs, config.batch_size, config.precision) == (
         "old_resnet18",
@@ -48,7 +50,7 @@ def test_the_older_defaults():
         ("--nworkers 4 --nwpernode 2 --local-rank=3", {"nworkers": 4, "nwpernode": 2, "local_rank": 3}),
     ],
 )
-def test_every_older_flag(line, settings):
+def test_every_legacy_flag(line, settings):
     assert parsed(line) == Config(**settings)
 
 
@@ -82,7 +84,7 @@ def test_precedence_and_what_a_checkpoint_does_not_pass_on():
     assert config == Config(lr=3, epochs=2, seed=1)
 
 
-def test_a_flag_displaces_the_stored_settings_that_it_would_contradict():
+def test_a_flag_overrides_the_stored_settings_that_it_would_contradict():
     stored = {"crop_size": 64, "val_size": 80, "dynamic_loss_scale": True}
     config = ConfigLayers({"crop_size": 224, "static_loss_scale": 8}).merge(stored)
     assert config == Config(crop_size=224, static_loss_scale=8)

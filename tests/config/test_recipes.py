@@ -1,4 +1,4 @@
-"""Recipes, and the changes that they make to a model."""
+"""The built-in recipes: their listing, their values and their precedence."""
 
 import math
 from dataclasses import replace
@@ -56,7 +56,7 @@ def test_results_and_sizes_are_those_that_torchvision_and_timm_record():
     assert (a3.val_size, a3.interpolation) == (int(224 / published.crop_pct), published.interpolation)
 
 
-def test_a_recipe_lies_under_the_file_the_checkpoint_and_the_flags(data):
+def test_a_recipe_is_overridden_by_the_file_the_checkpoint_and_the_flags(data):
     Path("own.yaml").write_text("recipe: cifar10\nmomentum: 5e-1\nweight_decay: 0.3\nlr_milestones: [1]\n")
     assert command(*tiny_flags(data, "run", "--config", "own.yaml", "--wd", 0.01)) == 0
     names = ("recipe", "crop_padding", "momentum", "weight_decay", "crop_size", "val_size", "lr_milestones")
@@ -77,7 +77,7 @@ def test_from_python_a_default_value_overrides_the_recipe_too(data):
 
 
 @pytest.mark.slow
-def test_with_more_ranks_the_batch_is_held_or_the_rate_scaled_and_both_are_printed(data, capfd):
+def test_with_more_ranks_the_batch_is_held_or_the_learning_rate_scaled_and_both_are_printed(data, capfd):
     flags = tiny_flags(data, "run", "--epochs", 1, "--warmup-epochs", 0)
     for ranks in (1, 3):
         train_on_ranks(ranks, *flags, "--recipe", "large-batch", "--no-zero-init-residual")

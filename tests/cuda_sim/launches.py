@@ -25,7 +25,7 @@ from dali_imagenet.pipelines import Augmentation, train_loader
 from dali_imagenet.pipelines.augment.executor import AugmentExecutor
 from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.torch_backend import cuda as device_images
+from dali_imagenet.pipelines.torch_backend import cuda
 
 BATCH, STEPS, WARM_UP = 256, 8, 5
 
@@ -57,10 +57,14 @@ def compiled_step(mode, cuda_graph):
 
 @contextmanager
 def photographs():
-    with tempfile.TemporaryDirectory() as scratch:
-        Image.new("RGB", (160, 120)).save(Path(scratch, "0.jpg"))
+    with tempfile.TemporaryDirectory() as temporary:
+        Image.new("RGB", (160, 120)).save(Path(temporary, "0.jpg"))
         yield DatasetIndex.of(
-            Path(scratch), ["a"], ["0.jpg"] * 3 * BATCH, np.tile((160, 120), (3 * BATCH, 1)), [0] * 3 * BATCH
+            Path(temporary),
+            ["a"],
+            ["0.jpg"] * 3 * BATCH,
+            np.tile((160, 120), (3 * BATCH, 1)),
+            [0] * 3 * BATCH,
         )
 
 
@@ -68,7 +72,7 @@ def loader(backend, **options):
     def undecoded(contents, mode, device):
         return [torch.empty(3, 120, 160, dtype=torch.uint8, device=device) for _ in contents]
 
-    with photographs() as index, mock.patch.object(device_images, "decode_jpeg", undecoded):
+    with photographs() as index, mock.patch.object(cuda, "decode_jpeg", undecoded):
         batches = train_loader(index, BATCH, device="cuda", dtype=torch.float16, backend=backend, **options)
         list(batches.epoch(0))
         before, device_syncs = pretend.counts(), pretend.device_syncs()

@@ -13,17 +13,17 @@ from dali_imagenet.pipelines import Augmentation, train_loader
 
 
 def replays_have_values_and_show_stale_ones():
-    weight, rate, batch = (torch.tensor([value], device="cuda") for value in (1.0, 0.5, 2.0))
+    weight, lr, batch = (torch.tensor([value], device="cuda") for value in (1.0, 0.5, 2.0))
     graph, number = torch.cuda.CUDAGraph(), 10
     with torch.cuda.graph(graph):
-        weight += number * rate * batch
+        weight += number * lr * batch
         copied = weight.clone()
     assert weight.item() == 1
     number, kept, batch = 1000, batch, batch + 100  # the graph sees neither
     for expected in (11, 31):
         graph.replay()
         assert weight.item() == copied.item() == expected
-        rate.fill_(1.0)
+        lr.fill_(1.0)
     assert kept.item() == 2
 
 

@@ -1,4 +1,4 @@
-"""Python imports this as it starts, so the ranks and other children of a command pretend too."""
+"""Python imports this at start-up, so a command's ranks and other children use the simulator too."""
 
 import atexit
 import os

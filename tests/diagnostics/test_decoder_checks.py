@@ -1,3 +1,5 @@
+"""The decoder self-checks: isolation in a subprocess, cached results and fallbacks."""
+
 import os
 import re
 import signal
@@ -8,15 +10,12 @@ import torch
 from support import on_ranks
 
 from dali_imagenet.config.options import Config
-from dali_imagenet.diagnostics import decoders as decoding
-from dali_imagenet.diagnostics import isolation
-from dali_imagenet.diagnostics import isolation as verdicts
+from dali_imagenet.diagnostics import decoders, isolation
 from dali_imagenet.diagnostics.decoders import DecodingMode, trusted_mode
 from dali_imagenet.diagnostics.isolation import CheckFailedError, run_isolated
 from dali_imagenet.distributed.world import World
-from dali_imagenet.jobs import data as loading
-from dali_imagenet.jobs.data import open_dataset
-from dali_imagenet.pipelines.torch_backend import cpu as host_images
+from dali_imagenet.jobs.data import make_loaders, open_dataset
+from dali_imagenet.pipelines.torch_backend.cpu import HostImages
 from dali_imagenet.utils import UserError
 from dali_imagenet.utils.preprocessing import Preprocessing
 
@@ -24,7 +23,7 @@ GPU = torch.device("cuda", 0)
 
 
 @pytest.fixture(autouse=True)
-def _no_remembered_verdicts(tmp_path, monkeypatch):
+def _no_cached_checks(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
@@ -37,7 +36,7 @@ def _no_remembered_verdicts(tmp_path, monkeypatch):
         (time.sleep, 99, "no answer in 3 s"),
     ],
 )
-def test_a_crash_an_error_and_a_hang_are_findings(monkeypatch, check, argument, detail):
+def test_a_crash_an_error_and_a_hang_fail_the_check(monkeypatch, check, argument, detail):
     monkeypatch.setattr(isolation, "_PATIENCE_SECONDS", 3 if check is time.sleep else 60)
     with pytest.raises(CheckFailedError, match=detail):
         run_isolated(check, argument)
@@ -58,31 +57,31 @@ def test_running_out_of_memory_is_no_crash(check, arguments, is_crash):
     assert caught.value.is_crash == is_crash
 
 
-@pytest.mark.parametrize("fault", ["shifted", "one black image"])
+@pytest.mark.parametrize("defect", ["shifted", "one black image"])
 @pytest.mark.slow
-def test_wrong_pixels_fail_the_check(monkeypatch, fault):
-    decode = host_images.HostImages._decode
+def test_wrong_pixels_fail_the_check(monkeypatch, defect):
+    decode = HostImages._decode
 
     def faulty(self, image_id, box):
         image, (left, *rest) = decode(self, image_id, box)
         return (
             (image, (max(0.0, left - 2), *rest))
-            if fault == "shifted"
+            if defect == "shifted"
             else (image * (image_id != 9), (left, *rest))
         )
 
-    monkeypatch.setattr(verdicts, "run_isolated", lambda check, *arguments: check(*arguments))
+    monkeypatch.setattr(isolation, "run_isolated", lambda check, *arguments: check(*arguments))
     mode, cpu = DecodingMode("torch", on_gpu=False), torch.device("cpu")
-    assert decoding.check_decoder(mode, cpu).passed
-    monkeypatch.setattr(host_images.HostImages, "_decode", faulty)
-    assert not decoding.check_decoder(mode, cpu).passed
+    assert decoders.check_decoder(mode, cpu).passed
+    monkeypatch.setattr(HostImages, "_decode", faulty)
+    assert not decoders.check_decoder(mode, cpu).passed
 
 
 def trusted(mode, world=None):
     return trusted_mode(mode, True, GPU, world or World(), lambda: True)
 
 
-def answering(monkeypatch, answer):
+def fake_checks(monkeypatch, answer):
     """Each check's distance, or failure, comes from `answer(backend, on_gpu)`. Returns the checks made."""
     checks = []
 
@@ -92,21 +91,21 @@ def answering(monkeypatch, answer):
             raise result
         return result
 
-    monkeypatch.setattr(verdicts, "run_isolated", check)
+    monkeypatch.setattr(isolation, "run_isolated", check)
     return checks
 
 
 def test_training_checks_once_for_a_machine_and_version(monkeypatch):
-    checks, mode = answering(monkeypatch, lambda *_: 0.5), DecodingMode("dali")
+    checks, mode = fake_checks(monkeypatch, lambda *_: 0.5), DecodingMode("dali")
     assert trusted(mode) == trusted(mode) == mode and len(checks) == 1
     assert trusted(DecodingMode("torch", on_gpu=False)) == DecodingMode("torch", False) and len(checks) == 1
     assert trusted(mode._replace(region=True)).region and len(checks) == 2
-    monkeypatch.setattr(verdicts, "versions", lambda: {"driver": "newer"})
+    monkeypatch.setattr(isolation, "versions", lambda: {"driver": "newer"})
     assert trusted(mode) == mode and len(checks) == 3
 
 
 @pytest.mark.parametrize(
-    ("answer", "is_remembered"),
+    ("answer", "is_cached"),
     [
         (50.0, True),
         (CheckFailedError("crashed with SIGSEGV", is_crash=True), True),
@@ -114,24 +113,24 @@ def test_training_checks_once_for_a_machine_and_version(monkeypatch):
         (CheckFailedError("no answer in 600 s"), False),
     ],
 )
-def test_only_wrong_pixels_and_crashes_are_remembered(monkeypatch, answer, is_remembered):
-    answering(monkeypatch, lambda *_: answer)
+def test_only_wrong_pixels_and_crashes_are_cached(monkeypatch, answer, is_cached):
+    fake_checks(monkeypatch, lambda *_: answer)
     assert not trusted(DecodingMode("torch")).on_gpu
-    answering(monkeypatch, lambda *_: 0.5)
-    assert trusted(DecodingMode("torch")).on_gpu != is_remembered
+    fake_checks(monkeypatch, lambda *_: 0.5)
+    assert trusted(DecodingMode("torch")).on_gpu != is_cached
 
 
 def loaders_on_a_gpu(monkeypatch, data, **settings):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
-    monkeypatch.setattr(verdicts, "versions", dict)
+    monkeypatch.setattr(isolation, "versions", dict)
     config = Config(batch_size=4, triton=False, **settings)
     dataset = open_dataset(config, data, None, False, World())
-    return loading.make_loaders(config, dataset, Preprocessing(), World(), GPU, torch.float16)
+    return make_loaders(config, dataset, Preprocessing(), World(), GPU, torch.float16)
 
 
 def test_training_falls_back_to_cpu_decoding_with_a_warning(data, monkeypatch, caplog):
-    answering(monkeypatch, lambda backend, on_gpu: 50.0 if on_gpu else 0.5)
+    fake_checks(monkeypatch, lambda backend, on_gpu: 50.0 if on_gpu else 0.5)
     loaders = loaders_on_a_gpu(monkeypatch, data)
     for loader in (loaders.train, loaders.val):
         options = loader._executor._make_pipe().options
@@ -142,23 +141,23 @@ def test_training_falls_back_to_cpu_decoding_with_a_warning(data, monkeypatch, c
 @pytest.mark.parametrize("dali_cpu", [False, True])
 def test_where_dali_cannot_use_the_gpu_auto_takes_the_torch_loader(data, monkeypatch, caplog, dali_cpu):
     too_old = CheckFailedError("CUDA driver version is insufficient")
-    answering(monkeypatch, lambda backend, on_gpu: too_old if backend == "dali" else 0.5)
+    fake_checks(monkeypatch, lambda backend, on_gpu: too_old if backend == "dali" else 0.5)
     loaders = loaders_on_a_gpu(monkeypatch, data, dali_cpu=dali_cpu)
     assert loaders.backend == "torch" and (loaders.train._executor._on_device is None) == dali_cpu
     assert "the torch loader takes over" in caplog.text and "decoded on the CPU" not in caplog.text
 
 
 @pytest.mark.slow
-def test_and_asking_for_dali_there_is_a_clear_error(data, monkeypatch):
-    """The real check fails here, for want of the GPU that the run believes it has."""
+def test_asking_for_dali_where_it_cannot_use_the_gpu_is_a_clear_error(data, monkeypatch):
+    """The real check fails here, because the GPU is only mocked."""
     with pytest.raises(UserError, match=r"DALI failed its check on .*not available.*--loader torch"):
         loaders_on_a_gpu(monkeypatch, data, loader="dali", dali_cpu=True)
 
 
 def _trust_when_the_second_node_fails():
     world, checks = World.current(), []
-    verdicts.socket.gethostname = lambda: f"node{world.rank // 2}"
-    verdicts.run_isolated = lambda *_: checks.append(1) or 50.0 * world.rank
+    isolation.socket.gethostname = lambda: f"node{world.rank // 2}"
+    isolation.run_isolated = lambda *_: checks.append(1) or 50.0 * world.rank
     return trusted(DecodingMode("torch"), world).on_gpu, len(checks)
 
 

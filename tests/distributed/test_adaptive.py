@@ -1,4 +1,4 @@
-"""The planner, the sync that measures for it, and `bench comm`."""
+"""The bucket planner, and the adaptive gradient sync that measures the link for it."""
 
 import signal
 from dataclasses import replace

@@ -154,8 +154,8 @@ def _through_an_overflow(flags, precision):
 )
 @pytest.mark.slow
 def test_an_overflow_leaves_every_buckets_residuals_as_they_were_and_unscaled(flags, precision):
-    for states, figures, in_fp32 in on_ranks(2, _through_an_overflow, f"{flags} --threshold 0", precision):
-        assert figures == {"loss_scale": 256, "skipped_steps": 1}
+    for states, metrics, in_fp32 in on_ranks(2, _through_an_overflow, f"{flags} --threshold 0", precision):
+        assert metrics == {"loss_scale": 256, "skipped_steps": 1}
         torch.testing.assert_close(states[1], states[0], rtol=0, atol=0)
         own, expected = (flat(residuals.values()) for residuals in (states[2][1]["residuals"], in_fp32))
         assert (own - expected).norm() < 0.2 * expected.norm()
@@ -164,17 +164,17 @@ def test_an_overflow_leaves_every_buckets_residuals_as_they_were_and_unscaled(fl
 def test_momentum_correction_and_warm_up_follow_the_paper():
     model = nn.Linear(100, 1, bias=False)
     (sync := make_sync(config_of("--density 0.01 --density-warmup 2 --momentum-correction"))).attach(model)
-    velocity, owed, sent_counts = torch.zeros(100), torch.zeros(100), []
+    velocity, residual, sent_counts = torch.zeros(100), torch.zeros(100), []
     for epoch in range(4):
         gradient, sync.reducer.progress, model.weight.grad = torch.randn(100), epoch, None
         with sync.backward():
             model(gradient).sum().backward()
         is_sent = model.weight.grad[0] != 0
         velocity = 0.9 * velocity + gradient
-        owed += velocity
-        torch.testing.assert_close(model.weight.grad[0], owed * is_sent)
-        assert owed[is_sent].abs().min() > owed[~is_sent].abs().max()
-        velocity[is_sent] = owed[is_sent] = 0
+        residual += velocity
+        torch.testing.assert_close(model.weight.grad[0], residual * is_sent)
+        assert residual[is_sent].abs().min() > residual[~is_sent].abs().max()
+        velocity[is_sent] = residual[is_sent] = 0
         sent_counts.append(is_sent.sum().item())
     assert sent_counts == [25, 5, 1, 1]
 
@@ -252,7 +252,7 @@ def test_bad_settings_are_refused(capsys, flags, message):
     assert command(*flags.split()) == 2 and message in capsys.readouterr().err
 
 
-def test_a_flag_displaces_only_what_contradicts_it():
+def test_a_flag_overrides_only_what_contradicts_it():
     file = {"density": 0.01, "threshold": 7}
     kept, replaced = (
         {"compressor": a, "merge": b} for a, b in (("topk", "overlapped"), ("fp16", "adaptive"))

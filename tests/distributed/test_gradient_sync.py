@@ -1,3 +1,5 @@
+"""Dense gradient all-reduce and the apex-style DistributedDataParallel, on real ranks."""
+
 import copy
 import math
 from unittest import mock
@@ -73,7 +75,7 @@ def test_delayed_makes_one_flat_all_reduce_for_each_dtype_after_backward():
     )
 
 
-def test_buckets_leave_while_backward_goes_on():
+def test_buckets_are_sent_while_backward_continues():
     sent, before_first_layer = on_ranks(2, _all_reduces_of_a_backward, {"message_size": 16}, False)[0]
     assert [size for _, size in sent] == [27, 16, 224] and before_first_layer == 2
 
@@ -150,7 +152,7 @@ def _gradients_of_uneven_use(wrapping):
 
 
 @pytest.mark.parametrize("wrapping", [WRAPPINGS[0], WRAPPINGS[2]], ids=str)
-def test_parameters_may_be_unused_on_one_rank_or_thaw_later(wrapping):
+def test_parameters_may_be_unused_on_one_rank_or_unfrozen_later(wrapping):
     assert on_ranks(2, _gradients_of_uneven_use, wrapping) == [[[0.5, 0.5, None], [0.5, 0, 0.5]]] * 2
 
 

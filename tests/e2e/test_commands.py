@@ -1,20 +1,18 @@
 """The commands as people type them, each in a new interpreter."""
 
-import csv
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-from support import REPOSITORY, SCRIPT, evaluation, launcher, metrics, python
+from support import REPOSITORY, SCRIPT, csv_rows, evaluation, launcher, metrics, python, wait_until
 
 pytestmark = pytest.mark.slow
 
 
 def rows_of(path):
-    return {row["path"]: row for row in csv.DictReader(Path(path).read_text().splitlines())}
+    return {row["path"]: row for row in csv_rows(path)}
 
 
 def test_the_three_commands_on_eight_ranks(real_images, monkeypatch):
@@ -91,19 +89,19 @@ def test_nproc_leaves_no_rank_behind(data, victim):
     arguments = ["-d", data, "-c", "run", "-a", "resnet20", "--nproc", "2", "--epochs", "100000"]
     with subprocess.Popen([sys.executable, SCRIPT, *arguments], stdout=subprocess.DEVNULL) as parent:
         try:
-            deadline = time.monotonic() + 180
-            while not Path("run/checkpoint.pth.tar").exists():
-                assert parent.poll() is None and time.monotonic() < deadline
-                time.sleep(0.2)
+            wait_until(Path("run/checkpoint.pth.tar").exists, parent)
             ranks = psutil.Process(parent.pid).children()
-            ranks[1].kill() if victim == "rank" else parent.terminate()
+            if victim == "rank":
+                ranks[1].kill()
+            else:
+                parent.terminate()
             assert parent.wait(60) == (137 if victim == "rank" else 143)
         finally:
             parent.terminate()
     assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
 
 
-def test_the_older_imports_work_in_a_clone_and_give_the_same_classes(monkeypatch):
+def test_the_legacy_imports_work_in_a_clone_and_give_the_same_classes(monkeypatch):
     monkeypatch.chdir(REPOSITORY)
     check = """
 import sys, models, pipelines, utils, dali_imagenet as ours

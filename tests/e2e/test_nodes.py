@@ -21,6 +21,7 @@ from support import (
     launcher,
     metrics,
     saved,
+    saved_step,
     signalled,
     snapshot,
     tiny_flags,
@@ -30,17 +31,17 @@ from support import (
 
 pytestmark = pytest.mark.slow
 
-# `train` with the tests' models. It is slow, so that a test can step in, until there is a file `hurry`.
+# `train` with the tests' models. It sleeps until the file `hurry` exists, so that a test can interrupt it.
 SLOWED = f"""
 import sys, time
 from pathlib import Path
 sys.path[:0] = [{str(HELPERS)!r}]
 import support
 
-def dawdle(trainer, phase):
+def slow_down(trainer, phase):
     time.sleep(0 if Path("../hurry").exists() else 0.1)
 
-with support.after_each_step(dawdle):
+with support.after_each_step(slow_down):
     sys.exit(support.command(*sys.argv[1:]))
 """
 
@@ -153,12 +154,6 @@ def test_mpirun_needs_no_address_on_one_node(data):
     assert_same_training("whole", "run")
 
 
-def step_on(ranks, folder):
-    """The step of the folder's checkpoint, if that many ranks saved it."""
-    latest = saved(folder) if Path(folder, "checkpoint.pth.tar").exists() else {"ranks": {}}
-    return latest["step"] if len(latest["ranks"]) == ranks else 0
-
-
 def start(cleanup, disk, *arguments):
     Path(disk).mkdir(exist_ok=True)
     Path(disk, "slowed.py").write_text(SLOWED)
@@ -168,11 +163,11 @@ def start(cleanup, disk, *arguments):
     return process
 
 
-def test_plain_torchrun_replaces_a_killed_worker_and_the_run_goes_on(data):
+def test_plain_torchrun_replaces_a_killed_worker_and_the_run_continues(data):
     flags = tiny_flags(data, "run", "-b", 4, "--epochs", 30, "--checkpoint-every", 2, "--loader", "torch")
     with ExitStack() as cleanup:
         agent = start(cleanup, "a", sys.executable, *launcher(2), "--max-restarts=3", "slowed.py", *flags)
-        wait_until(lambda: step_on(2, "a/run") > 7, agent)
+        wait_until(lambda: saved_step(2, "a/run") > 7, agent)
         psutil.Process(agent.pid).children()[1].kill()
         Path("hurry").touch()
         assert agent.wait(180) == 0
@@ -198,12 +193,12 @@ def test_elastic_agents_lose_a_node_and_regain_it(data, monkeypatch):
             )
 
         first, second = agent(0), agent(1)
-        wait_until(lambda: step_on(2, "b/run") > 7, first, second)
+        wait_until(lambda: saved_step(2, "b/run") > 7, first, second)
         nodes[1].power_off()
         lost_at = saved("b/run")["step"]
-        wait_until(lambda: step_on(1, "a/run") > lost_at + 12, first)
+        wait_until(lambda: saved_step(1, "a/run") > lost_at + 12, first)
         second = agent(1)
-        wait_until(lambda: step_on(2, "b/run") > lost_at + 24, first, second)
+        wait_until(lambda: saved_step(2, "b/run") > lost_at + 24, first, second)
         Path("hurry").touch()
         assert first.wait(300) == second.wait(60) == 0
 

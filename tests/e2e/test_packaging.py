@@ -1,4 +1,4 @@
-"""Installed outside the checkout. Dependencies come from the test environment, so nothing is downloaded."""
+"""The package, installed outside the checkout. Nothing is downloaded."""
 
 import shutil
 import subprocess

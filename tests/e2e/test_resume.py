@@ -1,4 +1,4 @@
-"""A run that is stopped or killed at any moment goes on as if nothing had happened."""
+"""A run that is stopped or killed at any moment resumes as if nothing had happened."""
 
 import os
 import random
@@ -28,7 +28,7 @@ from dali_imagenet.engine.metrics import Phase
 
 
 @pytest.mark.parametrize("flags", ["--loader dali", "--loader torch --fp16 --nsteps-update 2 -b 4"])
-def test_a_run_stopped_at_every_step_and_in_every_validation_is_an_unbroken_one(data, flags):
+def test_a_run_stopped_at_every_step_and_in_every_validation_is_an_uninterrupted_one(data, flags):
     settings = [*flags.split(), "--lr-step-size", 1, "--resume", "auto"]
     assert command(*tiny_flags(data, "whole", *settings)) == 0
     broken = tiny_flags(data, "broken", *settings)
@@ -44,9 +44,9 @@ def test_a_run_stopped_at_every_step_and_in_every_validation_is_an_unbroken_one(
 
 
 def _die_at_random(seed, *arguments):
-    """Within a few steps: either by the clock, or at some call of a save's, with the file half written."""
-    chance = random.Random(seed)
-    victim, calls_left, steps_left = chance.randrange(2), chance.randrange(1, 16), chance.randrange(1, 4)
+    """Kills a rank within a few steps: on a timer, or during a save with the file half written."""
+    rng = random.Random(seed)
+    victim, calls_left, steps_left = rng.randrange(2), rng.randrange(1, 16), rng.randrange(1, 4)
     if int(os.environ["RANK"]) != min(victim * (seed % 2), int(os.environ["WORLD_SIZE"]) - 1):
         return command(*arguments)
 
@@ -57,7 +57,7 @@ def _die_at_random(seed, *arguments):
         nonlocal steps_left
         steps_left -= 1
         if steps_left == 0 and seed % 2:
-            threading.Timer(chance.uniform(0, 0.03), die).start()
+            threading.Timer(rng.uniform(0, 0.03), die).start()
 
     def sync(descriptor):
         nonlocal calls_left
@@ -201,7 +201,7 @@ EVERYTHING += (
         "--optimizer lars --crop-padding 2 --loader torch --nsteps-update 2 -b 4",
     ],
 )
-def test_with_every_option_a_resume_is_exact_and_evaluation_gives_the_logged_figures(data, flags):
+def test_with_every_option_a_resume_is_exact_and_evaluation_gives_the_logged_metrics(data, flags):
     settings = [*EVERYTHING.split(), *flags.split(), "--resume", "auto"]
     assert command(*tiny_flags(data, "whole", *settings)) == 0
     for step, phase in ((2, "train"), (6, "val"), (9, "train")):

@@ -1,4 +1,4 @@
-"""Whole runs on one rank: their files, resuming and evaluating."""
+"""Whole runs on one rank: their files, and the ways to start and resume them."""
 
 import re
 import sys
@@ -56,7 +56,7 @@ def test_a_terminal_gets_a_bar(data, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "amp", "bf16"])
-def test_a_resumed_run_is_an_unbroken_one(data, precision):
+def test_a_resumed_run_is_an_uninterrupted_one(data, precision):
     settings = ["--precision", precision, "--lr-step-size", 2, "--lr", 0.3, "--seed", 7]
     assert command(*tiny_flags(data, "whole", *settings, "--epochs", 4)) == 0
     assert command(*tiny_flags(data, "broken", *settings, "--epochs", 2)) == 0
@@ -65,7 +65,7 @@ def test_a_resumed_run_is_an_unbroken_one(data, precision):
     assert not list(Path("broken").glob("earlier*"))
 
 
-def test_a_run_can_change_precision_and_rate_at_a_resume(data):
+def test_a_run_can_change_precision_and_learning_rate_at_a_resume(data):
     assert command(*tiny_flags(data, "run", "--fp16")) == 0
     assert (
         command("--resume", "run", "--epochs", 3, "--precision", "fp32", "--lr", 0.02, "--momentum", 0.5) == 0
@@ -110,7 +110,7 @@ def test_the_default_folder_and_a_bare_checkpoint_name(data, monkeypatch):
     assert [record["epoch"] for record in metrics("checkpoints/imagenet/tiny_FP16")] == [1, 2]
 
 
-def test_resume_auto_starts_afresh_then_goes_on_then_has_nothing_to_do(data, capsys):
+def test_resume_auto_starts_from_scratch_then_continues_then_has_nothing_to_do(data, capsys):
     for epochs in (1, 2):
         assert command(*tiny_flags(data, "run", "--resume", "auto", "--epochs", epochs)) == 0
     before = snapshot("run")

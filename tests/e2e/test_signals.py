@@ -153,11 +153,11 @@ def _freeze_rank_1(*arguments):
 
 @pytest.mark.slow
 def test_a_frozen_rank_is_named_by_the_others(data):
-    def bury(ranks):
+    def kill_frozen_rank(ranks):
         ranks[0].join(120), ranks[2].join(120), ranks[1].kill()
 
     flags = tiny_flags(data, "run", "-b", 2, "--timeout", 3)
-    statuses, errors = command_on_ranks(3, *flags, function=_freeze_rank_1, meanwhile=bury)
+    statuses, errors = command_on_ranks(3, *flags, function=_freeze_rank_1, meanwhile=kill_frozen_rank)
     assert statuses == [1, -9, 1] and re.search(
         r"The job hangs: no step for 3 s .* waits for rank 1\.", errors
     )

@@ -14,7 +14,7 @@ from dali_imagenet import Hook, Trainer
 from dali_imagenet.engine.ema import ModelEma
 
 
-def test_the_average_is_torchs_and_validating_it_leaves_the_model_alone():
+def test_the_ema_is_torchs_and_validating_it_leaves_the_model_alone():
     class Peer(Hook):
         def on_start(self, trainer):
             self.average = AveragedModel(
@@ -35,9 +35,9 @@ def test_the_average_is_torchs_and_validating_it_leaves_the_model_alone():
     assert record["ema_loss"] == pytest.approx(scored["loss"])
 
 
-def test_a_run_that_starts_from_an_average_resumes_with_the_same_command(data):
+def test_a_run_that_starts_from_an_ema_resumes_with_the_same_command(data):
     assert command(*tiny_flags(data, "first", "--ema-decay", 0.9)) == 0
     flags = tiny_flags(data, "run", "--weights", "first/model_best.pth.tar", "--use-ema", "--lr", 0)
     assert command(*flags, "--resume", "auto") == command(*flags, "--resume", "auto", "--epochs", 3) == 0
-    average = saved("first", "model_best.pth.tar")["state_dict_ema"]
-    assert torch.equal(saved("run")["state_dict"]["0.weight"], average["0.weight"])
+    ema = saved("first", "model_best.pth.tar")["state_dict_ema"]
+    assert torch.equal(saved("run")["state_dict"]["0.weight"], ema["0.weight"])

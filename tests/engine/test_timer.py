@@ -1,4 +1,4 @@
-"""The step's speed, as far as counting can show it. Benchmarks do the timing."""
+"""StepTimer: the shares of a step's time, on a CPU and on a mocked GPU."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -10,13 +10,13 @@ from support import (
     trainer_of,
 )
 
-from dali_imagenet.engine import timer as stages
+from dali_imagenet.engine import timer
 from dali_imagenet.engine.timer import StepTimer, pool_shares
 
 
 def test_time_goes_to_the_stage_that_took_it(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(stages, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
     def spend(seconds):
         clock.now += seconds
@@ -32,8 +32,8 @@ def test_time_goes_to_the_stage_that_took_it(monkeypatch):
     trainer.model.register_forward_hook(lambda *_: spend(3))
     trainer.sync.active = True
     monkeypatch.setattr(trainer.sync, "finish", lambda: spend(2))
-    figures = trainer.train_epoch()
-    assert [figures[f"{name}_share"] for name in ("data", "compute", "communication")] == pytest.approx(
+    metrics = trainer.train_epoch()
+    assert [metrics[f"{name}_share"] for name in ("data", "compute", "communication")] == pytest.approx(
         [0.5, 0.3, 0.2]
     )
 
@@ -67,9 +67,9 @@ def test_on_a_gpu_events_are_read_only_once_they_have_happened(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
     monkeypatch.setattr(torch.cuda.nvtx, "range_push", ranges.append)
     monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: ranges.append("/"))
-    stopwatch = StepTimer(torch.device("cuda"))
-    assert list(stopwatch.waiting_for("ab")) == ["a", "b"]
-    assert stopwatch.finish() == pytest.approx({"data": (1 + 5 + 9) / 25, "forward": (3 + 7) / 25})
+    step_timer = StepTimer(torch.device("cuda"))
+    assert list(step_timer.waiting_for("ab")) == ["a", "b"]
+    assert step_timer.finish() == pytest.approx({"data": (1 + 5 + 9) / 25, "forward": (3 + 7) / 25})
     assert " ".join(ranges) == "data / forward / data / forward / data /"
 
 
@@ -97,18 +97,18 @@ def test_the_share_in_which_the_gpu_waits_for_the_host(monkeypatch, on_host, on_
         def elapsed_time(self, end):
             return (end.time - self.time) * 1.0001  # its clock drifts
 
-    monkeypatch.setattr(stages, "time", SimpleNamespace(perf_counter=lambda: clock.host / 1000))
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: clock.host / 1000))
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: None)
     monkeypatch.setattr(torch.cuda.nvtx, "range", nullcontext)
-    stopwatch = StepTimer(torch.device("cuda"))
-    for step in stopwatch.waiting_for(range(2000)):
-        for stage in ("backward", stages.HOOKS):
+    step_timer = StepTimer(torch.device("cuda"))
+    for step in step_timer.waiting_for(range(2000)):
+        for stage in ("backward", timer.HOOKS):
             clock.host, clock.gpu = clock.host + on_host, clock.gpu + on_gpu
-            stopwatch.enter(stage)
+            step_timer.enter(stage)
         if step % reads_every == 0:
             clock.host = max(clock.host, clock.gpu)
-    assert stopwatch.finish().get("host", 0) == pytest.approx(share, abs=0.02)
+    assert step_timer.finish().get("host", 0) == pytest.approx(share, abs=0.02)
 
 
 def test_waiting_for_a_rank_that_waits_for_data_is_not_communication():

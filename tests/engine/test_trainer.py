@@ -1,3 +1,5 @@
+"""The Trainer: equal to a plain loop, with its hooks, its state and no needless host syncs."""
+
 import copy
 from pathlib import Path
 from unittest import mock
@@ -6,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support import (
+    PRECISIONS,
     on_ranks,
     tiny_plain,
     trainer_of,
@@ -23,7 +26,7 @@ from dali_imagenet.engine.task import ImageClassification
 from dali_imagenet.hooks.progress import Progress
 
 
-def test_it_learns_what_a_plain_loop_learns():
+def test_the_trainer_learns_what_a_plain_loop_learns():
     trainer = trainer_of(tiny_plain, sizes=(8, 8, 3))
     model = copy.deepcopy(trainer.model).to(memory_format=torch.contiguous_format)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.01)
@@ -131,11 +134,8 @@ def test_hook_state_that_could_not_be_loaded_is_refused(value):
         check_plain({"nested": [value]}, "Mine")
 
 
-PRECISIONS = ["fp32", "fp16", "amp", "bf16"]
-
-
 def steps_that_read_from_the_device(precision, overlapped=False):
-    """Of 12 steps, with a log line every 5. These are the calls that would make a GPU's host wait."""
+    """Which of 12 steps, with a log line every 5, make a call that would wait for a GPU."""
     progress = Progress(None, 5)
     sync = GradientSync(Overlapped(0) if overlapped else None)
     trainer = trainer_of(sizes=[4] * 12, precision=precision, hooks=[progress], sync=sync)
@@ -169,6 +169,6 @@ def test_nothing_is_read_back_between_log_lines(precision):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("overlapped", [False, True])
-def test_nor_on_two_ranks(overlapped):
+def test_nothing_is_read_back_between_log_lines_on_two_ranks(overlapped):
     for steps, _ in on_ranks(2, steps_that_read_from_the_device, "fp16", overlapped):
         assert steps == [0, 5, 10, 12]

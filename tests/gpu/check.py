@@ -13,12 +13,12 @@ import torch
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 IS_SIMULATED = "CUDA_SIM_MODE" in os.environ
-MOST_LINES = 150  # of a part, in the report
-PATIENCE_SECONDS = 1800 if IS_SIMULATED else 480  # for a part, after which it counts as hung
+MAX_LINES = 150  # of each part's output, in the report
+TIMEOUT_SECONDS = 1800 if IS_SIMULATED else 480  # for each part
 
 
 def parts():
-    """Python's arguments for each, by name."""
+    """The Python arguments of each part of the check, by name."""
     tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m"]
     doctor, bench = ["-m", "dali_imagenet", "doctor"], ["-m", "dali_imagenet", "bench", "step"]
     if IS_SIMULATED:
@@ -42,7 +42,7 @@ def _batch_size():
 
 
 def run_part(arguments):
-    """Its output, and what went wrong if anything did."""
+    """Returns the part's output, and the error or None."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(REPOSITORY)]))
     with subprocess.Popen(
         [sys.executable, "-u", *arguments],
@@ -55,11 +55,11 @@ def run_part(arguments):
         start_new_session=True,  # so that its ranks can be ended with it
     ) as process:
         try:
-            output, _ = process.communicate(timeout=PATIENCE_SECONDS)
+            output, _ = process.communicate(timeout=TIMEOUT_SECONDS)
             return output, f"status {process.returncode}" if process.returncode else None
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
-            return process.communicate()[0], f"not finished in {PATIENCE_SECONDS} s"
+            return process.communicate()[0], f"not finished in {TIMEOUT_SECONDS} s"
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -73,20 +73,20 @@ def main():
         sys.exit(f"gpu-check: torch {torch.__version__} finds no GPU. See `dali-imagenet doctor`.")
     where = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}"
     title = f"# gpu-check on {where}" + (
-        ": SIMULATED, so no figure says anything of a GPU" if IS_SIMULATED else ""
+        ": SIMULATED, so no number says anything about a GPU" if IS_SIMULATED else ""
     )
     summary, sections, has_failed = [], [], False
     for name, arguments in parts().items():
         print(f"{name} ...", flush=True)
         started = time.monotonic()
-        output, fault = run_part(arguments)
-        has_failed |= fault is not None
+        output, error = run_part(arguments)
+        has_failed |= error is not None
         summary.append(
-            f"- {name}: {f'FAILED ({fault})' if fault else 'ok'}, {time.monotonic() - started:.0f} s"
+            f"- {name}: {f'FAILED ({error})' if error else 'ok'}, {time.monotonic() - started:.0f} s"
         )
         print(output, summary[-1], sep="", flush=True)
-        ending = "\n".join(output.splitlines()[-MOST_LINES:])
-        sections.append(f"## {name}\n\n```\n{ending}\n```")
+        tail = "\n".join(output.splitlines()[-MAX_LINES:])
+        sections.append(f"## {name}\n\n```\n{tail}\n```")
         report.write_text("\n\n".join([title, "\n".join(summary), *sections]) + "\n")
     print(title, *summary, f"The report is in {report}.", sep="\n")
     sys.exit(has_failed)

@@ -1,4 +1,4 @@
-"""The step as CUDA graphs, beside the eager step."""
+"""Steps that are replayed as CUDA graphs, against eager steps."""
 
 import copy
 import logging
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support import free_port, on_ranks, tiny, tiny_plain, trainer_of
+from support import PRECISIONS, free_port, on_ranks, tiny, tiny_plain, trainer_of
 from torch import nn
 
 from dali_imagenet import Hook, StepResult, Trainer, gradient_sync
@@ -25,7 +25,6 @@ from dali_imagenet.launch.process_group import init_distributed
 from dali_imagenet.optim.registry import make_optimizer
 
 gpu = pytest.mark.gpu
-PRECISIONS = ["fp32", "fp16", "amp", "bf16"]
 OPTIMIZERS = ["sgd", "adamw", "lars", "lamb"]
 
 
@@ -37,7 +36,7 @@ def _deterministic_kernels(monkeypatch):
 
 
 class Replays(Hook):
-    """Which steps were replayed. It calls `action` after each."""
+    """Records each step as R (replayed) or . (eager), and calls `action` after it."""
 
     def __init__(self, action=None):
         self.pattern, self._action = "", action
@@ -49,7 +48,7 @@ class Replays(Hook):
                 self._action(trainer, phase)
 
 
-def falling(progress):
+def stepped_lr(progress):
     """Powers of two, so that the device's float32 holds them exactly."""
     return 2.0 ** -(4 + round(8 * progress) % 5)
 
@@ -63,7 +62,7 @@ def make(cuda_graph, factory=tiny, optimizer="sgd", shapes=((8, 16),) * 8, actio
         optimizer = make_optimizer(Config(optimizer=optimizer, weight_decay=0.01, no_decay="norms"), model)
     else:
         optimizer = optimizer(model.parameters())
-    options = {"schedule": falling, **options, "hooks": [Replays(action)], "cuda_graph": cuda_graph}
+    options = {"schedule": stepped_lr, **options, "hooks": [Replays(action)], "cuda_graph": cuda_graph}
     return Trainer(model, optimizer, batches, batches[:2], **options)
 
 
@@ -106,7 +105,7 @@ def test_replayed_steps_equal_eager_ones(precision, optimizer):
             trainer.train_loader[5][0].mul_(1e6)
         return trainer
 
-    # A GPU may round a learning rate in a tensor otherwise than a number, and half precision enlarges that.
+    # A learning rate in a tensor may round differently from a float, and half precision amplifies that.
     assert replay_pattern(new, 2, 1e-5 if precision == "fp32" else 2e-3) == ".." + "R" * 14
 
 
@@ -128,7 +127,7 @@ def test_another_image_size_is_captured_anew():
 
 @gpu
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_step_whose_last_batch_is_short_goes_on_eagerly(precision):
+def test_a_step_whose_last_batch_is_short_continues_eagerly(precision):
     shapes = [(8, 16)] * 7 + [(3, 16)]
     assert replay_pattern(partial(make, shapes=shapes, accumulate=2, precision=precision)) == "..R."
 
@@ -154,7 +153,7 @@ def test_a_compiled_step_is_captured_with_accumulation(mode):
 @pytest.mark.parametrize(
     "kind", [partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW, torch.optim.Adam]
 )
-def test_torchs_plain_optimizers_are_fused_for_it(kind):
+def test_torchs_plain_optimizers_are_fused_for_capture(kind):
     new = partial(make, factory=tiny_plain, optimizer=partial(kind, lr=0.01), schedule=None)
     assert replay_pattern(new, tolerance=1e-4) == "..RRRRRR"
 
@@ -170,7 +169,7 @@ def _shrink(optimizer, *_):
 HOOK_ACTIONS = {
     "scales weights": (lambda t: t.model[0].weight.detach().mul_(0.5), "..RRRRRR"),
     "drops gradients": (lambda t: t.model.zero_grad(), "..RRRRRR"),
-    "sets one group's rate": (lambda t: t.optimizer.param_groups[1].update(lr=0.25), "..RRRRRR"),
+    "sets one group's learning rate": (lambda t: t.optimizer.param_groups[1].update(lr=0.25), "..RRRRRR"),
     "sets momentum": (lambda t: t.optimizer.param_groups[0].update(momentum=0.5), "..RR.RRR"),
     "sets dropout": (lambda t: setattr(t.model[2], "p", 0.5), "..RR.RRR"),
     "sets clipping": (lambda t: setattr(t, "clip_grad", 0.01), "..RR.RRR"),
@@ -278,7 +277,7 @@ def test_a_change_within_an_attribute_takes_effect(kind):
 
 
 @gpu
-def test_a_layer_may_thaw_under_plain_sgd():
+def test_a_layer_may_be_unfrozen_under_plain_sgd():
     def new(cuda_graph):
         thaw = _at_step_4(lambda trainer: trainer.model.requires_grad_(True))
         trainer = make(cuda_graph, optimizer=partial(torch.optim.SGD, momentum=0.9), action=thaw)
@@ -298,7 +297,7 @@ def test_a_failed_capture_does_not_undo_a_hooks_change_to_half_weights():
     assert replay_pattern(partial(make, factory=factory, precision="fp16", action=halve)) == "." * 8
 
 
-def _with_own_generator():
+def _with_numpy_generator():
     model = Odd(lambda model, _: 1 + model.generator.random())
     model.generator = np.random.default_rng(0)
     return model
@@ -326,7 +325,7 @@ REFUSALS = {
     "`calls` keeps changing": {"factory": partial(Odd, _counting)},
     "batch keeps changing": {"shapes": [(2 + n % 2, 16) for n in range(8)]},
     "RMSprop is not": {"optimizer": torch.optim.RMSprop},
-    "generator on the host keeps changing": {"factory": _with_own_generator},
+    "generator on the host keeps changing": {"factory": _with_numpy_generator},
     "output holds other things": {"task": Boxing()},
     "top-k": {},
 }
@@ -345,7 +344,7 @@ def test_what_cannot_be_captured_runs_eagerly_after_one_line(reason, caplog):
     assert replay_pattern(make) == "..RRRRRR"  # the process can still capture
 
 
-def test_on_a_cpu_it_says_so_and_trains(caplog):
+def test_on_a_cpu_cuda_graph_warns_and_trains_eagerly(caplog):
     graphed, eager = trainer_of(cuda_graph=True), trainer_of()
     for trainer in (graphed, eager):
         trainer.fit(2)
@@ -354,7 +353,7 @@ def test_on_a_cpu_it_says_so_and_trains(caplog):
 
 
 @gpu
-def test_a_task_of_ones_own_with_batches_on_the_host():
+def test_a_custom_task_with_batches_on_the_host():
     class Regression:
         def step(self, model, batch):
             error = model(batch["images"].cuda()) - batch["scale"] * batch["targets"].cuda()[:, None]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from augmentation import smooth_image, staged
+from augmentation import augmented, smooth_image
 from PIL import Image
 from support import concatenated, pixel_distance
 from torchvision.transforms import v2
@@ -111,7 +111,7 @@ def test_a_gpu_gives_the_same_pixels_and_is_never_waited_for(policy):
     settings, on_gpu = {"auto_augment": policy, "random_erase": 0.5, "crop_padding": 2}, images.cuda()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        result = staged(on_gpu, **settings)
+        result = augmented(on_gpu, **settings)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert (result.cpu() - staged(images, **settings)).abs().mean() < 0.1
+    assert (result.cpu() - augmented(images, **settings)).abs().mean() < 0.1

@@ -9,6 +9,7 @@ import pytest
 import torch
 from creators import reference, trainer_from
 from support import (
+    PRECISIONS,
     command,
     command_on_ranks,
     evaluation,
@@ -26,13 +27,12 @@ from torch._inductor import cudagraph_trees
 from dali_imagenet import Hook, Trainer
 from dali_imagenet.apex import FP16_Optimizer, network_to_half
 from dali_imagenet.cli.main import main
-from dali_imagenet.launch import hardware as numa
+from dali_imagenet.launch import hardware
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.hardware import select_device
 from dali_imagenet.launch.process_group import init_distributed
 
 pytestmark = pytest.mark.gpu
-PRECISIONS = ["fp32", "fp16", "amp", "bf16"]
 
 
 def _trainer(precision, device, **options):
@@ -65,12 +65,12 @@ def test_a_step_never_waits_for_the_device(precision):
 
     trainer.hooks = [ForbidWaiting()]
     try:
-        figures = trainer.train_epoch()
+        record = trainer.train_epoch()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (
-        math.isfinite(figures["loss"])
-        and 0 <= figures["data_share"] < figures["compute_share"] + figures["host_share"]
+        math.isfinite(record["loss"])
+        and 0 <= record["data_share"] < record["compute_share"] + record["host_share"]
     )
 
 
@@ -130,8 +130,8 @@ def test_a_gpu_that_waits_for_the_host_is_told_from_one_that_computes(width, is_
     batch = torch.randn(width, width, device="cuda"), torch.zeros(width, dtype=torch.long, device="cuda")
     trainer = Trainer(model, torch.optim.SGD(model.parameters(), 0.0, fused=True), [batch] * 10)
     trainer.train_epoch(2)
-    metrics = trainer.train_epoch()
-    assert metrics["host_share" if is_waiting else "compute_share"] > 0.7
+    record = trainer.train_epoch()
+    assert record["host_share" if is_waiting else "compute_share"] > 0.7
 
 
 def test_a_first_step_that_overflows_leaves_zero_momentum():
@@ -216,8 +216,8 @@ def test_creators_train_in_half_precision(level):
 @pytest.mark.parametrize(("flags", "count"), [([], 1), (["--no-numa-bind"], 0)])
 def test_a_flag_turns_binding_off(monkeypatch, flags, count):
     bound = []
-    monkeypatch.setattr(numa, "cores_near", lambda address: {0})
-    monkeypatch.setattr(numa, "bind_to", bound.append)
+    monkeypatch.setattr(hardware, "cores_near", lambda address: {0})
+    monkeypatch.setattr(hardware, "bind_to", bound.append)
     assert (
         command("--synthetic", "--synthetic-steps", 1, "-a", "tiny", "--crop-size", 8, "--test", *flags) == 0
     )

@@ -1,10 +1,11 @@
-"""The Triton kernels beside the CPU's path. On the simulator, Triton's interpreter gives them values."""
+"""The Triton kernels, against the CPU path. The simulator runs them in Triton's interpreter."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from augmentation import AS_PIXELS
 from PIL import Image
 
 from dali_imagenet.pipelines import Augmentation
@@ -21,7 +22,6 @@ triton = pytest.importorskip("triton")
 from dali_imagenet.pipelines.kernels import augment, resize  # noqa: E402
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-AS_PIXELS = {"mean": (0, 0, 0), "std": (1 / 255,) * 3}
 
 
 def random_samples(random, count, whole_boxes):
@@ -60,24 +60,24 @@ def test_resizing_gives_the_cpus_pixels_for_any_box(interpolation, crop, confine
     output = OutputSpec(crop, interpolation).as_pixels()
     own = resize.resize_batch(on_the_gpu(images), samples, output, confined)
     assert own.dtype == torch.uint8 and own.is_contiguous(memory_format=torch.channels_last)
-    apart = (own.cpu() - resized_on_the_cpu(images, samples, output, confined)).abs()
+    difference = (own.cpu() - resized_on_the_cpu(images, samples, output, confined)).abs()
     if interpolation != "nearest":  # where a centre falls exactly between two pixels, either is right
-        assert apart.max() <= 1
-    assert (apart > 0).float().mean() < 0.01
+        assert difference.max() <= 1
+    assert (difference > 0).float().mean() < 0.01
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_resizing_normalises_in_each_dtype(dtype):
+def test_resizing_normalizes_in_each_dtype(dtype):
     images, samples = random_samples(np.random.default_rng(0), 3, whole_boxes=False)
     output = OutputSpec(20, dtype=dtype)
     own = resize.resize_batch(on_the_gpu(images), samples, output, False)
     assert own.dtype == dtype
-    apart = (own.cpu() - resized_on_the_cpu(images, samples, output, False)).abs()
-    assert apart.max() < 0.04 and apart.mean() < 1e-4 + torch.finfo(dtype).eps
+    difference = (own.cpu() - resized_on_the_cpu(images, samples, output, False)).abs()
+    assert difference.max() < 0.04 and difference.mean() < 1e-4 + torch.finfo(dtype).eps
 
 
-def pictures(count, side):
+def varied_images(count, side):
     """Smooth, of narrow range, flat and noisy, in turns."""
     random = np.random.default_rng(0)
     smooth = np.asarray(Image.fromarray(random.integers(0, 256, (5, 5, 3), np.uint8)).resize((side, side)))
@@ -90,7 +90,7 @@ def pictures(count, side):
     return torch.from_numpy(np.stack([kinds[number % 4] for number in range(count)])).permute(0, 3, 1, 2)
 
 
-def assert_same_edits(images, edits, output):
+def difference_from_cpu(images, edits, output):
     own, expected = (
         augment.augment_batch(images.cuda(), edits, output),
         augment_with_torch(images.clone(), edits, output),
@@ -106,8 +106,8 @@ def test_each_operation_gives_the_cpus_pixels(name):
     amounts = policies.rand_amounts(side)[name](strengths, np.resize([1.0, -1.0, -1.0], 12))
     choices = [(name, np.arange(1, 13), amounts)]  # the first image gets none
     edits = policies.AugmentPlan(None, [choices], np.float32([124, 116, 104]), np.zeros((13, 4), np.int64))
-    apart = assert_same_edits(pictures(13, side), edits, OutputSpec(side, **AS_PIXELS))
-    assert not apart[0].any() and (apart > 1).float().mean() < 0.001 and apart.mean() < 0.01
+    difference = difference_from_cpu(varied_images(13, side), edits, OutputSpec(side, **AS_PIXELS))
+    assert not difference[0].any() and (difference > 1).float().mean() < 0.001 and difference.mean() < 0.01
 
 
 @pytest.mark.gpu
@@ -119,12 +119,12 @@ def test_whole_policies_with_padding_and_erasing(policy, side, dtype):
     settings = Augmentation(auto_augment=policy, randaugment_ops=3, random_erase=0.5, crop_padding=3)
     output = OutputSpec(side, dtype=dtype)
     edits = plan_augmentation(settings, output, 0, 0, np.arange(32))
-    apart = assert_same_edits(pictures(32, side), edits, output)
-    assert apart.mean((1, 2, 3)).max() < 0.002 + torch.finfo(dtype).eps
+    difference = difference_from_cpu(varied_images(32, side), edits, output)
+    assert difference.mean((1, 2, 3)).max() < 0.002 + torch.finfo(dtype).eps
 
 
 class Launches(list):
-    """Stands in for a kernel, and notes its arguments."""
+    """Replaces a kernel, and records the arguments of each launch."""
 
     def __getitem__(self, grid):
         return lambda *arguments: self.append(arguments)
@@ -150,7 +150,7 @@ def test_the_kernels_compile(capability, monkeypatch):
             output = OutputSpec(224, interpolation, dtype=dtype)
             resize.resize_batch([torch.from_numpy(images[0]).permute(2, 0, 1)], samples, output, True)
             edits = plan_augmentation(Augmentation(auto_augment="trivialaugment"), output, 0, 0, np.arange(1))
-            augment.augment_batch(pictures(1, 224), edits, output)
+            augment.augment_batch(varied_images(1, 224), edits, output)
     for kernel, noted in launches.items():
         assert len(noted) == 4
         for arguments in noted:

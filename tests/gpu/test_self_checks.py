@@ -9,11 +9,11 @@ from support import assert_same_training, command, metrics, saved, signalled, ti
 
 from dali_imagenet import Config, Hook, Trainer, run
 from dali_imagenet.cli.main import main
-from dali_imagenet.diagnostics import isolation as verdicts
-from dali_imagenet.engine import cuda_graph as step
+from dali_imagenet.diagnostics import isolation
+from dali_imagenet.engine.cuda_graph import GraphedStep, _BatchGraph
 from dali_imagenet.hooks.watchdog import Watchdog
 from dali_imagenet.models import register_model, registry
-from dali_imagenet.optim import fused as optimizers
+from dali_imagenet.optim.fused import LearningRates
 from dali_imagenet.pipelines.kernels import has_triton
 
 pytestmark = pytest.mark.gpu
@@ -41,7 +41,7 @@ def replays(monkeypatch):
 
 
 def flags(data, folder, *more):
-    """With no decoder to check, which takes a process of its own."""
+    """These flags decode on the CPU, which skips the decoder check and the process that it starts."""
     return tiny_flags(data, folder, "--loader", "torch", "--dali-cpu", "--deterministic", *more)
 
 
@@ -77,7 +77,7 @@ def test_a_run_with_graphs_and_growing_images_resumes_exactly(data, built_in, re
 
 
 @pytest.mark.parametrize("code", ["model", "loss", "hook"])
-def test_with_ones_own_code_they_must_be_asked_for(data, request, replays, caplog, code):
+def test_with_custom_code_graphs_must_be_asked_for(data, request, replays, caplog, code):
     if code != "model":
         request.getfixturevalue("built_in")
     caplog.set_level("INFO", "dali_imagenet")
@@ -113,7 +113,7 @@ def test_hooks_keep_their_float32_batches_under_bf16(data, built_in, monkeypatch
         assert dtypes[-1] == dtype
 
 
-def test_ones_own_model_keeps_them_in_the_self_check_and_in_predict(data, replays):
+def test_a_custom_model_keeps_float32_batches_in_the_self_check_and_in_predict(data, replays):
     def float32_only(_, inputs):
         assert inputs[0].dtype == torch.float32
 
@@ -130,35 +130,33 @@ def test_ones_own_model_keeps_them_in_the_self_check_and_in_predict(data, replay
     assert any(replays) and main(["predict", "run", str(data / "val/red"), "--loader", "torch"]) == 0
 
 
-def test_the_self_checks_steps_count_as_signs_of_life(data, built_in, monkeypatch):
+def test_the_self_checks_steps_count_as_progress_for_the_watchdog(data, built_in, monkeypatch):
     seen = []
     monkeypatch.setattr(Watchdog, "on_step", lambda watchdog, *_: seen.append(watchdog))
     assert command(*flags(data, "run", "--timeout", 600, "--test")) == 0
-    assert list(Counter(seen).values()) == [
-        8,
-        6 + 4,
-    ]  # and the run gets a new one, with its first step's allowance
+    # The run gets a new watchdog, so its first step has the longer timeout too.
+    assert list(Counter(seen).values()) == [8, 6 + 4]
 
 
-def _stale_rate(monkeypatch):
-    send = optimizers.LearningRates.send
-    monkeypatch.setattr(optimizers.LearningRates, "send", lambda rates: rates._sent or send(rates))
+def _stale_lr(monkeypatch):
+    send = LearningRates.send
+    monkeypatch.setattr(LearningRates, "send", lambda lrs: lrs._sent or send(lrs))
 
 
 def _stale_input(monkeypatch):
-    replay = step._BatchGraph.replay
+    replay = _BatchGraph.replay
     monkeypatch.setattr(
-        step._BatchGraph, "replay", lambda graph, given: replay(graph, vars(graph).setdefault("first", given))
+        _BatchGraph, "replay", lambda graph, given: replay(graph, vars(graph).setdefault("first", given))
     )
 
 
 def _stale_ema(monkeypatch):
-    monkeypatch.setattr(step.GraphedStep, "replay_ema", lambda *_: None)
+    monkeypatch.setattr(GraphedStep, "replay_ema", lambda *_: None)
 
 
-@pytest.mark.parametrize("fault", [_stale_rate, _stale_input, _stale_ema])
-def test_a_wrong_replay_is_caught_and_the_run_is_eager(data, built_in, replays, capsys, monkeypatch, fault):
-    fault(monkeypatch)
+@pytest.mark.parametrize("defect", [_stale_lr, _stale_input, _stale_ema])
+def test_a_wrong_replay_is_caught_and_the_run_is_eager(data, built_in, replays, capsys, monkeypatch, defect):
+    defect(monkeypatch)
     assert command(*flags(data, "run", "--fp16", "--ema-decay", 0.9, "--test")) == 0
     (line,) = (line for line in capsys.readouterr().err.splitlines() if WITHOUT in line)
     assert "off the eager ones" in line and replays == [False] * 6
@@ -174,7 +172,7 @@ def test_wrong_kernels_are_caught_and_not_used(data, monkeypatch, capsys, tmp_pa
     from dali_imagenet.pipelines.kernels import augment
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(verdicts, "run_isolated", lambda check, *arguments: check(*arguments))
+    monkeypatch.setattr(isolation, "run_isolated", lambda check, *arguments: check(*arguments))
     calls, right = [], augment.augment_batch
     monkeypatch.setattr(augment, "augment_batch", lambda *given: calls.append(1) or right(*given).roll(1, 3))
     assert command(*flags(data, "run", "--auto-augment", "randaugment", "--test")) == 0

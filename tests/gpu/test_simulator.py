@@ -1,4 +1,4 @@
-"""What needs the simulator itself: its counters, its sanitizer, or two GPUs beside a CPU."""
+"""Tests that need the simulator itself: its counters, its sanitizer, or two simulated GPUs."""
 
 import json
 import os
@@ -51,7 +51,7 @@ def test_the_torch_loader_takes_two_launches(counted):
     assert counted["torch loader, without Triton"]["launches"] > 500
 
 
-def test_randaugment_with_erasing_takes_five(counted):
+def test_randaugment_with_erasing_takes_five_launches(counted):
     assert counted["RandAugment"] == {"launches": 5, "copies": 1}
     assert counted["RandAugment, without Triton"]["launches"] > 400
 

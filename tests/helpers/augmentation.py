@@ -7,7 +7,8 @@ from dali_imagenet.pipelines import Augmentation
 from dali_imagenet.pipelines.augment.executor import AugmentExecutor
 from dali_imagenet.pipelines.executor import OutputSpec
 
-LEVELS = {"mean": (0, 0, 0), "std": (1 / 255,) * 3}
+# With this mean and standard deviation, normalized values are uint8 pixel values.
+AS_PIXELS = {"mean": (0, 0, 0), "std": (1 / 255,) * 3}
 
 
 def smooth_image(side):
@@ -15,8 +16,8 @@ def smooth_image(side):
     return Image.fromarray(coarse).resize((side, side), Image.Resampling.BILINEAR)
 
 
-def staged(images, **settings):
+def augmented(images, **settings):
     stage = AugmentExecutor(
-        lambda output: None, OutputSpec(images.shape[-1], **LEVELS), Augmentation(**settings), seed=0
+        lambda output: None, OutputSpec(images.shape[-1], **AS_PIXELS), Augmentation(**settings), seed=0
     )
     return stage.apply(images, 0, np.arange(len(images)))

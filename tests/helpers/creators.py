@@ -17,7 +17,7 @@ def model_creator(config):
 
 
 def image_model(num_classes):
-    """It dawdles while there is a file `slow`, so that a test can step in."""
+    """The model sleeps while the file `slow` exists, so that a test has time to interrupt the run."""
     layers = [nn.Conv2d(3, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, num_classes)]
     layers[0].register_forward_pre_hook(lambda *_: time.sleep(0.1 * Path("slow").exists()))
     return nn.Sequential(*layers)
@@ -73,8 +73,12 @@ def trainer_from(**options):
     return PyTorchTrainer(**{**{creator.__name__: creator for creator in creators}, **options})
 
 
+def weights(trainer):
+    return trainer.get_model().state_dict()
+
+
 def reference(epochs, sampler=None, batch_size=16, wrap=lambda model: model):
-    """The same training, by hand."""
+    """The same training as a plain PyTorch loop."""
     model, (train, _) = model_creator({}), data_creator({})
     wrapped, optimizer = wrap(model), optimizer_creator(model, {})
     scheduler, sampler = scheduler_creator(optimizer, {}), sampler and sampler(train)

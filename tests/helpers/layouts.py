@@ -68,7 +68,7 @@ def kaggle(data, root):
 
 
 def caffe(data, root):
-    """Its numbers are not in the folders' order."""
+    """Caffe's label files, with class numbers that are not in the order of the folders."""
     shutil.copytree(data / "train", root / "train")
     lines = [f"{label}/{file.name} {90 - number}\n" for file, label, number, _ in images_of(data, "train")]
     (root / "train.txt").write_text("".join(lines))
@@ -133,6 +133,13 @@ def _shards(data, path_of, label_of):
 
 
 LAYOUTS = [
-    *(symlinks, kaggle, caffe, caffe_val_alone, tiny_imagenet),
-    *(csv_names, csv_numbers_in_one_folder, webdataset_numbers, webdataset_names),
+    symlinks,
+    kaggle,
+    caffe,
+    caffe_val_alone,
+    tiny_imagenet,
+    csv_names,
+    csv_numbers_in_one_folder,
+    webdataset_numbers,
+    webdataset_names,
 ]

@@ -12,9 +12,9 @@ import psutil
 import pytest
 import ray
 import torch
-from creators import data_creator, plain_epoch, plain_validation, trainer_from
+from creators import data_creator, plain_epoch, plain_validation, trainer_from, weights
 from ray.cluster_utils import Cluster
-from support import assert_same_training, launcher, metrics, python, saved, wait_until
+from support import assert_same_training, launcher, metrics, python, saved, saved_step, wait_until
 
 from dali_imagenet import UserError
 
@@ -30,10 +30,6 @@ def workers():
         except psutil.Error:
             continue
     return found
-
-
-def weights(trainer):
-    return trainer.get_model().state_dict()
 
 
 def creators_on_a_local_ray():
@@ -104,19 +100,14 @@ def start_job(*flags):
         return subprocess.Popen([sys.executable, *map(str, flags)], stdout=output, stderr=output)
 
 
-def step_on(ranks):
-    latest = saved("run") if Path("run/checkpoint.pth.tar").exists() else {"ranks": {}}
-    return latest["step"] if len(latest["ranks"]) == ranks else 0
-
-
 def job_on_a_local_ray(data):
     settings = ["--epochs", 20, "--checkpoint-every", 2, "--lr", 0.02]
     Path("slow").touch()
     job = start_job(*job_flags(data, "run", *settings, "--ray", "--nproc", 2))
-    wait_until(lambda: step_on(2) > 7, job)
+    wait_until(lambda: saved_step(2, "run") > 7, job)
     workers()[0].kill()
-    killed_at = step_on(2)
-    wait_until(lambda: step_on(2) > killed_at + 6, job)
+    killed_at = saved_step(2, "run")
+    wait_until(lambda: saved_step(2, "run") > killed_at + 6, job)
     job.terminate()
     assert job.wait(60) == 143 and not workers()
     Path("slow").unlink()
@@ -154,11 +145,11 @@ def two_nodes(data):
         Path("slow").touch()
         settings = ["--epochs", 60, "--checkpoint-every", 2, "--lr", 0.002, "--loader", "torch"]
         job = start_job(*job_flags(data, "run", *settings, "--ray", cluster.address, "--nproc", 2))
-        wait_until(lambda: step_on(2) > 7, job)
+        wait_until(lambda: saved_step(2, "run") > 7, job)
         cluster.remove_node(second, allow_graceful=False)
-        wait_until(lambda: step_on(1) and metrics("run")[-1]["world_size"] == 1, job)
+        wait_until(lambda: saved_step(1, "run") and metrics("run")[-1]["world_size"] == 1, job)
         cluster.add_node(num_cpus=1)
-        wait_until(lambda: step_on(2), job)
+        wait_until(lambda: saved_step(2, "run"), job)
         Path("slow").unlink()
         assert job.wait(240) == 0
     finally:

@@ -1,6 +1,7 @@
 """Tiny models, tiny datasets, and ways to run commands and ranks."""
 
 import csv
+import io
 import json
 import multiprocessing
 import os
@@ -29,6 +30,7 @@ from dali_imagenet.utils.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 REPOSITORY = Path(__file__).resolve().parents[2]
 FIXTURES, HELPERS = REPOSITORY / "tests/fixtures", REPOSITORY / "tests/helpers"
 SCRIPT = REPOSITORY / "train_imagenet.py"
+PRECISIONS = ["fp32", "fp16", "amp", "bf16"]
 
 
 def _tiny(num_classes, *middle):
@@ -68,11 +70,25 @@ def write_split(folder, counts, seed=0):
     return folder
 
 
+def encoded(image, kind="JPEG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+class MakesAFolder:
+    """Unpickling this creates the folder `made`, which shows that a file's code was run."""
+
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
 def pillow_input(image):
     return functional.normalize(functional.to_tensor(image), IMAGENET_MEAN, IMAGENET_STD)
 
 
 def pixel_distance(first, second):
+    """The mean absolute difference of two normalized images, in uint8 pixel values."""
     difference = first.float().cpu() - second.float().cpu()
     return (difference * 255 * torch.tensor(IMAGENET_STD)[:, None, None]).abs().mean().item()
 
@@ -87,13 +103,14 @@ def command(*arguments):
 
 
 def predicted(capsys, *arguments):
+    """The entries that `dali-imagenet predict ... --json` prints."""
     capsys.readouterr()
     assert main(["predict", *map(str, arguments), "--json"]) == 0
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
 def tiny_flags(data, folder, *more):
-    """Later flags override earlier ones."""
+    """Flags for a two-epoch run of the tiny model. Flags in `more` override them."""
     return ["-d", data, "-c", folder, "-a", "tiny", "--crop-size", 16, "-b", 8, "--epochs", 2, *more]
 
 
@@ -131,13 +148,19 @@ def log_text(folder):
     return Path(folder, "log.txt").read_text()
 
 
-def table(path):
+def csv_rows(path):
     with Path(path).open(newline="") as file:
         return list(csv.DictReader(file))
 
 
 def saved(folder, name="checkpoint.pth.tar"):
     return torch.load(Path(folder) / name, weights_only=True)
+
+
+def saved_step(ranks, folder):
+    """The step of the folder's checkpoint if that many ranks saved it, or else 0."""
+    latest = saved(folder) if Path(folder, "checkpoint.pth.tar").exists() else {"ranks": {}}
+    return latest["step"] if len(latest["ranks"]) == ranks else 0
 
 
 def assert_same_training(first, second):
@@ -151,7 +174,7 @@ def assert_same_training(first, second):
 
 @contextmanager
 def after_each_step(action):
-    """Calls `action(trainer, phase)` ahead of a command's own hooks."""
+    """Calls `action(trainer, phase)` after each step, before the run's own hooks."""
     notify = Trainer._notify
 
     def with_action(trainer, event, *details):
@@ -164,7 +187,7 @@ def after_each_step(action):
 
 
 def signalled(number, step, *arguments, rank=0, phase_name="train"):
-    """A command whose `rank` gets the signal at a step."""
+    """Runs `command(*arguments)`, and sends the signal `number` to `rank` at the given step."""
 
     def send(trainer, phase):
         is_first = phase_name == "train" or phase.batches_done == 1
@@ -183,6 +206,7 @@ def wait_until(condition, *processes, seconds=180):
 
 
 def snapshot(folder):
+    """The content of every file under the folder, by path."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
@@ -200,8 +224,9 @@ _PROCESSES.set_forkserver_preload(
 
 
 def run_ranks(count, function, *arguments, join_group=True, per_node=None, meanwhile=None):
-    """Each rank's (exit status, result, standard error). Fails if any rank hangs; none is ended for it.
+    """Runs `function` on `count` ranks. Returns lists of their exit statuses, results and standard errors.
 
+    Unlike a launcher, it does not end the other ranks when one fails, so a rank that hangs fails the test.
     `meanwhile` is called with the running processes.
     """
     shared = {
@@ -210,8 +235,8 @@ def run_ranks(count, function, *arguments, join_group=True, per_node=None, meanw
         "MASTER_PORT": str(free_port()),
         "WORLD_SIZE": str(count),
     }
-    with tempfile.TemporaryDirectory() as scratch:
-        stems = [Path(scratch, str(rank)) for rank in range(count)]
+    with tempfile.TemporaryDirectory() as temporary:
+        stems = [Path(temporary, str(rank)) for rank in range(count)]
         ranks = []
         for rank, stem in enumerate(stems):
             environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank % (per_node or count))}

@@ -20,9 +20,9 @@ def test_curves_are_current_after_a_stop_and_at_the_end_and_plot_takes_several_r
     assert command("--resume", "run") == 0
     assert main(["plot", "run", "-o", "one.png"]) == 0
     assert stopped != Path("run/curves.png").read_bytes() == Path("one.png").read_bytes()
-    Path("older $run").mkdir()
-    shutil.copy("run/log.txt", "older $run")
-    assert main(["plot", "run", "older $run", "-o", "two.png"]) == 0
+    Path("legacy $run").mkdir()
+    shutil.copy("run/log.txt", "legacy $run")
+    assert main(["plot", "run", "legacy $run", "-o", "two.png"]) == 0
     orange = [
         (np.asarray(Image.open(name).convert("RGB")) == (255, 127, 14)).all(2).any()
         for name in ("one.png", "two.png")

@@ -1,16 +1,15 @@
 """`--evaluate`: its metrics, labels and CSV reports."""
 
-import csv
 import shutil
 from pathlib import Path
 
 import pytest
 from support import (
     command,
+    csv_rows,
     evaluation,
     metrics,
     saved,
-    table,
     tiny_flags,
     write_split,
 )
@@ -23,7 +22,7 @@ def test_reports_agree_with_the_predictions_and_names_stay_text():
     assert (
         command(*tiny_flags("data", "run")) == command("-e", "--resume", "run", "--predictions", "p.csv") == 0
     )
-    rows, classes, confused = table("p.csv"), table("run/per_class.csv"), table("run/confusions.csv")
+    rows, classes, confused = csv_rows("p.csv"), csv_rows("run/per_class.csv"), csv_rows("run/confusions.csv")
     assert [row["class"] for row in classes] == ["'007", "'=cmd()", "a;=b", "red"]
     assert rows[6]["path"] == "'=cmd()/0.jpg" and '"a;=b/0.jpg"' in Path("p.csv").read_text()
     pairs = [(row["label"], row["prediction"]) for row in rows]
@@ -35,7 +34,7 @@ def test_reports_agree_with_the_predictions_and_names_stay_text():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_evaluating_gives_the_logged_figures_from_val_alone(data, precision):
+def test_evaluating_gives_the_logged_metrics_from_val_alone(data, precision):
     assert command(*tiny_flags(data, "run", "--precision", precision, "--lr", 0.01, "--test")) == 0
     shutil.copytree(data / "val", "elsewhere/held_out")
     assert (
@@ -44,7 +43,7 @@ def test_evaluating_gives_the_logged_figures_from_val_alone(data, precision):
     )
     (record,) = metrics("run")
     assert evaluation("run") == {name: record[f"val_{name}"] for name in ("top1", "top5", "loss", "samples")}
-    rows = list(csv.DictReader(Path("out/p.csv").read_text().splitlines()))
+    rows = csv_rows("out/p.csv")
     assert list(rows[0]) == ["path", "label", "prediction", "confidence"]
     assert (len(rows), rows[0]["path"], rows[-1]["label"]) == (26, "blue/0.jpg", "2")
     assert 100 * sum(row["label"] == row["prediction"] for row in rows) / 26 == pytest.approx(

@@ -1,4 +1,4 @@
-"""What becomes of the head of given weights, and how their labels map."""
+"""What happens to the classifier head of `--weights`, and how its labels are mapped."""
 
 import shutil
 from pathlib import Path
@@ -21,7 +21,7 @@ def dataset(names):
 
 
 def start_from(weights, names, *flags):
-    """The head before any learning."""
+    """The head's weight and bias at the start of a run from `weights`."""
     assert command(*tiny_flags(dataset(names), "run", "--weights", weights, "--test", "--lr", 0, *flags)) == 0
     return saved("run")["state_dict"]["6.weight"], saved("run")["state_dict"]["6.bias"]
 
@@ -65,7 +65,7 @@ def test_our_checkpoints_know_their_classes(data, names, rows, said, capsys):
     )
     assert torch.equal(weight, trained[rows]) if rows else not torch.isin(weight, trained).any()
     printed = capsys.readouterr().out
-    assert [word for word in ("Kept", "Replaced") if word in printed] == [said] * bool(said)
+    assert [word for word in ("Kept", "Replaced") if word in printed] == ([said] if said else [])
 
 
 def test_evaluating_maps_wordnet_ids_and_bare_numbers_to_imagenets(imagenet_weights):
@@ -94,7 +94,7 @@ def test_the_heads_width_is_found_in_any_order_of_keys(arch):
 
 
 @pytest.mark.slow
-def test_a_pretrained_model_knows_a_subset_before_it_has_learnt_anything(real_images):
+def test_a_pretrained_model_knows_a_subset_before_it_has_learned_anything(real_images):
     flags = ["-d", real_images / "mini", "-a", "timm:resnet18.a1_in1k", "--pretrained", "-b", 80]
     assert command(*flags, "-c", "run", "--test", "--lr", 0, "--crop-size", 160) == 0
     assert saved("run")["num_classes"] == 20 and metrics("run")[0]["val_top1"] >= 80

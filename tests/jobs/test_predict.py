@@ -1,10 +1,10 @@
-"""Curves, TensorBoard, reports, `predict` and `export`."""
+"""`predict`: agreement with `--evaluate`, and bad files."""
 
 from pathlib import Path
 
 import pytest
 from PIL import Image
-from support import command, evaluation, metrics, predicted, saved, table, tiny_flags
+from support import command, csv_rows, evaluation, metrics, predicted, saved, tiny_flags
 
 from dali_imagenet.cli.main import main
 
@@ -22,17 +22,17 @@ def test_predict_agrees_with_evaluate_from_every_file_of_a_run(data, capsys, fla
     assert command(*tiny_flags(data, "run", "--ema-decay", 0.8, *flags.split())) == 0
     for more, final in (([], "model_final.pth"), (["--use-ema"], "model_final_ema.pth")):
         assert command("-e", "--resume", "run", "--predictions", "p.csv", *more) == 0
-        files = [data / "val" / row["path"] for row in table("p.csv")]
-        assert_agrees(predicted(capsys, "run", *files, *more), table("p.csv"))
+        files = [data / "val" / row["path"] for row in csv_rows("p.csv")]
+        assert_agrees(predicted(capsys, "run", *files, *more), csv_rows("p.csv"))
         precision = saved("run")["settings"]["precision"]
         assert_agrees(
-            predicted(capsys, f"run/{final}", data / "val", "--precision", precision), table("p.csv")
+            predicted(capsys, f"run/{final}", data / "val", "--precision", precision), csv_rows("p.csv")
         )
     assert command("-e", "--weights", "run/model_final.pth", "-d", data, "-c", "again") == 0
     assert evaluation("again")["loss"] == pytest.approx(metrics("run")[-1]["val_loss"], rel=1e-2)
 
 
-def test_predict_names_bad_files_and_goes_on(data, capsys):
+def test_predict_names_bad_files_and_continues(data, capsys):
     assert command(*tiny_flags(data, "run", "--epochs", 1)) == 0
     Path("text.jpg").write_text("no picture")
     Image.open(data / "val/red/0.jpg").save("red.gif")
@@ -55,5 +55,5 @@ def test_fine_tuning_on_photographs_reaches_70_and_predict_names_the_classes(rea
     )
     assert evaluation("run")["top1"] >= 70
     predictions = predicted(capsys, "run", mini / "val")
-    assert_agrees(predictions, table("p.csv"))
-    assert predictions[0]["top"][0]["name"] == table("run/per_class.csv")[0]["name"] == "goldfish"
+    assert_agrees(predictions, csv_rows("p.csv"))
+    assert predictions[0]["top"][0]["name"] == csv_rows("run/per_class.csv")[0]["name"] == "goldfish"

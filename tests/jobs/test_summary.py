@@ -10,13 +10,15 @@ from support import (
 from dali_imagenet.engine.timer import StepTimer
 
 
-@pytest.mark.parametrize(("flags", "remedy"), [([], "Try --cuda-graph"), (["--cuda-graph"], "or --compile")])
-def test_that_share_is_not_called_computing_and_its_cure_is_named(data, monkeypatch, capsys, flags, remedy):
+@pytest.mark.parametrize(("flags", "advice"), [([], "Try --cuda-graph"), (["--cuda-graph"], "or --compile")])
+def test_waiting_for_the_host_is_reported_apart_from_computing_with_advice(
+    data, monkeypatch, capsys, flags, advice
+):
     monkeypatch.setattr(StepTimer, "finish", lambda _: {"data": 0.1, "host": 0.6})
     assert command(*tiny_flags(data, "run", "--test", *flags)) == 0
     printed = capsys.readouterr().out
     assert "60% waiting for the host, 30% computing" in printed and metrics("run")[0]["host_share"] == 0.6
-    assert "The GPU waits for the host" in printed and remedy in printed
+    assert "The GPU waits for the host" in printed and advice in printed
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Reading the rank, world size and master address from torchrun, srun and mpirun."""
+
 import sys
 from unittest import mock
 

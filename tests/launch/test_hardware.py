@@ -16,7 +16,7 @@ from support import (
 
 from dali_imagenet import Trainer
 from dali_imagenet.distributed.world import World
-from dali_imagenet.launch import hardware as devices
+from dali_imagenet.launch import hardware
 from dali_imagenet.launch.hardware import (
     bind_to,
     cores_near,
@@ -37,22 +37,22 @@ from dali_imagenet.utils import UserError
     ],
 )
 def test_clashing_devices_are_refused(claims, message):
-    devices.check_devices([("a", "g0"), ("a", "g1"), ("b", "g2")])
-    devices.check_devices([("a", None), ("a", None)])
+    hardware.check_devices([("a", "g0"), ("a", "g1"), ("b", "g2")])
+    hardware.check_devices([("a", None), ("a", None)])
     with pytest.raises(UserError, match=message):
-        devices.check_devices(claims)
+        hardware.check_devices(claims)
 
 
 def test_auto_takes_the_cpu_only_where_there_is_no_gpu(monkeypatch):
-    assert devices.select_device("auto", World()) == torch.device("cpu")
-    monkeypatch.setattr(devices, "machine_has_gpu", lambda: True)
+    assert hardware.select_device("auto", World()) == torch.device("cpu")
+    monkeypatch.setattr(hardware, "machine_has_gpu", lambda: True)
     with pytest.raises(UserError, match="has a GPU, but CUDA cannot open it"):
-        devices.select_device("auto", World())
-    assert devices.select_device("cpu", World()) == torch.device("cpu")
+        hardware.select_device("auto", World())
+    assert hardware.select_device("cpu", World()) == torch.device("cpu")
 
 
 @pytest.mark.parametrize(
-    ("neighbours", "quota", "expected"),
+    ("neighbors", "quota", "expected"),
     [
         ([range(96)] * 8, math.inf, 12),
         ([range(12), range(12, 24)], math.inf, 12),  # bound to cores of their own
@@ -61,8 +61,8 @@ def test_auto_takes_the_cpu_only_where_there_is_no_gpu(monkeypatch):
         ([range(9)] * 3, math.inf, 3),
     ],
 )
-def test_a_ranks_share_of_the_cores(neighbours, quota, expected):
-    assert fair_share(set(neighbours[0]), [set(cores) for cores in neighbours], quota) == expected
+def test_a_ranks_share_of_the_cores(neighbors, quota, expected):
+    assert fair_share(set(neighbors[0]), [set(cores) for cores in neighbors], quota) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Architectures, their preprocessing and initialization, and loading weights into them."""
+
 import pytest
 import safetensors.torch
 import torch
@@ -179,7 +181,7 @@ def test_an_unknown_name_gets_the_nearest(name, suggestion):
 
 
 @pytest.mark.parametrize(("arch", "blocks"), [("resnet50", 16), ("old_resnet18", 8), ("resnet20", 9)])
-def test_goyals_initialisation(arch, blocks):
+def test_goyals_initialization(arch, blocks):
     model = create_model(arch)
     zero_init_residual(model, arch)
     init_linear_layers(model, 0.01)

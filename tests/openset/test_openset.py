@@ -1,6 +1,5 @@
 """Open-set evaluation, against SciPy, scikit-learn and OpenMax written out as a loop."""
 
-import csv
 import io
 import json
 import shutil
@@ -12,7 +11,7 @@ import torch
 from scipy import special, stats
 from scipy.spatial import distance
 from sklearn import metrics
-from support import command, saved, tiny_flags, train_on_ranks, write_split
+from support import command, csv_rows, saved, tiny_flags, train_on_ranks, write_split
 
 from dali_imagenet import Config
 from dali_imagenet.cli.main import main
@@ -22,7 +21,7 @@ from dali_imagenet.openset.methods import fit_high
 from dali_imagenet.openset.metrics import compute_curves, compute_metrics
 
 METHODS = ["softmax", "threshold", "openmax", "max_logit", "energy"]
-FIGURES = ["accuracy", "f1_micro", "f1_macro", "f1_weighted", "auroc", "fpr_at_95_tpr", "oscr"]
+METRICS = ["accuracy", "f1_micro", "f1_macro", "f1_weighted", "auroc", "fpr_at_95_tpr", "oscr"]
 
 
 def scipys_cdf(tail):
@@ -70,27 +69,27 @@ DISTANCES["both"] = lambda a, b: distance.euclidean(a, b) / 200 + distance.cosin
 
 
 @pytest.mark.parametrize(
-    ("kind", "alpha", "centred"), [("euclidean", 3, False), ("cosine", 2, True), ("both", 9, False)]
+    ("kind", "alpha", "centered"), [("euclidean", 3, False), ("cosine", 2, True), ("both", 9, False)]
 )
-def test_every_method_is_its_definition(kind, alpha, centred):
+def test_every_method_is_its_definition(kind, alpha, centered):
     (train, labels), (test, _) = sample(3000), sample(200, seed=1)
     test *= 1.5
     settings = {
         "weibull_distance": kind,
         "weibull_alpha": alpha,
-        "center_logits": centred,
+        "center_logits": centered,
         "weibull_threshold": 0.6,
     }
     decisions = fitted(train, labels, **settings).predict(test)
-    train, test, apart = train.double().numpy(), test.double().numpy(), DISTANCES[kind]
-    points = train - centred * train.mean(1, keepdims=True)
+    train, test, distance_of = train.double().numpy(), test.double().numpy(), DISTANCES[kind]
+    points = train - centered * train.mean(1, keepdims=True)
     right = [points[(labels.numpy() == label) & (train.argmax(1) == label)] for label in range(5)]
-    cdfs = [scipys_cdf(sorted(apart(row, own.mean(0)) for row in own)[-20:]) for own in right]
+    cdfs = [scipys_cdf(sorted(distance_of(row, own.mean(0)) for row in own)[-20:]) for own in right]
     probabilities = []
-    for row in test - centred * test.mean(1, keepdims=True):
+    for row in test - centered * test.mean(1, keepdims=True):
         revised = np.append(row, 0)
         for rank, label in enumerate(np.argsort(-row)[:alpha]):
-            lost = row[label] * cdfs[label](apart(row, right[label].mean(0))) * (alpha - rank) / alpha
+            lost = row[label] * cdfs[label](distance_of(row, right[label].mean(0))) * (alpha - rank) / alpha
             revised[[label, 5]] += [-lost, lost]
         probabilities.append(special.softmax(revised))
     openmax, top, best = np.array(probabilities), special.softmax(test, 1).max(1), test.argmax(1)
@@ -124,7 +123,7 @@ def scikit_learns(labels, predictions, scores, unknown):
 
 
 @pytest.mark.parametrize("decimals", [0, 9])
-def test_the_figures_are_scikit_learns_with_ties_and_absent_classes(decimals):
+def test_the_metrics_are_scikit_learns_with_ties_and_absent_classes(decimals):
     random = np.random.default_rng(0)
     labels = random.choice([0, 1, 2, 4, 6], 500)
     best = np.where(random.random(500) < 0.7, np.minimum(labels, 4), random.integers(0, 5, 500))
@@ -139,7 +138,7 @@ def test_the_figures_are_scikit_learns_with_ties_and_absent_classes(decimals):
     assert own == pytest.approx({**scikit_learns(labels, predictions, scores, 6), "oscr": oscr})
 
 
-def test_thin_classes_get_a_defined_result_and_a_message(caplog):
+def test_classes_with_few_samples_get_a_defined_result_and_a_message(caplog):
     logits, labels = sample(600)
     logits[labels == 0, 0] = -50  # never right
     logits[labels == 1] = torch.tensor([0.0, 9, 0, 0, 0])  # all alike
@@ -166,19 +165,19 @@ def test_huge_logits_still_rank_and_those_that_are_not_finite_count_as_wrong():
         assert len(decisions.score[2:].unique()) == 48 and decisions.score[2:].isfinite().all(), name
 
 
-def test_negative_logits_turn_openmax_over_and_centring_turns_it_back(caplog):
+def test_negative_logits_turn_openmax_over_and_centering_turns_it_back(caplog):
     (logits, labels), known = sample(2000), torch.eye(5)[:1] * 4
     pair = torch.cat([known, known + torch.tensor([5.0, 8, -9, -9, 5])]) - 30
     upside_down = fitted(logits - 30, labels).predict(pair)["openmax"].score
     assert "--center-logits" in caplog.text and upside_down[0] < upside_down[1]
     caplog.clear()
-    centred = fitted(logits - 30, labels, center_logits=True).predict(pair)["openmax"].score
-    assert not caplog.text and centred[0] > centred[1]
+    centered = fitted(logits - 30, labels, center_logits=True).predict(pair)["openmax"].score
+    assert not caplog.text and centered[0] > centered[1]
 
 
 @pytest.fixture
 def trained(data):
-    """On blue and green. Red is past --train-class-num, and n99999999 is only in val/."""
+    """A run trained on blue and green. Red is past --train-class-num, and n99999999 is only in val/."""
     shutil.copytree(data, "data")
     write_split(Path("data/val"), {"n99999999": 4}, seed=2)
     assert command(*tiny_flags("data", "run", "--train_class_num", 2, "--epochs", 4)) == 0
@@ -194,13 +193,13 @@ def test_the_command_its_files_and_predict(trained, capsys):
     assert main(["openset", *flags, "-c", "out", "--predictions", "p.csv"]) == 0
     printed = capsys.readouterr().out
     assert "18 known and 12 unknown" in printed and f"{results('out')['energy']['oscr']:.4f}" in printed
-    assert {name: list(own) for name, own in results("out").items()} == dict.fromkeys(METHODS, FIGURES)
+    assert {name: list(own) for name, own in results("out").items()} == dict.fromkeys(METHODS, METRICS)
     assert sorted(path.name for path in Path("out").iterdir()) == [
         "openset.json",
         "openset.png",
         "openset.pth",
     ]
-    rows = list(csv.DictReader(Path("p.csv").read_text().splitlines()))
+    rows = csv_rows("p.csv")
     for method in METHODS:
         names = ("label", f"{method}_prediction", f"{method}_score")
         columns = [np.array([float(row[name]) for row in rows]) for name in names]
@@ -232,13 +231,13 @@ def test_any_number_of_ranks_gives_the_same_result(trained):
         )
 
 
-def test_with_no_unknown_images_the_curves_figures_are_null(data, capsys):
+def test_with_no_unknown_images_the_curves_metrics_are_null(data, capsys):
     assert command(*tiny_flags(data, "run")) == main(["openset", "--resume", "run"]) == 0
     assert "no unknown validation images" in capsys.readouterr().err
     assert results("run")["softmax"]["accuracy"] == pytest.approx(
         saved("run")["history"][-1]["val_top1"] / 100
     )
-    assert {results("run")[method][name] for method in METHODS for name in FIGURES[4:]} == {None}
+    assert {results("run")[method][name] for method in METHODS for name in METRICS[4:]} == {None}
     assert command("--openset") == 2 and "needs --evaluate" in capsys.readouterr().err
 
 

@@ -1,4 +1,4 @@
-"""Schedules, optimizers, losses and the moving average, against torch's and timm's."""
+"""Optimizers and learning rate schedules, against torch's and timm's."""
 
 import copy
 
@@ -19,27 +19,27 @@ from dali_imagenet.utils.schedules import progressive_size
 STEPS = 7
 
 
-def our_rates(config, batch=None):
+def our_lrs(config, batch=None):
     schedule = make_schedule(config, batch or config.global_batch_size or 256, STEPS)
     return [schedule(epoch + step / STEPS) for epoch in range(config.epochs) for step in range(STEPS)]
 
 
-def torchs_rates(lr, make, count):
+def torch_lrs(lr, make, count):
     optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr)
-    scheduler, rates = make(optimizer), []
+    scheduler, lrs = make(optimizer), []
     for _ in range(count):
-        rates.append(optimizer.param_groups[0]["lr"])
+        lrs.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         scheduler.step()
-    return rates
+    return lrs
 
 
-def timms_rates(kind, lr, count, **options):
+def timm_lrs(kind, lr, count, **options):
     scheduler = kind(torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr), **options)
     return [scheduler._get_lr(time)[0] for time in range(count)]
 
 
-def test_the_recipes_rates_are_those_of_their_sources():
+def test_the_recipes_learning_rates_are_those_of_their_sources():
     def v2(optimizer):
         parts = [
             lr_scheduler.LinearLR(optimizer, 0.01, total_iters=5),
@@ -49,19 +49,19 @@ def test_the_recipes_rates_are_those_of_their_sources():
 
     a3 = {"t_initial": 95, "lr_min": 1e-6, "warmup_t": 5, "warmup_lr_init": 1e-6, "warmup_prefix": True}
     by_epoch = {
-        "torchvision-v1": torchs_rates(0.1, lambda optimizer: lr_scheduler.StepLR(optimizer, 30), 90),
-        "torchvision-v2": torchs_rates(0.5, v2, 600),
-        "timm-a3": timms_rates(CosineLRScheduler, 0.008, 100, **a3),
-        "cifar10": torchs_rates(0.1, lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [82, 123]), 164),
+        "torchvision-v1": torch_lrs(0.1, lambda optimizer: lr_scheduler.StepLR(optimizer, 30), 90),
+        "torchvision-v2": torch_lrs(0.5, v2, 600),
+        "timm-a3": timm_lrs(CosineLRScheduler, 0.008, 100, **a3),
+        "cifar10": torch_lrs(0.1, lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [82, 123]), 164),
     }
-    for name, rates in by_epoch.items():
-        assert our_rates(Config(recipe=name)) == pytest.approx(np.repeat(rates, STEPS), rel=1e-6), name
+    for name, lrs in by_epoch.items():
+        assert our_lrs(Config(recipe=name)) == pytest.approx(np.repeat(lrs, STEPS), rel=1e-6), name
     ffcv = np.interp(np.arange(24 * STEPS) / STEPS, [0, 2, 24], [1.7e-4, 1.7, 0])
-    assert our_rates(Config(recipe="fast")) == pytest.approx(ffcv)
+    assert our_lrs(Config(recipe="fast")) == pytest.approx(ffcv)
     drops = [epoch * STEPS + 1 for epoch in (30, 60, 80)]  # timm drops one step early
     options = {"decay_t": drops, "decay_rate": 0.1, "warmup_t": 5 * STEPS, "warmup_lr_init": 0.1}
-    goyal = timms_rates(MultiStepLRScheduler, 3.2, 90 * STEPS, warmup_prefix=False, **options)
-    assert our_rates(Config(recipe="large-batch"), 8192) == pytest.approx(goyal)
+    goyal = timm_lrs(MultiStepLRScheduler, 3.2, 90 * STEPS, warmup_prefix=False, **options)
+    assert our_lrs(Config(recipe="large-batch"), 8192) == pytest.approx(goyal)
 
 
 @pytest.mark.parametrize(("update", "count", "repeats"), [("step", 20 * STEPS, 1), ("epoch", 20, STEPS)])
@@ -73,10 +73,10 @@ def test_schedules_are_torchs_by_step_and_by_epoch(name, update, count, repeats)
         "linear": lambda optimizer: lr_scheduler.LinearLR(optimizer, 1, 0.01, count),
     }
     config = Config(schedule=name, lr=0.4, min_lr=0.004, epochs=20, lr_update=update)
-    assert our_rates(config) == pytest.approx(np.repeat(torchs_rates(0.4, peers[name], count), repeats))
+    assert our_lrs(config) == pytest.approx(np.repeat(torch_lrs(0.4, peers[name], count), repeats))
 
 
-def test_the_size_grows_as_in_ffcv():
+def test_the_image_size_grows_as_in_ffcv():
     assert list(map(progressive_size(160, 192, 17, 20), range(24))) == [160] * 19 + [192] * 5
     assert list(map(progressive_size(96, 224, 0, 4), range(5))) == [96, 128, 160, 192, 224]
 
@@ -104,8 +104,8 @@ def test_training_equals_a_plain_loop_with_timms_optimizer(name, clip):
 
 
 @pytest.mark.parametrize("name", ["lars", "lamb"])
-def test_lars_and_lamb_take_up_timms_state_and_skip_an_overflow_whole(name):
-    """Released runs saved timm's optimizers."""
+def test_lars_and_lamb_load_timms_state_and_skip_an_overflow_whole(name):
+    """Checkpoints of earlier releases hold the state of timm's optimizers."""
     torch.manual_seed(0)
     peer = nn.Sequential(nn.Conv2d(3, 40, 3), nn.BatchNorm2d(40)).to(memory_format=torch.channels_last)
     theirs = create_optimizer_v2(peer, name, lr=0.02, weight_decay=0.1, momentum=0.9)
@@ -132,11 +132,11 @@ def test_lars_and_lamb_take_up_timms_state_and_skip_an_overflow_whole(name):
     torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
 
 
-def test_norms_alone_are_spared_as_in_torchvision():
+def test_no_decay_on_norms_exempts_the_same_parameters_as_in_torchvision():
     model = torchvision.models.resnet18()
     norms, others = torchvision.ops._utils.split_normalization_params(model)
-    decayed, spared = parameter_groups(model, "norms")
-    assert (set(decayed["params"]), set(spared["params"]), spared["weight_decay"]) == (
+    decayed, not_decayed = parameter_groups(model, "norms")
+    assert (set(decayed["params"]), set(not_decayed["params"]), not_decayed["weight_decay"]) == (
         set(others),
         set(norms),
         0,

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from layouts import tar_bytes, write_tar
 from scipy.io import savemat
-from support import command, metrics, snapshot
+from support import MakesAFolder, command, metrics, snapshot
 
 from dali_imagenet.cli.main import main
 from dali_imagenet.pipelines.decode.reader import ImageReader
@@ -70,7 +70,7 @@ def test_the_archives_become_class_folders(archives):
 
 
 @pytest.mark.parametrize("files_written", [2, 8])
-def test_interrupted_preparing_leaves_no_partial_split_and_goes_on(archives, monkeypatch, files_written):
+def test_interrupted_preparing_leaves_no_partial_split_and_continues(archives, monkeypatch, files_written):
     write, written = ilsvrc._write, []
 
     def stopping(folder, name, source, size):
@@ -147,7 +147,10 @@ def test_a_symlink_in_the_target_is_not_followed(archives, tmp_path):
 )
 def test_wrong_archives_are_explained(archives, name, change, message, capsys):
     path = Path(f"src/ILSVRC2012_{name}")
-    path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+    if change:
+        path.write_bytes(change(path.read_bytes()))
+    else:
+        path.unlink()
     assert data_command("prepare", "src", "out") == 2 and message in capsys.readouterr().err
     assert not Path("out/train").exists()
 
@@ -215,7 +218,7 @@ def test_cifar_archives(version, count):
         random.integers(0, 256, (len(batches), 4, 3072), np.uint8),
         random.integers(0, count, (len(batches), 4)),
     )
-    fine = "fine_" * (count == 100)
+    fine = "fine_" if count == 100 else ""
     if version == "python":
         meta = pickle.dumps({f"{fine}label_names": names}, 2)
         files = {"batches.meta" if count == 10 else "meta": meta}
@@ -227,7 +230,7 @@ def test_cifar_archives(version, count):
         files = {
             "batches.meta.txt" if count == 10 else "fine_label_names.txt": "\n".join(names).encode() + b"\n\n"
         }
-        coarse = [[0] * 4] * (count == 100)
+        coarse = [[0] * 4] if count == 100 else []
         files |= {
             f"{b}.bin": np.column_stack([*coarse, row, p]).astype(np.uint8).tobytes()
             for b, p, row in zip(batches, pixels, labels, strict=True)
@@ -243,10 +246,6 @@ def test_cifar_archives(version, count):
 
 
 def test_a_cifar_pickle_runs_no_code(capsys):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, ("made",)
-
     write_tar(Path("cifar.tar"), [("meta", pickle.dumps(MakesAFolder())), ("train", b"")])
     assert data_command("import", "cifar.tar", "pack") == 2
     assert "could run code" in capsys.readouterr().err and not Path("made").exists()

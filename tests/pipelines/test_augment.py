@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from augmentation import LEVELS, smooth_image, staged
+from augmentation import AS_PIXELS, augmented, smooth_image
 from PIL import Image
 from support import concatenated, pixel_distance, write_split
 from timm.data import auto_augment
@@ -31,8 +31,8 @@ def ours(name, picture, amounts, fill):
 
 def assert_same_pixels(own, expected):
     """Pillow rounds down where it interpolates, and a pixel on the very edge may count as outside."""
-    apart = (own.int() - v2.functional.pil_to_tensor(expected).int()).abs()
-    assert (apart > 1).float().mean() < 0.002
+    difference = (own.int() - v2.functional.pil_to_tensor(expected).int()).abs()
+    assert (difference > 1).float().mean() < 0.002
 
 
 def plain(name):
@@ -90,7 +90,7 @@ def test_operations_are_drawn_as_often_and_as_strong_as_in_the_sources():
 def test_erased_boxes_are_distributed_as_torchvisions():
     torch.manual_seed(0)
     images = torch.ones(3000, 3, 32, 32, dtype=torch.uint8)
-    both = staged(images, random_erase=0.7), torch.stack(list(map(v2.RandomErasing(0.7), images)))
+    both = augmented(images, random_erase=0.7), torch.stack(list(map(v2.RandomErasing(0.7), images)))
     own, peer = ((erased[:, 0] == 0).float() for erased in both)
     assert own.amax((1, 2)).mean() == pytest.approx(0.7, abs=0.03)
     assert (own.mean(0) - peer.mean(0)).abs().max() < 0.06
@@ -102,7 +102,7 @@ def test_padding_gives_every_crop_of_the_padded_image_and_no_other():
     image = torch.arange(1, 193, dtype=torch.uint8).view(3, 8, 8)
     padded = v2.functional.pad(image, [2])
     crops = {padded[:, y : y + 8, x : x + 8].numpy().tobytes() for y in range(5) for x in range(5)}
-    results = staged(image.expand(500, -1, -1, -1), crop_padding=2).round().byte().contiguous()
+    results = augmented(image.expand(500, -1, -1, -1), crop_padding=2).round().byte().contiguous()
     assert {result.numpy().tobytes() for result in results} == crops
 
 
@@ -137,7 +137,7 @@ def test_without_padding_or_flips_the_image_is_whole(tmp_path):
     path = write_split(tmp_path / "train", {"red": 1}) / "red/0.jpg"
     Image.open(path).resize((20, 20)).save(path)
     loader = train_loader(
-        tmp_path / "train", 1, 20, augmentation=Augmentation(crop_padding=0, flip=False), **LEVELS
+        tmp_path / "train", 1, 20, augmentation=Augmentation(crop_padding=0, flip=False), **AS_PIXELS
     )
     for epoch in range(6):
         assert (

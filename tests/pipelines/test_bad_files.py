@@ -1,3 +1,5 @@
+"""Unusual and broken image files, and I/O errors, during indexing and during a run."""
+
 import errno
 import io
 import os
@@ -18,6 +20,7 @@ from PIL import Image
 from support import (
     command,
     concatenated,
+    encoded,
     metrics,
     on_ranks,
     pillow_input,
@@ -31,19 +34,12 @@ from support import (
 from dali_imagenet import Trainer, pipelines
 from dali_imagenet.cli.main import main
 from dali_imagenet.pipelines import train_loader, val_loader
-from dali_imagenet.pipelines.decode import formats as image_formats
-from dali_imagenet.pipelines.decode import reader
+from dali_imagenet.pipelines.decode import formats, reader
 from dali_imagenet.pipelines.decode.formats import read_jpeg_header, whole_jpeg_size
 from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.utils import UserError, files
 
 both_loaders = pytest.mark.parametrize("backend", ["dali", "torch"])
-
-
-def encoded(image, kind="JPEG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
 
 
 def photo(size=(32, 32)):
@@ -93,8 +89,8 @@ def test_whatever_pillow_reads_is_read_as_rgb(backend, layout, monkeypatch):
         ],
     )
     assert main(["data", "pack", "split", "pack"]) == 0
-    Path("scratch").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(Path("scratch").absolute()))
+    Path("temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(Path("temporary").absolute()))
     source = "split" if layout == "folders" else layout
     loader = val_loader(source, 2, 32, 32, backend=backend)
     images, _, ids = concatenated(loader)
@@ -104,7 +100,7 @@ def test_whatever_pillow_reads_is_read_as_rgb(backend, layout, monkeypatch):
         assert pixel_distance(image, pillow_input(odd[name][1])) < 0.5, name
     for _ in range(10):
         list(loader)
-    assert len(list(Path("scratch").iterdir())) <= 20
+    assert len(list(Path("temporary").iterdir())) <= 20
     training = train_loader(source, 5, 16, backend=backend)
     assert len(set(concatenated(training.epoch(0))[2].tolist())) == len(odd) and not training.bad_files
 
@@ -116,33 +112,33 @@ def test_a_pack_holds_only_plain_files_at_its_cap():
     assert main(["data", "pack", "split", "pack", "--size", "32"]) == 0
     index = open_index("pack")
     contents = map(reader.ImageReader(index).read, range(len(index)))
-    assert not index.needs_pillow.any() and not any(map(image_formats.needs_pillow, contents))
+    assert not index.needs_pillow.any() and not any(map(formats.needs_pillow, contents))
 
 
 def test_jpeg_headers_are_read_as_pillow_reads_them():
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(300):
-        size, mode = (chance.randint(1, 300), chance.randint(1, 300)), chance.choice(["RGB", "L", "CMYK"])
+        size, mode = (rng.randint(1, 300), rng.randint(1, 300)), rng.choice(["RGB", "L", "CMYK"])
         thumbnail = encoded(photo((5, 7)))  # a whole JPEG inside the header
-        options = {"progressive": chance.random() < 0.3, "restart_marker_rows": chance.randint(0, 1)}
-        content = encoded(photo(size).convert(mode), comment=thumbnail * chance.randint(0, 9), **options)
+        options = {"progressive": rng.random() < 0.3, "restart_marker_rows": rng.randint(0, 1)}
+        content = encoded(photo(size).convert(mode), comment=thumbnail * rng.randint(0, 9), **options)
         assert whole_jpeg_size(content, content) == (None if mode == "CMYK" else size)
-        cut = content[: chance.randrange(len(content))]
+        cut = content[: rng.randrange(len(content))]
         assert whole_jpeg_size(cut, cut) is None
 
 
 def test_a_damaged_header_gives_pillows_size_or_none():
-    chance, content, agreed = random.Random(0), encoded(photo((40, 30))), 0
+    rng, content, agreed = random.Random(0), encoded(photo((40, 30))), 0
     for _ in range(3000):
         damaged = bytearray(content)
-        for _ in range(chance.randint(1, 3)):
-            damaged[chance.randrange(620)] = chance.choice([0, 0xFF, 0xC0, chance.randrange(256)])
+        for _ in range(rng.randint(1, 3)):
+            damaged[rng.randrange(620)] = rng.choice([0, 0xFF, 0xC0, rng.randrange(256)])
         header = read_jpeg_header(bytes(damaged))
         try:
-            with image_formats.opened(bytes(damaged)) as image:
+            with formats.opened(bytes(damaged)) as image:
                 assert header is None or header.size == image.size
                 agreed += header is not None
-        except image_formats.UnreadableError as error:
+        except formats.UnreadableError as error:
             assert not isinstance(error.__context__, AssertionError), damaged
     assert agreed > 1000
 
@@ -176,7 +172,7 @@ def test_broken_files_are_left_out_counted_and_listed(data, backend, capsys):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 def test_the_pixel_limit_is_applied_from_the_header(kind, monkeypatch):
-    assert image_formats.MOST_PIXELS >= 200_000_000
+    assert formats.MOST_PIXELS >= 200_000_000
     write_split(Path("split"), {"red": 1})
     content = bytearray(encoded(photo(), kind))
     if kind == "JPEG":
@@ -197,7 +193,7 @@ def test_the_pixel_limit_is_applied_from_the_header(kind, monkeypatch):
         *((20, 1, 0, True), (20, 11, "11", False), (19, 1, "5%", False), (18, 1, 0.05, True)),
     ],
 )
-def test_the_limit(images, bad, limit, stops):
+def test_the_limit_on_bad_files(images, bad, limit, stops):
     Path("split/a").mkdir(parents=True)
     content = encoded(photo((8, 8)))
     for number in range(images + bad):
@@ -262,7 +258,7 @@ def test_a_validation_image_of_another_size_is_not_scored_from_the_wrong_box(bac
     assert concatenated(loader)[2].tolist() == [0, 2, 3] and "changed since" in loader.bad_files[0].reason
 
 
-def test_a_hybrid_pipe_names_such_an_image():
+def test_a_hybrid_pipe_names_an_image_that_changed_size():
     pipe = pipelines.HybridValPipe(4, 1, None, write_split(Path("val"), {"red": 4}), 16, 18)
     damage(Path("val/red/1.jpg"), "grown")
     with pytest.raises(UserError, match=r"red/1\.jpg: changed since it was indexed"):
@@ -288,8 +284,8 @@ def test_a_batch_may_be_as_large_as_the_limit_on_open_files(data, hard):
 
 @pytest.mark.parametrize("number", [errno.EMFILE, errno.ENFILE, errno.ENOMEM])
 @pytest.mark.parametrize("place", ["reading", "decoding", "indexing", "handing over"])
-def test_a_machine_that_runs_short_is_no_fault_of_an_image(monkeypatch, number, place):
-    def run_short(*_, **__):
+def test_running_out_of_descriptors_or_memory_is_not_blamed_on_an_image(monkeypatch, number, place):
+    def exhausted(*_, **__):
         raise OSError(number, os.strerror(number))
 
     split = write_split(Path("split"), {"red": 2})
@@ -298,9 +294,9 @@ def test_a_machine_that_runs_short_is_no_fault_of_an_image(monkeypatch, number, 
     loader = None if place == "indexing" else val_loader(split, backend=backend)
     monkeypatch.setattr(files, "_RETRY_SECONDS", ())
     if place in ("reading", "indexing"):
-        monkeypatch.setattr(reader, "_read_span", run_short)
+        monkeypatch.setattr(reader, "_read_span", exhausted)
     else:
-        monkeypatch.setattr(*((Image, "open") if place == "decoding" else (tempfile, "mkstemp")), run_short)
+        monkeypatch.setattr(*((Image, "open") if place == "decoding" else (tempfile, "mkstemp")), exhausted)
     with pytest.raises(UserError, match=os.strerror(number)) as caught:
         list(loader or val_loader(split, backend=backend))
     assert not (loader and loader.bad_files) and not re.search(
@@ -363,7 +359,7 @@ def failing_io(monkeypatch, times):
     return failures
 
 
-def test_a_passing_error_is_retried_and_a_lasting_one_is_not_remembered(monkeypatch):
+def test_a_transient_error_is_retried_and_a_persistent_one_is_not_cached(monkeypatch):
     split = write_split(Path("split"), {"red": 4})
     failures = failing_io(monkeypatch, times=3)
     loader = val_loader(split, backend="torch")
@@ -376,7 +372,7 @@ def test_a_passing_error_is_retried_and_a_lasting_one_is_not_remembered(monkeypa
     assert len(open_index(split)) == 5
 
 
-def test_a_passing_error_inside_dali_costs_no_image(data, monkeypatch):
+def test_a_transient_error_inside_dali_costs_no_image(data, monkeypatch):
     shutil.copytree(data / "val", "val")
     loader = val_loader("val", 4, 16, 18, backend="dali")
     expected = concatenated(loader)

@@ -1,4 +1,4 @@
-"""HybridTrainPipe and HybridValPipe, driven as the older scripts drive them."""
+"""HybridTrainPipe and HybridValPipe, driven as the legacy scripts drive them."""
 
 import threading
 
@@ -14,7 +14,7 @@ from dali_imagenet.pipelines import HybridTrainPipe, HybridValPipe, train_loader
 pytestmark = pytest.mark.filterwarnings("ignore:Please set `reader_name`")
 
 
-def older_loop(pipe, world_size=1, epochs=2):
+def legacy_loop(pipe, world_size=1, epochs=2):
     pipe.build()
     iterator = DALIClassificationIterator(pipe, size=int(pipe.epoch_size("Reader") / world_size))
     seen = []
@@ -24,11 +24,11 @@ def older_loop(pipe, world_size=1, epochs=2):
     return seen
 
 
-def test_the_older_loop_sees_the_trainers_batches(data):
+def test_the_legacy_loop_sees_the_trainers_batches(data):
     pipe = HybridTrainPipe(batch_size=8, num_threads=2, device_id=None, data_dir=str(data / "train"), crop=16)
     assert isinstance(pipe, Pipeline) and pipe.epoch_size("Reader") == 48
     loader = train_loader(data / "train", 8, 16)
-    for epoch, batches in enumerate(older_loop(pipe, epochs=3)):
+    for epoch, batches in enumerate(legacy_loop(pipe, epochs=3)):
         for (images, labels), (expected, expected_labels, _) in zip(
             batches, loader.epoch(epoch), strict=True
         ):
@@ -39,7 +39,7 @@ def test_the_older_loop_sees_the_trainers_batches(data):
 
 @pytest.mark.parametrize("batch_size", [6, 64])
 def test_batches_stay_full_when_they_do_not_divide_the_set(data, batch_size):
-    first, second = older_loop(HybridValPipe(batch_size, 2, None, data / "val", 16, 18))
+    first, second = legacy_loop(HybridValPipe(batch_size, 2, None, data / "val", 16, 18))
     assert second and all(images.shape == (batch_size, 3, 16, 16) for images, _ in first + second)
     expected = torch.cat([images for images, _, _ in val_loader(data / "val", 8, 16, 18)])
     torch.testing.assert_close(torch.cat([images for images, _ in first])[:26], expected)
@@ -58,7 +58,7 @@ def test_an_iterator_with_a_reader_name_scores_each_image_once(data):
 
 
 def _images_of_this_rank(folder):
-    (batches,) = older_loop(HybridTrainPipe(3, 1, None, folder, 16), dist.get_world_size(), epochs=1)
+    (batches,) = legacy_loop(HybridTrainPipe(3, 1, None, folder, 16), dist.get_world_size(), epochs=1)
     return torch.stack([images for images, _ in batches])
 
 

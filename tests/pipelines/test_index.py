@@ -1,23 +1,27 @@
+"""Indexing class folders, the index cache, and class maps."""
+
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from PIL import Image
 from support import command, on_ranks, snapshot, tiny_flags, write_split
 
 from dali_imagenet.distributed.world import World
-from dali_imagenet.pipelines.sources import folders as tree
+from dali_imagenet.pipelines.sources import folders
 from dali_imagenet.pipelines.sources.labels import read_class_map
-from dali_imagenet.pipelines.splits import open as probing
-from dali_imagenet.pipelines.splits.open import IndexOptions, open_index
+from dali_imagenet.pipelines.splits.open import IndexOptions, open_index, probe
 from dali_imagenet.utils import UserError
+
+PROBE = "dali_imagenet.pipelines.splits.open.probe"
 
 
 def paths(index):
     return [index.path(image_id) for image_id in range(len(index))]
 
 
-def test_images_are_found_at_any_depth_and_litter_is_not(tmp_path):
+def test_images_are_found_at_any_depth_and_junk_files_are_not(tmp_path):
     for name in (
         "b/x.JPEG",
         "b/deep/er/y.png",
@@ -42,7 +46,7 @@ def test_headers_are_read_once_and_again_after_any_change(tmp_path, monkeypatch)
     before = open_index(split)
     split = split.rename(tmp_path / "moved")
     with monkeypatch.context() as patch:
-        patch.delattr(probing, "probe")
+        patch.delattr(PROBE)
         assert open_index(split).sizes.tolist() == before.sizes.tolist()
     Image.new("RGB", (7, 9)).save(split / "red/1.jpg")
     assert open_index(split).sizes[1].tolist() == [7, 9]
@@ -62,8 +66,8 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(data, tmp_path, monkeypat
     assert "XDG_CACHE_HOME" in caplog.text
 
 
-def test_a_large_split_notices_added_and_removed_files_without_asking_each(tmp_path, monkeypatch):
-    monkeypatch.setattr(tree, "_MOST_FILES_ASKED", 1)
+def test_a_large_split_notices_added_and_removed_files_without_a_stat_of_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_MOST_FILES_ASKED", 1)
     split = write_split(tmp_path / "split", {"red": 4})
     assert len(open_index(split)) == 4
     shutil.copy(split / "red/0.jpg", split / "red/9.jpg")
@@ -81,9 +85,9 @@ def test_no_damage_to_the_cache_changes_the_index(tmp_path):
 
     expected = facts()
     (cached,) = (tmp_path / "cache").iterdir()
-    sound = cached.read_bytes()
-    for place in range(0, len(sound), 3):
-        cached.write_bytes(sound[:place] + bytes([sound[place] ^ 1]) + sound[place + 1 :])
+    intact = cached.read_bytes()
+    for place in range(0, len(intact), 3):
+        cached.write_bytes(intact[:place] + bytes([intact[place] ^ 1]) + intact[place + 1 :])
         assert facts() == expected
 
 
@@ -94,9 +98,9 @@ def test_the_dataset_is_never_written_to(data):
 
 
 def _probes_made(split, cache):
-    made, probe = [], probing.probe
-    probing.probe = lambda reader, image_id: made.append(image_id) or probe(reader, image_id)
-    return open_index(split, None, IndexOptions(cache, comm=World.current())).sizes.tolist(), made
+    with mock.patch(PROBE, wraps=probe) as spy:
+        index = open_index(split, None, IndexOptions(cache, comm=World.current()))
+    return index.sizes.tolist(), [call.args[1] for call in spy.call_args_list]
 
 
 @pytest.mark.slow
@@ -107,7 +111,7 @@ def test_the_ranks_share_the_first_scan(data, tmp_path):
     assert [made for _, made in on_ranks(2, _probes_made, data / "train", tmp_path / "cache")] == [[], []]
 
 
-def test_files_that_are_passed_over_are_mentioned_every_time(tmp_path, caplog):
+def test_files_that_are_skipped_are_mentioned_every_time(tmp_path, caplog):
     split = write_split(tmp_path / "split", {"red": 1})
     for name in ("loose.jpg", "red/phone.heic", "red/Thumbs.db"):
         shutil.copy(split / "red/0.jpg", split / name)
@@ -155,7 +159,7 @@ def test_class_names_may_hold_spaces_and_look_like_described_ids(tmp_path):
         (b"", "empty"),
     ],
 )
-def test_doubtful_class_maps_are_refused(content, message, tmp_path):
+def test_ambiguous_class_maps_are_refused(content, message, tmp_path):
     (tmp_path / "map").write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_class_map(tmp_path / "map")

@@ -1,3 +1,5 @@
+"""Parsing label files as people and spreadsheets save them."""
+
 import csv
 import io
 import random
@@ -19,61 +21,61 @@ def read(content, files=("a.jpg", "b.jpg", "1.jpg", "2.jpg"), name="val.csv"):
     return [(*finder.find(row.file), row.label) for row in read_label_table(Path(name), finder.names_image)]
 
 
-def random_table(chance):
+def random_table(rng):
     """The truth, and one of the ways in which someone might have saved it."""
-    labels, folder = chance.choice(LABELS), chance.choice(["", "sub dir/"])
+    labels, folder = rng.choice(LABELS), rng.choice(["", "sub dir/"])
     truth = [
         (
-            f"{folder}{chance.choice(STEMS)}{number}{chance.choice(['.jpg', '.JPEG', '.png'])}",
-            chance.choice(labels),
+            f"{folder}{rng.choice(STEMS)}{number}{rng.choice(['.jpg', '.JPEG', '.png'])}",
+            rng.choice(labels),
         )
-        for number in range(100, 100 + chance.randint(1, 12))
+        for number in range(100, 100 + rng.randint(1, 12))
     ]
-    prefix = chance.choice(["", "./", "val/", "/old/home/set/val/", "C:/data/val/"])
-    slash, delimiter = chance.choice("/\\"), chance.choice([",", ";", "\t", "|", " "])
+    prefix = rng.choice(["", "./", "val/", "/old/home/set/val/", "C:/data/val/"])
+    slash, delimiter = rng.choice("/\\"), rng.choice([",", ";", "\t", "|", " "])
     rows = [[(prefix + file).replace("/", slash), label] for file, label in truth]
     text = io.StringIO()
     if delimiter == " ":
-        rows = [[chance.choice([" ", "  ", "\t"]).join(row)] for row in rows]
+        rows = [[rng.choice([" ", "  ", "\t"]).join(row)] for row in rows]
         lines = [row[0] for row in rows]
     else:
-        if chance.random() < 0.3:
+        if rng.random() < 0.3:
             rows = [[file.rpartition(".")[0], label] for file, label in rows]
-        has_header, order = chance.random() < 0.7, chance.choice([1, -1])
-        header = [chance.choice(["file", "Image Name", "ImageId", "bild"]), chance.choice(["label", "Class"])]
+        has_header, order = rng.random() < 0.7, rng.choice([1, -1])
+        header = [rng.choice(["file", "Image Name", "ImageId", "bild"]), rng.choice(["label", "Class"])]
         rows = [row[::order] for row in [header] * has_header + rows]
-        if has_header and chance.random() < 0.4:  # as pandas writes it
+        if has_header and rng.random() < 0.4:  # as pandas writes it
             rows = [[str(n) if n else "", *row, "note"] for n, row in enumerate(rows)]
-        quoting = chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-        padding = [""] * chance.randint(0, 2)
+        quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        padding = [""] * rng.randint(0, 2)
         csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(row + padding for row in rows)
         lines = text.getvalue().splitlines()
-        lines[:0] = chance.choice([[], [f"sep={delimiter}"], ["Labels of 2024" + delimiter * 2, ""]])
-    for _ in range(chance.randint(0, 3)):
-        lines.insert(chance.randint(0, len(lines)), chance.choice(["", "  ", delimiter * 2]))
-    ending = chance.choice(["\n", "\r\n", "\r"])
-    return truth, (ending.join(lines) + chance.choice(["", ending])).encode(
-        chance.choice(["utf-8", "utf-8-sig", "utf-16"])
+        lines[:0] = rng.choice([[], [f"sep={delimiter}"], ["Labels of 2024" + delimiter * 2, ""]])
+    for _ in range(rng.randint(0, 3)):
+        lines.insert(rng.randint(0, len(lines)), rng.choice(["", "  ", delimiter * 2]))
+    newline = rng.choice(["\n", "\r\n", "\r"])
+    return truth, (newline.join(lines) + rng.choice(["", newline])).encode(
+        rng.choice(["utf-8", "utf-8-sig", "utf-16"])
     )
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_table_is_read_rightly_however_it_was_saved(seed):
-    chance = random.Random(seed)
+def test_a_table_is_read_correctly_however_it_was_saved(seed):
+    rng = random.Random(seed)
     for _ in range(300):
-        truth, content = random_table(chance)
+        truth, content = random_table(rng)
         assert read(content, [file for file, _ in truth]) == truth, content
 
 
 def test_damaged_tables_give_rows_or_a_plain_message():
-    chance, outcomes = random.Random(0), set()
+    rng, outcomes = random.Random(0), set()
     for _ in range(3000):
-        truth, content = random_table(chance)
-        place = chance.randrange(len(content))
+        truth, content = random_table(rng)
+        place = rng.randrange(len(content))
         damaged = (
             content[:place]
-            + chance.choice([b"", b'"', b",", b"\n", b"\0", b"\xff"])
-            + content[place + chance.randint(0, 9) :]
+            + rng.choice([b"", b'"', b",", b"\n", b"\0", b"\xff"])
+            + content[place + rng.randint(0, 9) :]
         )
         try:
             outcomes.add(bool(read(damaged, [file for file, _ in truth])))
@@ -124,6 +126,6 @@ def test_particular_tables(text, expected):
         ("", "No line"),
     ],
 )
-def test_doubtful_tables_are_refused(text, message):
+def test_ambiguous_tables_are_refused(text, message):
     with pytest.raises(UserError, match=message):
         read(text)

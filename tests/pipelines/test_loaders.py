@@ -1,3 +1,5 @@
+"""What both the DALI loader and the torch loader must do."""
+
 import gc
 import os
 from itertools import islice
@@ -34,7 +36,7 @@ def distances_from_pillow(loader, crop, size, interpolation="bilinear"):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_batches_are_channels_last_and_rightly_labelled(data, dtype, backend):
+def test_batches_are_channels_last_and_correctly_labelled(data, dtype, backend):
     loader = train_loader(data / "train", batch_size=10, crop=24, dtype=dtype, backend=backend)
     batches = list(loader.epoch(0))
     assert len(batches) == len(loader) == 4

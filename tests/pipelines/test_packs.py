@@ -1,3 +1,5 @@
+"""`data pack`: writing, reading, resuming and repairing packs."""
+
 import json
 import os
 import shutil
@@ -29,7 +31,7 @@ from dali_imagenet.pipelines import train_loader, val_loader
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.sources.packs import MANIFEST
 from dali_imagenet.pipelines.splits.open import open_index
-from dali_imagenet.pipelines.tools import pack_writer as writing
+from dali_imagenet.pipelines.tools import pack_writer
 from dali_imagenet.utils import UserError
 
 BACKENDS = ["dali", "torch"]
@@ -41,7 +43,7 @@ def pack(*arguments):
 
 @pytest.fixture(autouse=True)
 def _small_shards(monkeypatch):
-    monkeypatch.setattr(writing, "_FEWEST_IMAGES_IN_A_SHARD", 16)
+    monkeypatch.setattr(pack_writer, "_FEWEST_IMAGES_IN_A_SHARD", 16)
 
 
 def everything(dataset, backend, **options):
@@ -104,14 +106,14 @@ def test_validation_labels_follow_a_packed_training_set(tmp_path):
 @pytest.mark.parametrize("encoding", ["jpeg", "raw"])
 def test_damage_to_an_image_is_named_and_repaired(data, backend, encoding, capsys):
     assert pack(data, "pack", "--encoding", encoding) == 0
-    sound, victim = snapshot("pack"), Path("pack/train/00001.shard")
+    intact, victim = snapshot("pack"), Path("pack/train/00001.shard")
     content = bytearray(victim.read_bytes())
     content[len(content) // 2] ^= 1
     victim.write_bytes(content)
     assert command(*tiny_flags("pack", "run", "--loader", backend)) == 2
     assert "train/00001.shard is damaged: the image green/" in capsys.readouterr().err
     assert pack(data, "pack", "--encoding", encoding) == 0
-    assert "4 of 5 shards" in capsys.readouterr().out and snapshot("pack") == sound
+    assert "4 of 5 shards" in capsys.readouterr().out and snapshot("pack") == intact
 
 
 @pytest.mark.parametrize("name", ["00000.shard", MANIFEST])
@@ -121,10 +123,13 @@ def test_no_change_to_any_byte_goes_unnoticed(tmp_path, name):
         Image.new("RGB", (3, 2), (number, 9, 200)).save(tmp_path / f"split/a/{number}.png")
     assert pack("split", "pack", "--encoding", "raw") == 0
     victim = Path("pack", name)
-    sound = victim.read_bytes().rstrip(b"\n") if name == MANIFEST else victim.read_bytes()
-    flipped = [sound[:i] + bytes([sound[i] ^ 1]) + sound[i + 1 :] for i in range(len(sound))]
-    for damaged in [*flipped, *(sound[:i] for i in range(len(sound))), sound + b"\0", None]:
-        victim.unlink() if damaged is None else victim.write_bytes(damaged)
+    intact = victim.read_bytes().rstrip(b"\n") if name == MANIFEST else victim.read_bytes()
+    flipped = [intact[:i] + bytes([intact[i] ^ 1]) + intact[i + 1 :] for i in range(len(intact))]
+    for damaged in [*flipped, *(intact[:i] for i in range(len(intact))), intact + b"\0", None]:
+        if damaged is None:
+            victim.unlink()
+        else:
+            victim.write_bytes(damaged)
         with pytest.raises(UserError, match=f"{name} is damaged"):
             reader = ImageReader(open_index("pack"))
             reader.read(0), reader.read(1)
@@ -153,15 +158,15 @@ def test_a_shard_that_is_cut_short_in_mid_run_is_named(data, backend, length):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
-def test_stopped_packing_goes_on_to_the_same_bytes(tmp_path, stop, capsys, monkeypatch):
-    monkeypatch.setattr(writing, "_FEWEST_IMAGES_IN_A_SHARD", 64)
+def test_stopped_packing_continues_to_the_same_bytes(tmp_path, stop, capsys, monkeypatch):
+    monkeypatch.setattr(pack_writer, "_FEWEST_IMAGES_IN_A_SHARD", 64)
     (tmp_path / "set/train/a").mkdir(parents=True)
     Image.effect_noise((600, 600), 50).save(tmp_path / "photo.jpg")
     for number in range(640):
         (tmp_path / f"set/train/a/{number}.jpg").symlink_to(tmp_path / "photo.jpg")
     arguments = [sys.executable, "-m", "dali_imagenet", "data", "pack", "set", "pack", "--size=32"]
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
-    with subprocess.Popen(arguments, preexec_fn=heed_ctrl_c) as packing:
+    restore_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(arguments, preexec_fn=restore_ctrl_c) as packing:
         while not Path("pack/train/00001.shard").exists():
             assert packing.poll() is None
             time.sleep(0.005)
@@ -224,5 +229,5 @@ def test_format_1_opens(backend, encoding):
     assert [loader.path(i) for i in ids] == ["blue/a.png", "red/b.png", "red/c.png"]
     assert loader.classes == ["blue", "red"] and labels.tolist() == [0, 1, 1]
     assert loader.index.sizes.tolist() == [[12, 8], [8, 16], [4, 4]]
-    colours = torch.tensor([[0.0, 0, 200], [200, 0, 0], [100, 0, 0]])
-    torch.testing.assert_close(255 * images.mean(dim=(2, 3)), colours, atol=2, rtol=0)
+    colors = torch.tensor([[0.0, 0, 200], [200, 0, 0], [100, 0, 0]])
+    torch.testing.assert_close(255 * images.mean(dim=(2, 3)), colors, atol=2, rtol=0)

@@ -1,3 +1,5 @@
+"""Shuffling, random crops, and the division of samples among ranks."""
+
 from pathlib import Path
 
 import numpy as np
@@ -118,7 +120,7 @@ def test_validation_takes_each_position_once(total, world_size):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5, 7, 16])
 @pytest.mark.parametrize(("held", "most"), [(16, 4), (17, 16), (65, 64), (100, 7), (3, 8)])
-def test_a_held_batch_is_exact_even_and_within_b(ranks, held, most):
+def test_a_fixed_global_batch_is_exact_even_and_within_the_batch_size(ranks, held, most):
     shards = [TrainShard(250, most, rank, ranks, held_global_batch=held) for rank in range(ranks)]
     sizes = [size for shard in shards for size in shard.step_batch_sizes()]
     assert sum(sizes) == max(held, ranks) and min(sizes) + 1 >= max(sizes) <= most

@@ -1,3 +1,5 @@
+"""Dataset layouts: class folders, label files and tar shards."""
+
 import re
 import shutil
 import unicodedata
@@ -85,7 +87,7 @@ def test_every_layout_has_each_image_once_with_its_label_and_packs_so(reference,
 @pytest.mark.parametrize(
     "layout", [layouts.kaggle, layouts.csv_numbers_in_one_folder, layouts.webdataset_names]
 )
-def test_two_ranks_train_on_it_from_a_staged_copy(reference, layout):
+def test_two_ranks_train_on_each_layout_from_a_staged_copy(reference, layout):
     train_on_ranks(2, *tiny_flags(written(layout, reference), "run", "--epochs", 4, "--stage-to", "local"))
     assert metrics("run")[-1]["val_top1"] > 90 and len(saved("run")["classes"]) == 3
 
@@ -139,7 +141,7 @@ def flat(tmp_path):
         ({"val.txt": "a.jpg 1", "train.txt": "blue/0.jpg 0\nblue/1.jpg 2"}, "the training set lacks: 1"),
     ],
 )
-def test_a_doubtful_dataset_is_refused_with_the_cause(flat, files, message, capsys):
+def test_an_ambiguous_dataset_is_refused_with_the_cause(flat, files, message, capsys):
     for name, text in files.items():
         (flat / name).write_text(text)
     assert command(*tiny_flags(flat, "run")) == 2
@@ -202,12 +204,15 @@ def test_both_splits_may_come_from_one_folder_but_overlap_is_reported(flat, caps
 
 
 def test_accents_match_however_they_are_composed(flat):
-    composed, apart = (unicodedata.normalize(form, "é") for form in ("NFC", "NFD"))
-    (flat / "train/red").rename(flat / f"train/{apart}")
-    (flat / "val/a.jpg").rename(flat / f"val/{apart}.jpg")
+    composed, decomposed = (unicodedata.normalize(form, "é") for form in ("NFC", "NFD"))
+    (flat / "train/red").rename(flat / f"train/{decomposed}")
+    (flat / "val/a.jpg").rename(flat / f"val/{decomposed}.jpg")
     (flat / "val.csv").write_bytes(f"{composed}.JPG;{composed}\nb.jpg;blue".encode("cp1252"))
     index = open_val_index(flat / "val")
-    assert {index.path(i): label for i, label in enumerate(index.labels)} == {f"{apart}.jpg": 1, "b.jpg": 0}
+    assert {index.path(i): label for i, label in enumerate(index.labels)} == {
+        f"{decomposed}.jpg": 1,
+        "b.jpg": 0,
+    }
 
 
 def test_two_validation_folders_need_a_choice(data, capsys):
@@ -279,7 +284,7 @@ def test_numbers_keep_the_class_maps_order_after_a_resume(flat):
     assert [line[:7] for line in Path("p.csv").read_text().splitlines()[1:]] == ["a.jpg,0", "b.jpg,1"]
 
 
-def test_a_slip_in_a_label_file_never_turns_other_folders_into_classes(data):
+def test_an_error_in_a_label_file_never_turns_other_folders_into_classes(data):
     shutil.copytree(data, "set")
     Path("set/train.csv").write_text("red/0.jpg,cat\nred/1.jpg,dog\nblue/0.jpg,\n")
     with pytest.raises(UserError, match="line 3"):

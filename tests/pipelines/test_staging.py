@@ -1,3 +1,5 @@
+"""`--stage-to`: copying a dataset to a local disk."""
+
 import errno
 import shutil
 from pathlib import Path
@@ -24,11 +26,10 @@ def copies(monkeypatch):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_the_copy_is_made_once_and_is_all_that_is_read(data, packed, copies):
-    assert (
-        main(["data", "pack", str(data / "val"), "val"]) == 0
-        if packed
-        else shutil.copytree(data / "val", "val")
-    )
+    if packed:
+        assert main(["data", "pack", str(data / "val"), "val"]) == 0
+    else:
+        shutil.copytree(data / "val", "val")
     index = open_index("val")
     expected = [bytes(ImageReader(index).read(i)) for i in range(26)]
     staged = staging.stage(index, Path("local"), SingleProcess())
@@ -49,7 +50,7 @@ def test_a_changed_dataset_is_copied_anew(data):
     assert ImageReader(staged).read(0) == Path("val/red/1.jpg").read_bytes()
 
 
-def test_a_staged_run_is_the_same_run_despite_passing_errors(data, monkeypatch):
+def test_a_staged_run_is_the_same_run_despite_transient_errors(data, monkeypatch):
     failed, copy = set(), shutil.copyfile
 
     def failing_once(source, target):
@@ -76,10 +77,10 @@ def test_a_full_disk_is_found_before_copying(data, monkeypatch, capsys):
     assert "--stage-to needs about" in capsys.readouterr().err and not snapshot(".")
 
 
-def _copies_made_on_two_nodes(split, scratch):
+def _copies_made_on_two_nodes(split, temporary):
     world, made, copy = World.current(), [], staging._copy
     staging._copy = lambda *paths: made.append(copy(*paths))
-    staged = staging.stage(open_index(split), scratch / f"node{world.rank // 2}", world)
+    staged = staging.stage(open_index(split), temporary / f"node{world.rank // 2}", world)
     return len(made), len(snapshot(staged.root))
 
 

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import SCRIPT, concatenated, metrics, pixel_distance, python, write_split
+from support import SCRIPT, concatenated, encoded, metrics, pixel_distance, python, write_split
 
 from dali_imagenet.pipelines import train_loader, val_loader
-from dali_imagenet.pipelines.decode import formats as jpeg
+from dali_imagenet.pipelines.decode import formats
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.sampler import TrainPlan, ValPlan
 from dali_imagenet.pipelines.splits.open import open_index
-from dali_imagenet.pipelines.torch_backend import cpu as host_images
+from dali_imagenet.pipelines.torch_backend import cpu
 from dali_imagenet.pipelines.torch_backend.cuda import DeviceImages
 from dali_imagenet.pipelines.torch_backend.resample import resample
 from dali_imagenet.utils import UserError
@@ -23,12 +23,6 @@ from dali_imagenet.utils.preprocessing import INTERPOLATIONS
 
 def noise(width, height, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
-
-
-def as_jpeg(image, **options):
-    file = io.BytesIO()
-    image.save(file, "JPEG", **options)
-    return file.getvalue()
 
 
 def test_both_loaders_give_the_same_photographs_in_the_same_order(real_images):
@@ -88,23 +82,23 @@ def test_resampling_is_pillows_for_any_box(interpolation):
 )
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_the_top_of_a_jpeg_is_what_pillow_decodes(options, is_cut, mode):
-    content = as_jpeg(noise(45, 70).convert(mode), **options)
+    content = encoded(noise(45, 70).convert(mode), **options)
     expected = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
     for needed in range(1, 71):
-        pixels = jpeg.decode_top(content, (45, 70), needed + 2, 1)
+        pixels = formats.decode_top(content, (45, 70), needed + 2, 1)
         assert len(pixels) == (min(needed + 2, 70) if is_cut else 70)
         assert np.array_equal(pixels[:needed], expected[:needed])
 
 
 def test_a_jpeg_that_is_cut_short_anywhere_is_left_to_pillow():
-    content = as_jpeg(noise(45, 70))
+    content = encoded(noise(45, 70))
     for length in range(len(content)):
-        assert jpeg.decode_top(content[:length], (45, 70), 8, 1) is None
+        assert formats.decode_top(content[:length], (45, 70), 8, 1) is None
 
 
 def test_without_simplejpeg_the_pixels_are_the_same(data, monkeypatch):
     expected = concatenated(train_loader(data / "train", 16, 24, backend="torch").epoch(0))
-    monkeypatch.setattr(jpeg, "simplejpeg", None)
+    monkeypatch.setattr(formats, "simplejpeg", None)
     assert all(
         map(
             torch.equal,
@@ -121,7 +115,7 @@ def test_large_crops_are_decoded_smaller_but_never_below_the_output(tmp_path, mo
     whole = train_loader(tmp_path / "train", 4, 72, backend="torch", region_decode=False)
     expected = torch.cat([concatenated(whole.epoch(epoch))[0] for epoch in range(8)])
     seen = []
-    monkeypatch.setattr(host_images, "resample", lambda *given: (seen.append(given[:2]), resample(*given)))
+    monkeypatch.setattr(cpu, "resample", lambda *given: (seen.append(given[:2]), resample(*given)))
     loader = train_loader(tmp_path / "train", 4, 72, backend="torch")
     images = torch.cat([concatenated(loader.epoch(epoch))[0] for epoch in range(8)])
     assert max(map(pixel_distance, images, expected)) < 3
@@ -139,8 +133,8 @@ def test_memory_is_used_again_but_never_while_anything_holds_it(data):
     assert all(np.array_equal(view, copy[1, 2]) for view, copy in zip(views, copies, strict=True))
 
 
-def levels_of_the_gpu_path(plan, output):
-    """The code that a GPU runs, on the CPU."""
+def pixels_of_the_gpu_path(plan, output):
+    """Runs the GPU's code path on the CPU."""
     samples = plan.samples(0, np.arange(len(plan.index)))
     images = DeviceImages(
         ImageReader(plan.index), output.as_pixels(), torch.device("cpu"), 2, isinstance(plan, TrainPlan)
@@ -157,20 +151,20 @@ def test_the_gpu_path_gives_the_cpu_paths_pixels(tmp_path, interpolation, traini
     image.convert("L").save(folder / "grey.jpg")
     image.convert("CMYK").save(folder / "cmyk.jpg")
     index, output = open_index(folder.parent), OutputSpec(32, interpolation)
-    levels, samples = levels_of_the_gpu_path(TrainPlan(index) if training else ValPlan(index, 32, 37), output)
+    pixels, samples = pixels_of_the_gpu_path(TrainPlan(index) if training else ValPlan(index, 32, 37), output)
     expected = np.empty((15, 32, 32, 3), np.uint8)
-    host_images.HostImages(ImageReader(index), output, training, 1).fill_uint8(expected, samples)
-    assert abs(levels.permute(0, 2, 3, 1).float().numpy() - expected).max() <= 1
+    cpu.HostImages(ImageReader(index), output, training, 1).fill_uint8(expected, samples)
+    assert abs(pixels.permute(0, 2, 3, 1).float().numpy() - expected).max() <= 1
 
 
-@pytest.mark.parametrize("ending", [b"", b"\xff\xd9"])
-def test_the_gpu_path_names_a_broken_file(tmp_path, ending):
+@pytest.mark.parametrize("tail", [b"", b"\xff\xd9"])
+def test_the_gpu_path_names_a_broken_file(tmp_path, tail):
     index = open_index(write_split(tmp_path / "split", {"red": 3}))
     victim = tmp_path / "split/red/1.jpg"
     content = victim.read_bytes()
-    victim.write_bytes(content.replace(b"\xff\xdb", b"\xff\xfe") if ending else content[:-200])
+    victim.write_bytes(content.replace(b"\xff\xdb", b"\xff\xfe") if tail else content[:-200])
     with pytest.raises(UserError, match=r"red/1\.jpg"):
-        levels_of_the_gpu_path(TrainPlan(index), OutputSpec(16))
+        pixels_of_the_gpu_path(TrainPlan(index), OutputSpec(16))
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+"""The apex-style FP16_Optimizer and network_to_half, against fp32 training."""
+
 import copy
 import io
 import math
@@ -61,7 +63,7 @@ def test_network_to_half_keeps_batchnorm_exact_and_prefixes_keys():
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("scaling", [{}, {"static_loss_scale": 100}, {"dynamic_loss_scale": True}], ids=str)
-def test_it_follows_fp32(kind, scaling):
+def test_fp16_training_follows_fp32(kind, scaling):
     reference = network()
     train(reference, OPTIMIZERS[kind](reference.parameters()), range(30))
     model, optimizer = halved(kind, **scaling)
@@ -158,7 +160,7 @@ def test_a_closure_is_repeated_until_it_does_not_overflow():
 
 
 @pytest.mark.parametrize("optimizer_first", [False, True])
-def test_a_saved_state_goes_on_exactly(optimizer_first):
+def test_a_saved_state_continues_exactly(optimizer_first):
     model, optimizer = halved(
         dynamic_loss_scale=True, dynamic_loss_args={"scale_window": 4, "init_scale": 64}
     )

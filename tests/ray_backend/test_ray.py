@@ -1,4 +1,4 @@
-"""Real Ray. Left alone it contacts a cloud metadata address, so it gets a loopback and nothing else."""
+"""Real Ray, in a network namespace with only loopback, or Ray would contact a cloud metadata address."""
 
 import os
 import re
@@ -57,7 +57,7 @@ def test_the_job_equals_torchrun_through_a_kill_and_a_signal(data):
     isolated(SCENARIOS, "job_on_a_local_ray", data)
 
 
-def test_a_cluster_loses_a_node_goes_on_and_grows_back(data):
+def test_a_cluster_loses_a_node_continues_and_grows_back(data):
     isolated(SCENARIOS, "two_nodes", data)
 
 
@@ -70,7 +70,7 @@ def test_the_classifier_example_learns(data):
     assert float(re.findall(r"accuracy ([\d.]+)", printed)[-1]) > 0.9 and Path("classifier.pth").exists()
 
 
-def test_the_tune_example_finds_the_rate_that_learns(data):
+def test_the_tune_example_finds_the_learning_rate_that_learns(data):
     printed = isolated(
         REPOSITORY / "examples/tune_learning_rate.py", data, "--epochs", 12, "--rates", 1e-7, 0.02
     )

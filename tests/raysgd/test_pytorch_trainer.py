@@ -1,4 +1,4 @@
-"""PyTorchTrainer with one replica, which needs no Ray; and a task that is not about images."""
+"""PyTorchTrainer with one replica, which needs no Ray, and the language model example."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 import creators
 import pytest
 import torch
-from creators import plain_epoch, plain_validation, reference, trainer_from
+from creators import plain_epoch, plain_validation, reference, trainer_from, weights
 from support import REPOSITORY, command, launcher, python
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -22,14 +22,10 @@ def _without_ray(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
 
 
-def weights(trainer):
-    return trainer.get_model().state_dict()
-
-
 @pytest.mark.parametrize(
     "functions", [{}, {"train_function": plain_epoch, "validation_function": plain_validation}]
 )
-def test_it_learns_what_a_plain_loop_does_and_reports_the_same(functions):
+def test_pytorch_trainer_learns_what_a_plain_loop_does_and_reports_the_same(functions):
     trainer, (model, expected) = trainer_from(**functions), reference(3)
     stats = [trainer.train() for _ in range(3)][-1]
     torch.testing.assert_close(weights(trainer), model.state_dict())
@@ -76,11 +72,11 @@ def test_every_precision_follows_fp32_and_restores_exactly(level, function):
     stats = trainer.train()
     assert other.train()["epoch"] == 2 and other.validate()["mean_loss"] == trainer.validate()["mean_loss"]
     torch.testing.assert_close(weights(other), weights(trainer), rtol=0, atol=0)
-    apart = max(
+    difference = max(
         (a - b).abs().max()
         for a, b in zip(weights(trainer).values(), reference(2)[0].parameters(), strict=True)
     )
-    assert apart == 0 if level == "O0" else 0 < apart < 5e-3
+    assert difference == 0 if level == "O0" else 0 < difference < 5e-3
     if function is scaled_epoch:
         assert (stats["scale"] > 100) == (level != "O0")
 

@@ -1,3 +1,5 @@
+"""Logger, meters, checkpoint files, durations and CSV text."""
+
 import math
 import os
 import sys
@@ -7,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
+    MakesAFolder,
     snapshot,
 )
 
@@ -23,7 +26,7 @@ from dali_imagenet.utils.tables import as_text
 from dali_imagenet.utils.units import read_duration
 
 
-def test_logger_writes_the_older_format_at_once_and_resumes():
+def test_logger_writes_the_legacy_format_at_once_and_resumes():
     with Logger("log.txt", title="run") as logger:
         logger.set_names(["Train Loss", "Valid Acc."])
         logger.append([1 / 3, torch.tensor([50.0])])
@@ -37,7 +40,7 @@ def test_logger_writes_the_older_format_at_once_and_resumes():
     assert line.get_label() == "run (Valid Acc.)" and list(line.get_ydata()) == [50, 60]
 
 
-def test_logger_goes_on_after_a_missing_line_end_but_not_after_half_a_row():
+def test_logger_continues_after_a_missing_line_end_but_not_after_half_a_row():
     Path("log.txt").write_bytes(b"a\tb\t\r\n1\t2")
     with Logger("log.txt", resume=True) as logger:
         logger.append([3, 4])
@@ -62,10 +65,10 @@ def test_average_meter_weights_its_values_and_outgrows_half():
     assert (meter.val, meter.avg, meter.count) == (20, 80, 4000)
 
 
-def test_the_rate_drops_tenfold_every_thirty_epochs():
+def test_the_learning_rate_drops_tenfold_every_thirty_epochs():
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
-    rates = [adjust_learning_rate(optimizer, epoch) for epoch in (0, 29, 30, 30, 90)]
-    assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01, 1e-4])
+    lrs = [adjust_learning_rate(optimizer, epoch) for epoch in (0, 29, 30, 30, 90)]
+    assert lrs == pytest.approx([0.1, 0.1, 0.01, 0.01, 1e-4])
     assert adjust_learning_rate(optimizer, 60, 0.4) == optimizer.param_groups[0]["lr"] == pytest.approx(0.004)
 
 
@@ -81,11 +84,6 @@ def test_a_failed_save_leaves_the_earlier_checkpoint_whole(tmp_path, monkeypatch
     with pytest.raises(UserError, match="No space left"):
         save_checkpoint({"epoch": 2}, True, tmp_path)
     assert snapshot(tmp_path) == before
-
-
-class MakesAFolder:
-    def __reduce__(self):
-        return os.mkdir, ("made",)
 
 
 def test_reading_a_checkpoint_runs_no_code_from_it():
@@ -142,11 +140,11 @@ def test_what_a_spreadsheet_would_run_or_convert_is_marked():
         ("0", 0),
     ],
 )
-def test_lengths_of_time(text, seconds):
+def test_durations(text, seconds):
     assert read_duration(text, "--x") == seconds
 
 
 @pytest.mark.parametrize("text", [" ", "10:30", "-5", "soon", "5m2h", "1e400", "nan"])
-def test_what_is_no_length_of_time(text):
+def test_invalid_durations(text):
     with pytest.raises(UserError, match="--x must be seconds"):
         read_duration(text, "--x")

@@ -6,7 +6,7 @@ import torch
 
 from pretend.runtime import LIBRARY
 
-_OVERRIDES = torch.library.Library("aten", "IMPL")  # its registrations last as long as it does
+_OVERRIDES = torch.library.Library("aten", "IMPL")  # kept alive, or its registrations would be removed
 
 
 def install():

@@ -21,7 +21,7 @@ def install():
     compile_for_real = torch.compile
 
     def compile_to_operators(function, mode=None, **options):
-        """Dynamo and AOTAutograd trace as usual, but Inductor's kernels would make no values."""
+        """Dynamo and AOTAutograd trace normally, but Inductor's kernels would make no values."""
         return compile_for_real(function, **{**options, "backend": "aot_eager"})
 
     torch.compile = compile_to_operators
@@ -52,7 +52,7 @@ def _add_cpu_twins(dali):
 
 
 def _with_cpu_twin(operator):
-    """The GPU operator still checks its arguments and launches, but the CPU's result goes on."""
+    """The GPU operator still checks its arguments and launches, but the CPU's result is passed on."""
 
     def twinned(images, **options):
         if images.device != "gpu":
@@ -85,7 +85,10 @@ def _interpret_in_place(interpreter):
             ]
         if before:  # the sanitizer sees operators only
             for tensor in tensors:
-                tensor.add_(0) if any(tensor is other for other in written) else tensor.clone()
+                if any(tensor is other for other in written):
+                    tensor.add_(0)
+                else:
+                    tensor.clone()
 
     def patch_once(function):
         """The interpreter would do this anew at every call within a kernel, in a quarter of its time."""

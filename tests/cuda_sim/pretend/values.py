@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 # The size of their result depends on values, so a GPU's host would wait for them.
 _WAITING = {aten._unique2, aten.equal, aten.masked_select, aten.nonzero}
-# Those, and the ones that need cuDNN or cuSOLVER.
+# The operators above, and those that need cuDNN or cuSOLVER.
 _ONLY_ON_HOST = {*_WAITING, aten.convolution, aten.convolution_backward, aten.linalg_qr}
 # These launch no kernel, so the CUDA code alone gets them right.
 _ONLY_ON_DEVICE = {
