@@ -1,8 +1,8 @@
-# ResNet-20 on CIFAR-10. With -a, resnet32 to resnet110.
+# ResNet-20 on CIFAR-10. Use -a for the deeper models, resnet32 to resnet110.
 # Source: He et al., "Deep Residual Learning for Image Recognition" (2016), section 4.2.
 # Published: 91.25% top-1; 92.49%, 92.83%, 93.03% and 93.39% at depths 32, 44, 56 and 110.
 # Reproduced: not by this project.
-# Differences: channels are standardised, where the paper subtracts the mean image.
+# Differences: each channel is normalized, while the paper subtracts the mean image.
 arch: resnet20
 epochs: 164  # 64,000 steps
 batch_size: 128

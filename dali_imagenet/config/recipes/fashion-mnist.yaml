@@ -1,6 +1,6 @@
-# ResNet-20 on Fashion-MNIST, in minutes on a CPU.
-# Source: this project. The model is that of He et al. (2016), and the rates are torch's OneCycleLR.
-# Published: nothing to reproduce; docs/performance.md has what was measured.
+# ResNet-20 on Fashion-MNIST, which takes minutes on a CPU.
+# Source: this project. The model is from He et al. (2016), and the schedule is torch's OneCycleLR.
+# Published: nothing to reproduce; docs/performance.md has this project's measurement.
 arch: resnet20
 epochs: 10
 batch_size: 128

@@ -2,7 +2,7 @@
 # Source: rn50_configs/rn50_24_epochs.yaml and train_imagenet.py in libffcv/ffcv-imagenet.
 # Published: 75.6% top-1 on ImageNet, in 22 minutes on 8 A100s.
 # Reproduced: not by this project.
-# Differences: FFCV stores images at up to 500 px, and does decay the shortcuts' BatchNorm.
+# Differences: FFCV stores images at up to 500 px, and applies weight decay to the shortcuts' BatchNorm.
 arch: resnet50
 blurpool: true
 epochs: 24

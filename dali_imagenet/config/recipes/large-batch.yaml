@@ -1,4 +1,4 @@
-# ResNet-50 on up to 256 GPUs. The batch grows with their number, and the rate with it.
+# ResNet-50 on up to 256 GPUs. The global batch and the learning rate grow with the number of GPUs.
 # Source: Goyal et al., "Accurate, Large Minibatch SGD" (2017), section 5.1.
 # Published: 76.3% top-1 on ImageNet at a batch of 8,192, and 76.4% at 256.
 # Reproduced: not by this project.

@@ -1,6 +1,6 @@
-# ResNet-20 on MNIST, in minutes on a CPU.
-# Source: this project. The model is that of He et al. (2016), and the rates are torch's OneCycleLR.
-# Published: nothing to reproduce. It has not been run on MNIST.
+# ResNet-20 on MNIST, which takes minutes on a CPU.
+# Source: this project. The model is from He et al. (2016), and the schedule is torch's OneCycleLR.
+# Published: nothing to reproduce. This recipe has not been run on MNIST.
 arch: resnet20
 epochs: 5
 batch_size: 128

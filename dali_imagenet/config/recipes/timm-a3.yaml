@@ -2,7 +2,7 @@
 # Source: procedure A3 of Wightman et al., "ResNet strikes back" (2021), as MMPreTrain and timm record it.
 # Published: 78.1% top-1 on ImageNet.
 # Reproduced: not by this project.
-# Differences: RandAugment's geometry is bilinear. The cosine starts after the warm-up, as in MMPreTrain.
+# Differences: RandAugment interpolates bilinearly. Cosine decay starts after the warm-up, as in MMPreTrain.
 arch: timm:resnet50
 epochs: 100
 batch_size: 256
