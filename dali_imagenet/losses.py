@@ -1,48 +1,75 @@
-"""The run's task: its loss, and how it mixes a batch."""
+"""The training losses that --loss can name.
+
+The config checks names against this table, so torch is imported only when a loss is built.
+"""
+
+from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-from torch.nn import functional
-
-from dali_imagenet.config.options import Config
-from dali_imagenet.engine.task import Criterion
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.plugins import call_checked, import_callable
+from dali_imagenet.utils.plugins import Factory, Registry, call_checked, import_callable
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = ["register_loss"]
+
+Criterion = Callable[["Tensor", "Tensor"], "Tensor"]
+
+LOSSES = Registry("loss")
 
 
-def binary_cross_entropy(
-    logits: Tensor, targets: Tensor, smoothing: float, threshold: float | None
-) -> Tensor:
+def register_loss(name: str) -> Callable[[Factory], Factory]:
+    """Return a decorator that makes a factory available as `Config(loss=name)`.
+
+    The factory returns a function or module from `(logits, targets)` to the batch's mean loss. Targets are
+    class indices, or class probabilities under mixup and CutMix. Each parameter of the factory that has the
+    name of a Config field, such as `label_smoothing`, gets the run's value.
+
+    Args:
+        name: The loss's name. An earlier entry with this name is replaced.
+    """
+    return LOSSES.register(name)
+
+
+def make_criterion(config: Any) -> Criterion:
+    """The loss that --loss gives, by its registered name or by its import path."""
+    name = config.loss
+    if config.label_smoothing and not (name in LOSSES and "label_smoothing" in LOSSES.parameters(name)):
+        raise UserError(f"--label-smoothing does not reach {name}. Give --label-smoothing 0.")
+    if name in LOSSES:
+        return LOSSES.build(name, vars(config))
+    imported = import_callable(name, "--loss")
+    return call_checked(imported, f"The loss {name}") if inspect.isclass(imported.func) else imported
+
+
+def is_custom_loss(name: str) -> bool:
+    return getattr(LOSSES.get(name), "__module__", None) != __name__
+
+
+@register_loss("cross-entropy")
+def _cross_entropy(label_smoothing: float) -> Criterion:
+    from torch.nn import functional
+
+    return partial(functional.cross_entropy, label_smoothing=label_smoothing)
+
+
+@register_loss("bce")
+def _binary_cross_entropy(label_smoothing: float, bce_threshold: float | None) -> Criterion:
     """The mean over images and classes, as in timm."""
-    if targets.dim() == 1:
-        targets = torch.zeros_like(logits).scatter_(1, targets[:, None], 1.0)
-    targets = targets * (1 - smoothing) + smoothing / logits.shape[1]
-    return functional.binary_cross_entropy_with_logits(
-        logits, targets if threshold is None else (targets > threshold).float()
-    )
+    import torch
+    from torch.nn import functional
 
+    def criterion(logits: Tensor, targets: Tensor) -> Tensor:
+        if targets.dim() == 1:
+            targets = torch.zeros_like(logits).scatter_(1, targets[:, None], 1.0)
+        targets = targets * (1 - label_smoothing) + label_smoothing / logits.shape[1]
+        if bce_threshold is not None:
+            targets = (targets > bce_threshold).float()
+        return functional.binary_cross_entropy_with_logits(logits, targets)
 
-def _criterion(config: Config, device: torch.device) -> Criterion:
-    if config.loss == "cross-entropy":
-        return partial(functional.cross_entropy, label_smoothing=config.label_smoothing)
-    if config.loss == "bce":
-        return partial(binary_cross_entropy, smoothing=config.label_smoothing, threshold=config.bce_threshold)
-    if config.label_smoothing:
-        raise UserError(f"--label-smoothing does not reach {config.loss}. Give --label-smoothing 0.")
-    named = import_callable(config.loss, "--loss")
-    criterion = call_checked(named, f"The loss {config.loss}") if inspect.isclass(named.func) else named
-    return criterion.to(device) if isinstance(criterion, torch.nn.Module) else criterion
-
-
-def _mixing(config: Config, num_classes: int) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None:
-    """They draw from the host's generator, which the trainer seeds at each step."""
-    if not (config.mixup or config.cutmix):
-        return None
-    from torchvision.transforms import v2
-
-    kinds = ((v2.MixUp, config.mixup), (v2.CutMix, config.cutmix))
-    return v2.RandomChoice([kind(alpha=alpha, num_classes=num_classes) for kind, alpha in kinds if alpha])
+    return criterion

@@ -1,4 +1,4 @@
-"""A user's own code, named as `package.module:Name`, `package.module.Name` or `file.py:Name`."""
+"""Finding code by name: registries, import paths, lazy exports and optional packages."""
 
 import ast
 import importlib
@@ -6,23 +6,52 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from dali_imagenet.utils.errors import UserError, did_you_mean
 
 _PATH = re.compile(r"(?P<module>[^:(]+(?=:)|[\w.]+(?=\.))[:.](?P<name>[\w.]+)(?P<call>\(.*\))?", re.DOTALL)
 
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+
+class Registry(dict[str, Callable[..., Any]]):
+    """Factories by name. `kind`, such as "optimizer", is for messages."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def register(self, name: str) -> Callable[[Factory], Factory]:
+        if not isinstance(name, str):
+            raise UserError(f'Give the {self._kind} a name, as in @register_{self._kind}("name").')
+
+        def add(factory: Factory) -> Factory:
+            self[name] = factory
+            return factory
+
+        return add
+
+    def build(self, name: str, settings: Mapping[str, Any], *arguments: Any) -> Any:
+        """Call a factory with `arguments`, and with each of `settings` that its signature names."""
+        wanted = {key: settings[key] for key in self.parameters(name)[len(arguments) :] if key in settings}
+        return call_checked(partial(self[name], *arguments), f"The {self._kind} {name}", **wanted)
+
+    def parameters(self, name: str) -> list[str]:
+        return list(inspect.signature(self[name]).parameters)
+
 
 def is_import_path(text: str) -> bool:
+    """Whether it has the form `package.module:Name`, `package.module.Name` or `file.py:Name`."""
     return bool(_PATH.fullmatch(text)) and not text.startswith("timm:")
 
 
 def import_callable(path: str, flag: str) -> partial[Any]:
-    """With any arguments that follow the name, as in `my.hooks:Notify(every=5)`. They must be literals."""
+    """Import a class or function, and bind any literal arguments, as in `my.hooks:Notify(every=5)`."""
     if not (match := _PATH.fullmatch(path)):
         raise UserError(f"{flag} takes an import path such as my_package.module:Name, not {path!r}.")
     found: Any = _module(match["module"], flag)
@@ -46,12 +75,13 @@ def import_callable(path: str, flag: str) -> partial[Any]:
 
 
 def call_checked(function: Callable[..., Any], what: str, **arguments: Any) -> Any:
-    """A misfit of the arguments is the user's mistake. What the code itself raises keeps its traceback."""
+    """Arguments that do not fit the signature raise UserError. Other errors keep their traceback."""
     try:
         inspect.signature(function).bind(**arguments)
     except (TypeError, ValueError) as error:
         shown = ", ".join(f"{name}={value}" for name, value in arguments.items())
-        raise UserError(f"{what} cannot be called{f' with {shown}' * bool(shown)}: {error}.") from None
+        call = f"called with {shown}" if shown else "called"
+        raise UserError(f"{what} cannot be {call}: {error}.") from None
     return function(**arguments)
 
 
@@ -97,6 +127,6 @@ def _from_file(path: Path, flag: str) -> ModuleType:
 
 
 def require(package: str, purpose: str, extra: str) -> None:
-    """For the optional dependencies."""
+    """Raise UserError if an optional dependency is missing, and name the extra that installs it."""
     if importlib.util.find_spec(package) is None:
         raise UserError(f"{purpose} needs {package}: pip install 'dali-imagenet[{extra}]'")

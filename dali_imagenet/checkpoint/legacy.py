@@ -73,7 +73,7 @@ def as_trainer_state(
     if groups is None:
         reason = "its optimizer state does not match the model" if optimizer else "it has no optimizer state"
         log.warning("Momentum starts from zero. %s is resumed, but %s.", checkpoint.origin, reason)
-    elif any(_FIRST_MOMENT[config.optimizer] not in entry for entry in optimizer["state"].values()):
+    elif any(_FIRST_MOMENT.get(config.optimizer) not in entry for entry in optimizer["state"].values()):
         log.warning(
             "Momentum starts from zero. The state in %s is not %s's.", checkpoint.origin, config.optimizer
         )

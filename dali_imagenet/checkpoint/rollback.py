@@ -3,7 +3,8 @@
 import filecmp
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from dali_imagenet.utils.run_files import (
     CONFIG,
     CONFUSIONS,
     CURVES,
+    EARLIER_RUN,
     EVALUATION,
     FINAL,
     FINAL_EMA,
@@ -50,11 +52,12 @@ def prepare_folder(
             return
         remove_partial_files(folder)
         logs = log_contents(start)
-        strangers = _strangers(folder, resumed, start, logs)
+        verify = cache(is_intact)  # it reads the whole file, and LATEST is usually the resumed file too
+        strangers = _strangers(folder, resumed, start, logs, verify)
         if resumed is None:
             _move_aside(folder, strangers)
         else:
-            _put_in_place(folder, resumed, strangers)
+            _put_in_place(folder, resumed, strangers, verify)
             if best is not None:
                 write_atomic(folder / BEST, best)
             is_epochs_end = _leads_to(resumed, start) and resumed.content["progress"] is None
@@ -64,14 +67,21 @@ def prepare_folder(
         write_atomic(folder / name, text)
 
 
-def _strangers(folder: Path, resumed: Checkpoint | None, start: State, logs: Mapping[str, str]) -> list[Path]:
+def _strangers(
+    folder: Path,
+    resumed: Checkpoint | None,
+    start: State,
+    logs: Mapping[str, str],
+    verify: Callable[[Path], bool],
+) -> list[Path]:
     """The files that do not lead up to `start`. A killed run's logs may lag behind its checkpoint."""
-    saved = [folder / LATEST, folder / PREVIOUS, folder / BEST, *(path for _, path in snapshots(folder))]
+    latest = folder / LATEST
+    saved = [latest, folder / PREVIOUS, folder / BEST, *(path for _, path in snapshots(folder))]
     found = [path for path in saved if path.exists() and not (resumed and _leads_to(peek(path), start))]
     if resumed and start["earlier"]:  # the run began with an older script, whose files these may still be
         found = [path for path in found if path.name not in (BEST, PREVIOUS) or not _holds(path, None)]
-    if (folder / LATEST).exists() and folder / LATEST not in found and not is_intact(folder / LATEST):
-        found.append(folder / LATEST)
+    if latest.exists() and latest not in found and not verify(latest.resolve()):
+        found.append(latest)
     for name, text in logs.items():
         if (folder / name).exists() and not text.encode().startswith((folder / name).read_bytes()):
             found.append(folder / name)
@@ -93,29 +103,33 @@ def _same(first: object, second: object) -> bool:
     return repr(first) == repr(second)  # by repr, since a NaN equals nothing
 
 
-def _put_in_place(folder: Path, resumed: Checkpoint, strangers: Sequence[Path]) -> None:
+def _put_in_place(
+    folder: Path, resumed: Checkpoint, strangers: Sequence[Path], verify: Callable[[Path], bool]
+) -> None:
     origin, latest = Path(resumed.origin), folder / LATEST
-    is_here = _is_copy(peek(origin), resumed)  # another node may have read it
+    # Another node may have read the checkpoint, so this node's file can be missing or different.
+    is_here = _is_copy(peek(origin), resumed) and verify(origin.resolve())
 
     def write(scratch: Path) -> None:
         # The copy is made before anything moves, since its source may be among the files that do.
         shutil.copyfile(origin, scratch) if is_here else dump(resumed.content, scratch)
         _move_aside(folder, strangers)
 
-    if latest in strangers or not (
-        is_here and latest.exists() and filecmp.cmp(origin, latest, shallow=False)
-    ):
-        replace_latest(folder, write)
-    else:
+    if latest not in strangers and is_here and _has_same_bytes(origin, latest):
         _move_aside(folder, strangers)
+    else:
+        replace_latest(folder, write)
+
+
+def _has_same_bytes(origin: Path, other: Path) -> bool:
+    return other.exists() and (origin.samefile(other) or filecmp.cmp(origin, other, shallow=False))
 
 
 def _is_copy(glance: Checkpoint | None, resumed: Checkpoint) -> bool:
     keys = ("saved_at", "epoch", "step", "history")
-    same = glance is not None and all(
+    return glance is not None and all(
         _same(glance.content.get(key), resumed.content.get(key)) for key in keys
     )
-    return same and is_intact(Path(resumed.origin))
 
 
 def _holds(path: Path, record: Mapping[str, Any] | None) -> bool:
@@ -145,7 +159,9 @@ def _best_for_those_without(
 def _move_aside(folder: Path, paths: Sequence[Path]) -> None:
     if not paths:
         return
-    earlier = next(path for number in count(1) if not (path := folder / f"earlier-{number}").exists())
+    earlier = next(
+        path for number in count(1) if not (path := folder / EARLIER_RUN.format(number=number)).exists()
+    )
     earlier.mkdir()
     for path in paths:
         path.rename(earlier / path.name)

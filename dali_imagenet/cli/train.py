@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> int:
     layers = ConfigLayers(
         flags, {} if settings_file is None else read_config(Path(settings_file).expanduser())
     )
-    config = layers.merge()
+    config = layers.given
     if address is not None:
         if is_launched():
             raise UserError("--ray starts its own ranks. Run it without a launcher.")

@@ -1,17 +1,16 @@
-"""Settings that are each of the right type, and still make no sense."""
+"""Checks that a setting's type and range cannot express, such as two flags that contradict each other."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from dali_imagenet.losses import LOSSES
 from dali_imagenet.utils.errors import UserError, did_you_mean
 from dali_imagenet.utils.plugins import is_import_path
 from dali_imagenet.utils.units import read_limit
 
 if TYPE_CHECKING:
     from dali_imagenet.config.options import Config
-
-LOSSES = ("cross-entropy", "bce")
 
 
 def check_combinations(config: Config) -> None:
@@ -27,7 +26,7 @@ def check_combinations(config: Config) -> None:
             raise UserError(f"{_flag(name)} must be above 0.")
     if config.loss not in LOSSES and not is_import_path(config.loss):
         hint = did_you_mean(config.loss, LOSSES)
-        raise UserError(f"--loss must be cross-entropy, bce or MODULE:LOSS, not {config.loss!r}.{hint}")
+        raise UserError(f"--loss must be {', '.join(LOSSES)} or MODULE:LOSS, not {config.loss!r}.{hint}")
     for message, applies in _contradictions(config).items():
         if applies:
             raise UserError(message)
@@ -39,8 +38,9 @@ def _contradictions(config: Config) -> dict[str, object]:
         "--pretrained and --weights both say where to start. Give one of them.": (
             config.pretrained and config.weights
         ),
-        "--openset needs --evaluate, and does not go with --prof.": config.openset
-        and (config.prof or not config.evaluate),
+        "--openset needs --evaluate, and does not go with --prof.": (
+            config.openset and (config.prof or not config.evaluate)
+        ),
         "--predictions needs --evaluate.": config.predictions and not config.evaluate,
         "--compile max-autotune picks kernels by timing, so it cannot be --deterministic.": (
             config.deterministic and config.compile == "max-autotune"
@@ -64,7 +64,7 @@ def _contradictions(config: Config) -> dict[str, object]:
         "--nesterov needs a --momentum above 0.": config.nesterov and not config.momentum,
         "--min-lr must not be above --lr.": config.min_lr > config.lr,
         "--bce-threshold needs --loss bce.": config.bce_threshold is not None and config.loss != "bce",
-        "--use-ema goes with --evaluate or --weights. To keep an average in training, give --ema-decay.": (
+        "--use-ema goes with --evaluate or --weights. To keep an EMA in training, give --ema-decay.": (
             config.use_ema and not (config.evaluate or config.weights)
         ),
     }

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import NoneType, UnionType
@@ -14,8 +14,10 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 class Scope(Enum):
-    RUN = auto()  # saved, and taken back from a resumed checkpoint
-    MACHINE = auto()  # saved, but not taken back: the run may have moved
+    """How long a setting lasts."""
+
+    RUN = auto()  # saved, and restored on resume
+    MACHINE = auto()  # saved, but not restored, since the run may have moved to another machine
     COMMAND = auto()  # for this command only
 
 
@@ -29,10 +31,10 @@ class Option:
     aliases: tuple[str, ...] = ()
     scope: Scope = Scope.RUN
     metavar: str | tuple[str, ...] | None = None
-    choices: tuple[str, ...] = ()
+    choices: Collection[str] = ()  # may be a Registry, to which users can still add
     bare: str | None = None  # the choice that the flag alone, or `true`, stands for; `false` is the default
-    takes_numbers: bool = False  # though it is text
-    words: tuple[str, ...] = ()  # that it takes though it is a number
+    takes_numbers: bool = False  # a text option that also accepts a number, such as a duration
+    words: tuple[str, ...] = ()  # words that a numeric option also accepts, such as "auto"
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
@@ -54,7 +56,7 @@ class Option:
 
     @property
     def length(self) -> int | str | None:
-        """How many values it takes, as argparse writes that. None for a single one."""
+        """The number of values, as argparse's `nargs`. None for a single value."""
         if get_origin(self.kind) is not tuple:
             return None
         return "*" if ... in get_args(self.kind) else len(get_args(self.kind))

@@ -31,10 +31,10 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(*flags, type=_positive, default=default, metavar="N", help=help + shown)
 
     def add_settings(self, *names: str) -> None:
-        """Flags of `train`, for a command that shares them. `settings_in` takes them back."""
+        """Add flags of `train` to another command. `settings_in` reads their parsed values."""
         for name in names:
             option = OPTIONS[name]
-            if option.scope is Scope.RUN:  # the checkpoint has it
+            if option.scope is Scope.RUN:  # its default comes from the checkpoint
                 option = replace(option, default=None, help=option.help.partition(" (default")[0])
             _add_option(self, option, default=argparse.SUPPRESS)
 
@@ -91,15 +91,15 @@ def _add_option(group: Any, option: Option, **more: Any) -> None:
 def _argparse_details(option: Option) -> dict[str, Any]:
     if option.kind is bool:
         action = "store_true" if option.scope is Scope.COMMAND else argparse.BooleanOptionalAction
-        return {"action": action, "help": option.help + " (default: on)" * bool(option.default)}
-    default = (
-        " ".join(f"{number:.3g}" for number in option.default or ()) if option.length else option.default
-    )
-    return {
-        **({"nargs": "?", "const": option.bare} if option.bare else {"nargs": option.length}),
-        "metavar": option.metavar or "|".join(option.choices) or ("N" if option.kind is int else "X"),
-        "help": option.help if option.default in (None, ()) else f"{option.help} (default: {default})",
-    }
+        return {"action": action, "help": f"{option.help} (default: on)" if option.default else option.help}
+    details: dict[str, Any] = {"nargs": option.length, "help": option.help}
+    if option.bare:
+        details.update(nargs="?", const=option.bare)
+    details["metavar"] = option.metavar or "|".join(option.choices) or ("N" if option.kind is int else "X")
+    if option.default not in (None, ()):
+        default = " ".join(f"{number:.3g}" for number in option.default) if option.length else option.default
+        details["help"] += f" (default: {default})"
+    return details
 
 
 def _positive(text: str) -> int:

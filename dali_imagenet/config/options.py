@@ -5,7 +5,9 @@ from typing import Any
 
 from dali_imagenet.config.checks import check_combinations
 from dali_imagenet.config.declaration import Option, Scope, option
-from dali_imagenet.pipelines.augment.settings import POLICIES
+from dali_imagenet.losses import LOSSES
+from dali_imagenet.optim.registry import OPTIMIZERS, SCHEDULES
+from dali_imagenet.pipelines.augment.settings import POLICIES, Augmentation
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, INTERPOLATIONS
 from dali_imagenet.utils.units import read_duration
 
@@ -19,17 +21,23 @@ MACHINE, COMMAND = Scope.MACHINE, Scope.COMMAND
 
 
 class _FilledFromRecipe(type):
-    """Only a constructor's call tells a setting that was left out from one that was given its default."""
+    """Fills in the recipe. After `__init__`, an omitted setting looks like one that was given its default."""
 
     def __call__(cls, **settings: Any) -> Any:
-        from dali_imagenet.config.precedence import with_recipe  # recipes are read by the declarations below
+        from dali_imagenet.config.precedence import with_recipe  # late: that module imports this one
 
         return super().__call__(**with_recipe(settings))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(metaclass=_FilledFromRecipe):
-    """The settings of a run. None stands for a default that depends on the model, data or machine."""
+    """The settings of a run, as keyword arguments. A bad value raises UserError.
+
+    Each is the flag of `dali-imagenet train` with the same name. None stands for a default that depends on
+    the model, the data or the machine.
+    """
+
+    # Keep the order: checkpoints hold a digest of the settings in this order (see JobIdentity).
 
     recipe: str | None = option(
         None, SETTINGS, "published settings; `dali-imagenet recipes` lists them", metavar="NAME"
@@ -51,13 +59,13 @@ class Config(metaclass=_FilledFromRecipe):
     train_class_num: int | None = option(
         None,
         DATA,
-        "the head's width; below the data's class count, only the first N classes are used",
+        "the number of model outputs; if the data has more classes, only the first N are used",
         at_least=1,
     )
     max_bad_files: str | None = option(
         None,
         DATA,
-        "stop if a split has more: a count, or a share such as 2%% (default: 1%%, and at least 10)",
+        "the most bad files in a split: a count, or a percentage such as 2%% (default: 1%%, and at least 10)",
         metavar="N",
         takes_numbers=True,
     )
@@ -80,24 +88,24 @@ class Config(metaclass=_FilledFromRecipe):
     weights: str | None = option(
         None, MODEL, "start from these weights, at epoch 0", "--pretrain", metavar="FILE"
     )
-    use_ema: bool = option(
-        False, MODEL, "take the checkpoint's moving average, not its weights", scope=COMMAND
-    )
-    zero_init_residual: bool = option(False, MODEL, "start each residual block's last norm with a zero scale")
+    use_ema: bool = option(False, MODEL, "use the checkpoint's EMA weights", scope=COMMAND)
+    zero_init_residual: bool = option(False, MODEL, "initialize the last norm of each residual block to zero")
     linear_init_std: float | None = option(
-        None, MODEL, "draw the linear layers' weights from N(0, X)", above=0
+        None, MODEL, "initialize linear layers with this standard deviation", above=0
     )
     blurpool: bool = option(False, MODEL, "blur the input of strided convolutions")
-    sync_bn: bool = option(False, MODEL, "take BatchNorm's statistics over all ranks")
+    sync_bn: bool = option(False, MODEL, "synchronize BatchNorm's statistics over all ranks")
 
     crop_size: int | None = option(
-        None, IMAGES, "the input's side (default: 224, or the model's)", at_least=1
+        None, IMAGES, "the input size in pixels (default: 224, or the model's)", at_least=1
     )
-    val_crop_size: int | None = option(None, IMAGES, "its side in validation (default: the same)", at_least=1)
+    val_crop_size: int | None = option(
+        None, IMAGES, "the input size in validation (default: --crop-size)", at_least=1
+    )
     val_size: int | None = option(
         None,
         IMAGES,
-        "the shorter side before the centre crop (default: 256, in step with the crop)",
+        "the shorter side before the centre crop (default: 256, in proportion to the crop)",
         at_least=1,
     )
     interpolation: str | None = option(
@@ -112,47 +120,74 @@ class Config(metaclass=_FilledFromRecipe):
         at_most=1,
     )
     std: tuple[float, float, float] | None = option(
-        None, IMAGES, "channel deviations (default: the model's)", metavar=("R", "G", "B"), above=0, at_most=1
+        None,
+        IMAGES,
+        "channel standard deviations (default: the model's)",
+        metavar=("R", "G", "B"),
+        above=0,
+        at_most=1,
     )
     val_flip: bool = option(False, IMAGES, "validate on the mean logits of each image and its mirror image")
 
     crop_area: tuple[float, float] = option(
         CROP_AREA,
         AUGMENTATION,
-        "the share of an image that a training crop takes",
+        "the fraction of an image's area in a training crop",
         metavar=("MIN", "MAX"),
         above=0,
         at_most=1,
     )
     crop_aspect: tuple[float, float] = option(
-        CROP_ASPECT, AUGMENTATION, "a training crop's width over its height", metavar=("MIN", "MAX"), above=0
+        CROP_ASPECT,
+        AUGMENTATION,
+        "a training crop's aspect ratio, width / height",
+        metavar=("MIN", "MAX"),
+        above=0,
     )
     crop_padding: int | None = option(
-        None, AUGMENTATION, "instead of those, pad the whole image by N px and crop that", at_least=0
+        None,
+        AUGMENTATION,
+        "pad the whole image by N px and crop at random, instead of the resized crop",
+        at_least=0,
     )
-    flip: bool = option(True, AUGMENTATION, "mirror half of the training images")
+    flip: bool = option(Augmentation.flip, AUGMENTATION, "flip training images horizontally at random")
     auto_augment: str = option(
-        "none", AUGMENTATION, "timm's RandAugment, or torchvision's TrivialAugmentWide", choices=POLICIES
+        Augmentation.auto_augment,
+        AUGMENTATION,
+        "timm's RandAugment, or torchvision's TrivialAugmentWide",
+        choices=POLICIES,
     )
-    randaugment_magnitude: float = option(9.0, AUGMENTATION, "from 0 to 10", at_least=0, at_most=10)
-    randaugment_ops: int = option(2, AUGMENTATION, "operations drawn for each image", at_least=1)
-    random_erase: float = option(0.0, AUGMENTATION, "the chance of a blank box", at_least=0, at_most=1)
+    randaugment_magnitude: float = option(
+        Augmentation.randaugment_magnitude,
+        AUGMENTATION,
+        "RandAugment's magnitude, from 0 to 10",
+        at_least=0,
+        at_most=10,
+    )
+    randaugment_ops: int = option(
+        Augmentation.randaugment_ops, AUGMENTATION, "RandAugment's operations for each image", at_least=1
+    )
+    random_erase: float = option(
+        Augmentation.random_erase, AUGMENTATION, "the probability of random erasing", at_least=0, at_most=1
+    )
     mixup: float = option(0.0, AUGMENTATION, "mixup's alpha", at_least=0)
     cutmix: float = option(0.0, AUGMENTATION, "CutMix's alpha; with mixup, a batch gets either", at_least=0)
-    repeats: int = option(1, AUGMENTATION, "differently augmented copies of an image in a batch", at_least=1)
+    repeats: int = option(
+        Augmentation.repeats, AUGMENTATION, "differently augmented copies of an image in a batch", at_least=1
+    )
     start_crop_size: int | None = option(
         None, AUGMENTATION, "progressive resizing: train at this size before --crop-size", at_least=1
     )
     resize_span: tuple[float, float] = option(
         (0.71, 0.83),
         AUGMENTATION,
-        "the part of the run in which the size grows",
+        "the fractions of the run between which the size grows",
         metavar=("FROM", "TO"),
         at_least=0,
         at_most=1,
     )
 
-    epochs: int = option(100, TRAINING, "train until this many are finished", "--max-epochs", at_least=1)
+    epochs: int = option(100, TRAINING, "the total number of epochs", "--max-epochs", at_least=1)
     start_epoch: int | None = option(
         None,
         TRAINING,
@@ -160,32 +195,36 @@ class Config(metaclass=_FilledFromRecipe):
         scope=COMMAND,
         at_least=0,
     )
-    batch_size: int = option(64, TRAINING, "images that one rank takes at once", "-b", at_least=1)
+    batch_size: int = option(64, TRAINING, "the batch size of each rank", "-b", at_least=1)
     nsteps_update: int = option(1, TRAINING, "batches to accumulate for each optimizer step", at_least=1)
     global_batch_size: int | None = option(
         None,
         TRAINING,
-        "images in a step, held at any number of ranks; -b is then the most that a rank takes at once",
+        "images in a step, the same at any number of ranks; -b is then each rank's largest batch",
         at_least=1,
     )
-    loss: str = option("cross-entropy", TRAINING, "cross-entropy, bce or MODULE:LOSS", metavar="NAME")
-    label_smoothing: float = option(0.0, TRAINING, "the share spread over all classes", at_least=0, below=1)
+    loss: str = option("cross-entropy", TRAINING, f"{', '.join(LOSSES)} or MODULE:LOSS", metavar="NAME")
+    label_smoothing: float = option(
+        0.0, TRAINING, "the probability that is spread over all classes", at_least=0, below=1
+    )
     bce_threshold: float | None = option(
         None, TRAINING, "for bce: targets above this become 1, and the rest 0", at_least=0, below=1
     )
-    ema_decay: float = option(0.0, TRAINING, "keep a moving average of the weights", at_least=0, below=1)
-    ema_every: int = option(1, TRAINING, "steps between its updates", at_least=1)
+    ema_decay: float = option(
+        0.0, TRAINING, "keep an EMA of the weights, with this decay", at_least=0, below=1
+    )
+    ema_every: int = option(1, TRAINING, "steps between EMA updates", at_least=1)
     seed: int = option(0, TRAINING, "fixes initial weights, order and crops", at_least=0, at_most=2**63 - 1)
 
-    optimizer: str = option(
-        "sgd", OPTIMIZER, "lars and lamb have timm's arithmetic", choices=("sgd", "adamw", "lars", "lamb")
-    )
+    optimizer: str = option("sgd", OPTIMIZER, "lars and lamb compute what timm's do", choices=OPTIMIZERS)
     momentum: float = option(0.9, OPTIMIZER, "for sgd and lars", at_least=0, at_most=1)
     nesterov: bool = option(False, OPTIMIZER, "Nesterov momentum, for sgd and lars")
     betas: tuple[float, float] = option(
         (0.9, 0.999), OPTIMIZER, "for adamw and lamb", metavar=("B1", "B2"), at_least=0, below=1
     )
-    weight_decay: float = option(1e-4, OPTIMIZER, "on all but --no-decay", "--wd", at_least=0)
+    weight_decay: float = option(
+        1e-4, OPTIMIZER, "weight decay, on all parameters but those of --no-decay", "--wd", at_least=0
+    )
     no_decay: str = option(
         "none",
         OPTIMIZER,
@@ -193,24 +232,30 @@ class Config(metaclass=_FilledFromRecipe):
         choices=("none", "norms", "norms-and-biases"),
         bare="norms-and-biases",
     )
-    clip_grad: float = option(0.0, OPTIMIZER, "the gradients' largest norm; 0 for any", at_least=0)
+    clip_grad: float = option(0.0, OPTIMIZER, "clip gradients to this norm; 0 for no clipping", at_least=0)
 
-    lr: float = option(0.1, LEARNING_RATE, "the highest rate, used as given", "--learning-rate", at_least=0)
+    lr: float = option(
+        0.1, LEARNING_RATE, "the peak learning rate, used as given", "--learning-rate", at_least=0
+    )
     lr_batch_size: int | None = option(
-        None, LEARNING_RATE, "instead, scale --lr by the global batch over N", at_least=1
+        None, LEARNING_RATE, "scale --lr by the global batch size divided by N", at_least=1
     )
-    schedule: str = option(
-        "step", LEARNING_RATE, "how the rate falls", choices=("step", "cosine", "linear", "one-cycle")
-    )
+    schedule: str = option("step", LEARNING_RATE, "how the learning rate decays", choices=SCHEDULES)
     lr_step_size: int = option(30, LEARNING_RATE, "for step: epochs between drops", at_least=1)
     lr_milestones: tuple[float, ...] = option(
-        (), LEARNING_RATE, "or the epochs of the drops", metavar="EPOCH", above=0
+        (),
+        LEARNING_RATE,
+        "for step: the epochs of the drops, instead of --lr-step-size",
+        metavar="EPOCH",
+        above=0,
     )
     lr_gamma: float = option(0.1, LEARNING_RATE, "the factor of each drop", above=0)
-    min_lr: float = option(0.0, LEARNING_RATE, "where cosine and linear end", at_least=0)
-    warmup_epochs: float = option(0.0, LEARNING_RATE, "rise to --lr in this time", at_least=0)
-    warmup_lr: float = option(0.0, LEARNING_RATE, "where the warm-up starts", at_least=0)
-    lr_update: str = option("step", LEARNING_RATE, "how often the rate is set", choices=("step", "epoch"))
+    min_lr: float = option(0.0, LEARNING_RATE, "the final learning rate of cosine and linear", at_least=0)
+    warmup_epochs: float = option(0.0, LEARNING_RATE, "epochs of linear warm-up to --lr", at_least=0)
+    warmup_lr: float = option(0.0, LEARNING_RATE, "the learning rate at the start of warm-up", at_least=0)
+    lr_update: str = option(
+        "step", LEARNING_RATE, "how often the learning rate is updated", choices=("step", "epoch")
+    )
 
     precision: str = option(
         "fp32",
@@ -254,7 +299,7 @@ class Config(metaclass=_FilledFromRecipe):
         None,
         RUN,
         "a checkpoint, as given or in the run's folder; an epoch's snapshot N; latest; or auto, which "
-        "starts afresh if there is none",
+        "starts a new run if there is none",
         scope=COMMAND,
         metavar="PATH",
     )
@@ -268,11 +313,11 @@ class Config(metaclass=_FilledFromRecipe):
     test: bool = option(False, RUN, "a smoke run: stop after one epoch", "-t", scope=COMMAND)
     prof: bool = option(False, RUN, "10 iterations only; writes trace.json, and no other file", scope=COMMAND)
 
-    openset: bool = option(False, OPEN_SET, "with --evaluate: take other classes as unknown", scope=COMMAND)
+    openset: bool = option(False, OPEN_SET, "with --evaluate: treat other classes as unknown", scope=COMMAND)
     weibull_tail: int = option(
-        20, OPEN_SET, "the largest distances to fit, for each class", scope=COMMAND, at_least=1
+        20, OPEN_SET, "how many of each class's largest distances to fit", scope=COMMAND, at_least=1
     )
-    weibull_alpha: int = option(3, OPEN_SET, "the top logits that OpenMax revises", scope=COMMAND, at_least=1)
+    weibull_alpha: int = option(3, OPEN_SET, "how many top logits OpenMax revises", scope=COMMAND, at_least=1)
     weibull_threshold: float = option(
         0.1, OPEN_SET, "a lower top probability means unknown", scope=COMMAND, at_least=0, at_most=1
     )
@@ -287,7 +332,7 @@ class Config(metaclass=_FilledFromRecipe):
     center_logits: bool = option(
         False,
         OPEN_SET,
-        "for OpenMax on BCE weights: take each image's mean logit away",
+        "for OpenMax on BCE weights: subtract each image's mean logit",
         "--centre-logits",
         scope=COMMAND,
     )
@@ -348,7 +393,7 @@ class Config(metaclass=_FilledFromRecipe):
     merge: str | None = option(
         None,
         GRADIENTS,
-        "one bucket after backward; buckets during it; or those that measure best (default: delayed)",
+        "one all-reduce after backward, buckets during it, or buckets chosen by timing (default: delayed)",
         choices=("delayed", "overlapped", "adaptive"),
     )
     threshold: int | None = option(
@@ -357,13 +402,13 @@ class Config(metaclass=_FilledFromRecipe):
     compressor: str | None = option(
         None,
         GRADIENTS,
-        "how a bucket travels (default: none, or with a --density, topk)",
+        "how gradients are compressed (default: none, or topk with --density)",
         choices=("none", "fp16", "bf16", "powersgd", "topk"),
     )
     density: float | str = option(
         1.0,
         GRADIENTS,
-        "the share that topk sends; auto chooses for each bucket",
+        "the fraction of values that topk sends; auto chooses for each bucket",
         metavar="X|auto",
         words=("auto",),
         above=0,
@@ -373,17 +418,19 @@ class Config(metaclass=_FilledFromRecipe):
     momentum_correction: bool = option(
         False, GRADIENTS, "for topk: apply SGD's momentum before the selection"
     )
-    powersgd_rank: int = option(4, GRADIENTS, "the width of its factors", at_least=1)
+    powersgd_rank: int = option(4, GRADIENTS, "the rank of PowerSGD's approximation", at_least=1)
 
     dataset: str = option(
         "imagenet",
         LEGACY,
-        "the others pick that recipe",
+        "other than imagenet, the same as --recipe",
         scope=COMMAND,
         choices=("imagenet", "cifar10", "mnist", "fashion-mnist"),
     )
     nworkers: int | None = option(None, LEGACY, "check the number of ranks", scope=COMMAND, at_least=1)
-    nwpernode: int | None = option(None, LEGACY, "check the number on each node", scope=COMMAND, at_least=1)
+    nwpernode: int | None = option(
+        None, LEGACY, "check the number of ranks on each node", scope=COMMAND, at_least=1
+    )
 
     def __post_init__(self) -> None:
         for name, declared in OPTIONS.items():
@@ -392,10 +439,11 @@ class Config(metaclass=_FilledFromRecipe):
 
     @property
     def compressor_in_use(self) -> str:
+        """--compressor, or the one that --density implies."""
         return self.compressor or ("none" if self.density == 1 else "topk")
 
     def seconds(self, name: str) -> float | None:
-        """A setting that is a length of time."""
+        """The duration setting `name`, such as "time_limit", in seconds."""
         text = getattr(self, name)
         return None if text is None else read_duration(text, OPTIONS[name].flag)
 
@@ -410,3 +458,8 @@ class Config(metaclass=_FilledFromRecipe):
 OPTIONS = {
     field.name: Option(field.name, field.type, field.default, **field.metadata) for field in fields(Config)
 }
+
+# So that help(Config) describes every setting.
+Config.__doc__ = f"{Config.__doc__}\n    Args:\n" + "".join(
+    f"        {name}: {declared.help.replace('%%', '%')}\n" for name, declared in OPTIONS.items()
+)

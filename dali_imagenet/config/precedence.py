@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes"
 
 _SIZES = ("val_size", "val_crop_size", "start_crop_size")
 
+# Giving a setting resets these others, if a lower layer has set them: they would override or contradict it.
 _DISPLACES = {
     "crop_size": _SIZES,
     "val_crop_size": ("val_size",),
@@ -30,7 +31,7 @@ _DISPLACES = {
     "pretrained": ("weights",),
     "weights": ("pretrained",),
 }
-_GO_WITH_THE_OTHERS = (("merge", "overlapped"), ("compressor", "topk"))
+_COMPATIBLE_VALUES = (("merge", "overlapped"), ("compressor", "topk"))
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,20 @@ class ConfigLayers:
     flags: Settings = field(default_factory=dict)
     file: Settings = field(default_factory=dict)
 
-    def merge(self, stored: Settings | None = None, beneath: Settings | None = None) -> Config:
-        """`stored` is the resumed checkpoint's settings; `beneath` overrides only the defaults."""
+    @cached_property
+    def given(self) -> Config:
+        """The settings before any checkpoint has been read."""
+        return self.merge()
+
+    def merge(self, stored: Settings | None = None, defaults: Settings | None = None) -> Config:
+        """`stored` is the resumed checkpoint's settings; `defaults` replaces the declared defaults."""
         inherited = {
             name: value
             for name, value in (stored or {}).items()
             if name in OPTIONS and OPTIONS[name].scope is Scope.RUN
         }
         merged: dict[str, Any] = {}
-        for layer in (beneath or {}, self.file, inherited, self.flags):
+        for layer in (defaults or {}, self.file, inherited, self.flags):
             changed = [(name, value) for name, value in layer.items() if value != merged.get(name)]
             merged |= {other: OPTIONS[other].default for given in changed for other in displaced_by(*given)}
             merged.update(layer)
@@ -58,7 +64,9 @@ class ConfigLayers:
 def recipe_file(name: str) -> Path:
     if name not in RECIPES:
         hint = did_you_mean(name, RECIPES) or f" There are {', '.join(RECIPES)}."
-        raise UserError(f"There is no recipe {name!r}.{hint}" + " Give a file to --config." * ("." in name))
+        if "." in name:
+            hint += " Give a file to --config."
+        raise UserError(f"There is no recipe {name!r}.{hint}")
     return RECIPES[name]
 
 
@@ -68,12 +76,13 @@ def recipe_settings(name: str | None) -> Mapping[str, Any]:
 
 
 def with_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, over those of the recipe that they name."""
+    """`settings`, completed from the recipe that they name."""
     name, dataset = settings.get("recipe"), settings.get("dataset")
     if name is None and dataset in RECIPES:
         name = dataset
     displaced = {other for given in settings.items() for other in displaced_by(*given)}
-    displaced |= {"lr_batch_size"} if "lr" in settings else set()  # a rate of the user's own is used as given
+    if "lr" in settings:
+        displaced.add("lr_batch_size")  # the user's own learning rate is not scaled
     published = recipe_settings(None if name is None else str(name))
     return {
         **{key: value for key, value in published.items() if key not in displaced},
@@ -83,8 +92,8 @@ def with_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def displaced_by(name: str, value: object) -> tuple[str, ...]:
-    is_idle = value is None or value is False or (name, value) in _GO_WITH_THE_OTHERS
-    return () if is_idle else _DISPLACES.get(name, ())
+    is_harmless = value is None or value is False or (name, value) in _COMPATIBLE_VALUES
+    return () if is_harmless else _DISPLACES.get(name, ())
 
 
 def data_folder(given: str | None, stored: str | None = None) -> Path:

@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 _IMAGENET_CLASSES = 1000
 
 
-def mapped_classes(config: Config, *splits: DatasetIndex | None) -> list[str] | None:
+def mapped_classes(class_map: str | None, *splits: DatasetIndex | None) -> list[str] | None:
     known = frozenset(name for split in splits if split is not None for name in split.classes)
-    return read_class_map(Path(config.class_map).expanduser(), known) if config.class_map else None
+    return read_class_map(Path(class_map).expanduser(), known) if class_map else None
 
 
 def stored_classes(source: Checkpoint | None) -> list[str] | None:
@@ -27,6 +27,7 @@ def stored_classes(source: Checkpoint | None) -> list[str] | None:
 
 def choose_classes(
     config: Config,
+    class_map: str | None,
     mapped: list[str] | None,
     stored: list[str] | None,
     train: DatasetIndex | None,
@@ -39,10 +40,10 @@ def choose_classes(
     if mapped is not None:
         if stored and mapped != stored and not config.evaluate:
             raise UserError(
-                f"The class map {config.class_map} differs from the classes of the resumed run. "
+                f"The class map {class_map} differs from the classes of the resumed run. "
                 "To train on other classes, start from --weights instead of --resume."
             )
-        return mapped, f"the classes of {config.class_map}"
+        return mapped, f"the classes of {class_map}"
     if (
         config.evaluate
         and source

@@ -76,7 +76,12 @@ def synthetic_dataset(config: Config, world: World, on_gpu: bool) -> Dataset:
 
 
 def open_dataset(
-    config: Config, data: Path, source: Checkpoint | None, resumes: bool, world: World
+    config: Config,
+    data: Path,
+    source: Checkpoint | None,
+    resumes: bool,
+    world: World,
+    class_map: str | None = None,
 ) -> Dataset:
     """Rank 0 lists the files and decides on the classes for all, so that ranks cannot disagree on them."""
     indexing = IndexOptions(cache_folder(config.index_cache), config.max_bad_files, world)
@@ -90,12 +95,14 @@ def open_dataset(
         log.info("The validation images in %s are of no class. Only `openset` scores them.", _UNKNOWN)
         known = val.subset(np.flatnonzero(val.labels != val.classes.index(_UNKNOWN)))
         val = known.with_classes([name for name in val.classes if name != _UNKNOWN])
-    mapped = world.from_main(lambda: mapped_classes(config, trained, val))
+    mapped = world.from_main(lambda: mapped_classes(class_map, trained, val))
     stored = stored_classes(source) if resumes or config.evaluate else None
     was_mapped = source is not None and source.settings.get("class_map")
     val = name_numbers(val, trained, mapped or (stored if was_mapped else None))
     named = train if train and config.openset else val  # whose classes the model must know
-    classes, origin = world.from_main(lambda: choose_classes(config, mapped, stored, trained, named, source))
+    classes, origin = world.from_main(
+        lambda: choose_classes(config, class_map, mapped, stored, trained, named, source)
+    )
     width = config.train_class_num or len(classes)
     if source and source.classes and config.evaluate and classes[: len(source.classes)] == source.classes:
         width = config.train_class_num or source.content["num_classes"]

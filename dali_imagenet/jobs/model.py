@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -16,7 +15,7 @@ from dali_imagenet.jobs.data import Dataset
 from dali_imagenet.models.registry import Architecture
 from dali_imagenet.models.tweaks import add_blurpool, has_blurpool, init_linear_layers, zero_init_residual
 from dali_imagenet.models.weights import Head, OtherClassCountError, head_width, load_weights
-from dali_imagenet.utils.checkpoint import Checkpoint, read_checkpoint
+from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.preprocessing import Preprocessing
 
@@ -46,10 +45,6 @@ def choose_preprocessing(config: Config, architecture: Architecture) -> Preproce
         flag = "--val-crop-size" if config.val_crop_size else "--crop-size"
         raise UserError(f"--val-size ({chosen.val_size}) must be at least {flag} ({crop}).")
     return chosen
-
-
-def read_weights_file(config: Config) -> Checkpoint | None:
-    return read_checkpoint(Path(config.weights).expanduser()) if config.weights else None
 
 
 def build_model(

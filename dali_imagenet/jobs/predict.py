@@ -1,7 +1,7 @@
 """A trained model without its dataset, and its logits for single image files."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from dali_imagenet.checkpoint import discovery
 from dali_imagenet.config.options import Config
 from dali_imagenet.config.precedence import ConfigLayers, Settings
+from dali_imagenet.config.resolution import config_for_checkpoint, resolve
 from dali_imagenet.diagnostics.decoders import DecodingMode, trusted_mode
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.task import scores
 from dali_imagenet.jobs.model import choose_preprocessing
-from dali_imagenet.jobs.resume import refuse_stored_imports
 from dali_imagenet.launch.hardware import select_device
 from dali_imagenet.models.registry import find_architecture, imagenet_wordnet_ids
 from dali_imagenet.models.tweaks import add_blurpool, has_blurpool
@@ -58,8 +58,7 @@ def load_trained(path: str, flags: Settings) -> TrainedModel:
     source = discovery.named(path, Path(), World())
     if source is None:
         raise UserError(f"There is no checkpoint {path}.")
-    layers = ConfigLayers({**flags, "evaluate": True})
-    config = refuse_stored_imports(layers.merge(source.settings), layers.merge(), source.origin)
+    config = config_for_checkpoint(ConfigLayers({**flags, "evaluate": True}), source)
     source = source.with_ema_weights() if config.use_ema else source
     architecture = find_architecture(config.arch)
     images, classes = choose_preprocessing(config, architecture), _classes(source, flags.get("class_map"))
@@ -68,9 +67,7 @@ def load_trained(path: str, flags: Settings) -> TrainedModel:
         add_blurpool(model)
     load_weights(model, source, config.arch, len(classes), may_replace_head=False)
     model.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return TrainedModel(
-        model, replace(config, **asdict(images), blurpool=has_blurpool(source.weights)), classes
-    )
+    return TrainedModel(model, resolve(config, images, blurpool=has_blurpool(source.weights)), classes)
 
 
 def _classes(source: Checkpoint, class_map: str | None) -> list[str]:

@@ -17,6 +17,7 @@ from dali_imagenet.jobs.evaluate import (
 from dali_imagenet.jobs.setup import Job
 from dali_imagenet.jobs.train import make_trainer, resume, starting_state
 from dali_imagenet.utils.files import atomic_write
+from dali_imagenet.utils.run_files import TRACE
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,6 @@ def traced(folder: Path, device: torch.device, world: World) -> Iterator[None]:
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
     with profile(activities=activities, acc_events=True) as profiler:
         yield
-    with atomic_write(folder / "trace.json") as scratch:
+    with atomic_write(folder / TRACE) as scratch:
         profiler.export_chrome_trace(str(scratch))
-    log.info("Wrote %s. Open it in Perfetto or chrome://tracing.", folder / "trace.json")
+    log.info("Wrote %s. Open it in Perfetto or chrome://tracing.", folder / TRACE)

@@ -1,19 +1,16 @@
 """Running the job: training or evaluation, on one rank or as one of many."""
 
-import logging
 import signal
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
-from dali_imagenet.config.options import OPTIONS, Config
+from dali_imagenet.config.options import Config
 from dali_imagenet.config.precedence import ConfigLayers
+from dali_imagenet.config.resolution import layers_of
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
-from dali_imagenet.jobs.evaluate import (
-    evaluate,
-)
+from dali_imagenet.jobs.evaluate import evaluate
 from dali_imagenet.jobs.openset import evaluate_open_set
 from dali_imagenet.jobs.profile import profile_job
 from dali_imagenet.jobs.setup import set_up
@@ -23,45 +20,47 @@ from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.process_group import init_distributed
 from dali_imagenet.launch.signals import Stopped
 
-log = logging.getLogger(__name__)
-
 
 def run(config: Config, hooks: Sequence[Hook] = ()) -> dict[str, float]:
-    """Do what `dali-imagenet train` does, and return `top1`, `top5` and `images_per_s`.
+    """Do what `dali-imagenet train` does, in this process. Under a launcher, call it on every rank.
 
-    Settings that differ from the defaults, or the recipe's, count as flags, and so override a checkpoint's.
+    A signal or the time limit saves a checkpoint, and then raises KeyboardInterrupt or SystemExit.
+
+    Args:
+        config: The settings. Those that differ from the defaults, or from the recipe's, count as flags, and
+            so override the settings of a resumed checkpoint.
+        hooks: Your own hooks. They run after those of `config.hooks`.
+
+    Returns:
+        The last validation's `top1` and `top5`, in percent, and `images_per_s`.
     """
-    given = _as_flags(config)
+    layers = layers_of(config)
     started, placement = time.time(), read_placement(config.local_rank)
     with init_distributed(placement, config.device != "cpu", config.seconds("timeout")) as world:
         try:
-            return run_job(ConfigLayers(given), world, started, hooks)
+            return run_job(layers, world, started, hooks)
         except Stopped as stop:
             status = stop.status
     raise KeyboardInterrupt if status == 128 + signal.SIGINT else SystemExit(status)
 
 
-def _as_flags(config: Config) -> dict[str, Any]:
-    given: dict[str, Any] = {"recipe": config.recipe} if config.recipe else {}
-    while True:  # one setting can displace others of the recipe, which then differ too
-        implied = Config(**given)
-        more = {name: value for name in OPTIONS if (value := getattr(config, name)) != getattr(implied, name)}
-        if not more:
-            return given
-        given |= more
-
-
 def run_job(
     layers: ConfigLayers, world: World, started: float, hooks: Sequence[Hook] = ()
 ) -> dict[str, float]:
+    """The one entry of a rank: the command, `run` and Ray's workers all call this."""
     with ExitStack() as cleanup:
         with world.share_errors():
             job = set_up(layers, world, cleanup, started, hooks)
         if world.is_main:
             describe(job, world)
-        scoring = evaluate_open_set if job.config.openset else evaluate
-        action = profile_job if job.config.prof else scoring if job.config.evaluate else train
-        top1, top5, images_per_s = action(job, world)
+        if job.config.prof:
+            top1, top5, images_per_s = profile_job(job, world)
+        elif job.config.openset:
+            top1, top5, images_per_s = evaluate_open_set(job, world)
+        elif job.config.evaluate:
+            top1, top5, images_per_s = evaluate(job, world)
+        else:
+            top1, top5, images_per_s = train(job, world)
     if world.is_main:
         print(f"##Top-1 {top1:.6f}\n##Top-5 {top5:.6f}\n##Perf {images_per_s:.2f}", flush=True)
     return {"top1": top1, "top5": top5, "images_per_s": images_per_s}

@@ -1,18 +1,18 @@
 """From settings to a job that is ready to run. The checks happen here, before any file is touched."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dali_imagenet.checkpoint.restart import JobIdentity
 from dali_imagenet.config.options import Config
 from dali_imagenet.config.precedence import ConfigLayers
+from dali_imagenet.config.resolution import resolve
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.task import ImageClassification, Task
@@ -29,13 +29,13 @@ from dali_imagenet.launch.process_group import (
     check_rank_counts,
     warn_if_nodes_cannot_join,
 )
-from dali_imagenet.losses import _criterion, _mixing
+from dali_imagenet.losses import is_custom_loss, make_criterion
 from dali_imagenet.models.registry import fetch_pretrained, find_architecture
 from dali_imagenet.precision.modes import Precision, choose_precision
 from dali_imagenet.run_dir.paths import check_writable
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.plugins import call_checked, import_callable, is_import_path, require
+from dali_imagenet.utils.plugins import call_checked, import_callable, require
 
 log = logging.getLogger(__name__)
 
@@ -88,12 +88,13 @@ def set_up(
     if data is None:
         dataset = synthetic_dataset(config, world, device.type == "cuda")
     else:
-        # A resumed run's class map lives on in its checkpoint; the file is read only if it is named again.
-        labelling = replace(config, class_map=layers.merge().class_map)
-        dataset = open_dataset(labelling, data, source, resumed is not None, world)
+        # A checkpoint holds its run's classes, so the class map is read only if it is given again.
+        dataset = open_dataset(config, data, source, resumed is not None, world, layers.given.class_map)
     model = build_model(config, architecture, images.crop_size, dataset, source, resumed is not None)
-    has_custom_code = bool(hooks) or architecture.is_custom or is_import_path(config.loss)
+    has_custom_code = bool(hooks) or architecture.is_custom or is_custom_loss(config.loss)
     precision = _choose_precision(config, device, model, resumed)
+    config = resolve(config, images, data=data or config.data, checkpoint=folder, precision=precision.name)
+
     if not has_custom_code:
         precision.use_low_precision_inputs(device)
     loaders = make_loaders(config, dataset, images, world, device, precision.input_dtype)
@@ -106,14 +107,21 @@ def set_up(
         model = _with_sync_batch_norm(model, len(loaders.train.loss_weights), world)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    paths = {"data": data, "checkpoint": folder, "class_map": config.class_map, "weights": config.weights}
-    absolute: dict[str, Any] = {
-        name: Path(path).expanduser().absolute() for name, path in paths.items() if path
-    }
-    config = replace(config, **asdict(images), **absolute, precision=precision.name)
-    task = make_task(config, dataset.num_classes, device)
-    parts = (dataset, device, precision, model, loaders, task, hooks, has_custom_code)
-    return Job(config, folder, start.is_writer, start.identity, resumed, *parts)
+    return Job(
+        config=config,
+        folder=folder,
+        is_writer=start.is_writer,
+        identity=start.identity,
+        resumed=resumed,
+        dataset=dataset,
+        device=device,
+        precision=precision,
+        model=model,
+        loaders=loaders,
+        task=make_task(config, dataset.num_classes, device),
+        hooks=hooks,
+        has_custom_code=has_custom_code,
+    )
 
 
 def _with_sync_batch_norm(model: nn.Module, batches_in_a_step: int, world: World) -> nn.Module:
@@ -145,7 +153,20 @@ def _choose_precision(
 def make_task(config: Config, num_classes: int, device: torch.device) -> ImageClassification:
     if config.evaluate:
         return ImageClassification(flip_average=config.val_flip)
-    return ImageClassification(_criterion(config, device), _mixing(config, num_classes), config.val_flip)
+    criterion = make_criterion(config)
+    if isinstance(criterion, nn.Module):
+        criterion.to(device)
+    return ImageClassification(criterion, _make_mixup(config, num_classes), config.val_flip)
+
+
+def _make_mixup(config: Config, num_classes: int) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None:
+    """Mixup and CutMix draw from torch's CPU generator, which the trainer seeds at each step."""
+    if not (config.mixup or config.cutmix):
+        return None
+    from torchvision.transforms import v2
+
+    kinds = ((v2.MixUp, config.mixup), (v2.CutMix, config.cutmix))
+    return v2.RandomChoice([kind(alpha=alpha, num_classes=num_classes) for kind, alpha in kinds if alpha])
 
 
 def make_hook(path: str) -> Hook:

@@ -12,9 +12,10 @@ from pathlib import Path
 from dali_imagenet.launch.environment import is_rank_zero
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import explain_os_errors
+from dali_imagenet.utils.run_files import RANK_LOG
 
 file_only = logging.getLogger("dali_imagenet_rank")
-"""For what the console has no need of, or is told in another way."""
+"""A logger for messages that go to the rank's log file and never to the console."""
 file_only.propagate = False
 file_only.addHandler(logging.NullHandler())
 file_only.setLevel(logging.INFO)
@@ -30,7 +31,7 @@ class _Console(logging.Handler):
 
 @contextmanager
 def show_log_messages() -> Iterator[None]:
-    """Rank 0 speaks for all."""
+    """Print the package's log messages, on rank 0 only."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path that the locale cannot print must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("dali_imagenet")
@@ -47,7 +48,7 @@ def show_log_messages() -> Iterator[None]:
 
 @contextmanager
 def rank_log(folder: Path, rank: int) -> Iterator[None]:
-    path = folder / "logs" / f"rank-{rank}.log"
+    path = folder / RANK_LOG.format(rank=rank)
     with explain_os_errors(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")

@@ -1,71 +1,154 @@
-"""The run's optimizer, and its learning rate over time."""
+"""The optimizers and learning-rate schedules that --optimizer and --schedule can name.
+
+The config checks names against these tables, so torch is imported only when an optimizer is built.
+"""
+
+from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-
-from dali_imagenet.config.options import Config
-from dali_imagenet.optim.lars_lamb import Lamb, Lars
 from dali_imagenet.utils import schedules
+from dali_imagenet.utils.plugins import Factory, Registry
+from dali_imagenet.utils.schedules import Schedule
 
-_NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-_ONE_CYCLE_RISE = 0.3
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
 
+ParamGroups = list[dict[str, Any]]
 
-def make_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
-    groups = parameter_groups(model, config.no_decay)
-    shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
-    if config.momentum_correction:  # the reducer has the momentum, which would have multiplied the decay too
-        return torch.optim.SGD(
-            groups, config.lr, weight_decay=config.weight_decay / (1 - config.momentum), fused=True
-        )
-    if config.optimizer == "sgd":
-        return torch.optim.SGD(
-            groups, momentum=config.momentum, nesterov=config.nesterov, fused=True, **shared
-        )
-    if config.optimizer == "adamw":
-        return torch.optim.AdamW(groups, betas=config.betas, fused=True, **shared)
-    if config.optimizer == "lars":
-        return Lars(groups, momentum=config.momentum, nesterov=config.nesterov, **shared)
-    return Lamb(groups, betas=config.betas, **shared)
+OPTIMIZERS = Registry("optimizer")
+SCHEDULES = Registry("schedule")
+_SCHEDULES_WITH_WARMUP: dict[str, bool] = {}
+_ONE_CYCLE_WARMUP = 0.3  # of the run, as in torch's OneCycleLR
 
 
-def peak_lr(config: Config, global_batch: int) -> float:
+def register_optimizer(name: str) -> Callable[[Factory], Factory]:
+    """Return a decorator that makes a factory available as `Config(optimizer=name)`.
+
+    The factory takes the parameter groups first, and returns a `torch.optim.Optimizer`. Each further
+    parameter that has the name of a Config field, such as `lr` or `weight_decay`, gets the run's value.
+
+    Args:
+        name: The optimizer's name. An earlier entry with this name is replaced.
+    """
+    return OPTIMIZERS.register(name)
+
+
+def register_schedule(name: str, *, add_warmup: bool = True) -> Callable[[Factory], Factory]:
+    """Return a decorator that makes a factory available as `Config(schedule=name)`.
+
+    The factory returns a function from progress, in fractional epochs, to the learning rate. Each parameter
+    that has the name of a Config field gets the run's value. `lr` is already scaled by --lr-batch-size, and
+    `steps_per_epoch` is available too.
+
+    Args:
+        name: The schedule's name. An earlier entry with this name is replaced.
+        add_warmup: Use a linear warm-up instead of the schedule during the first --warmup-epochs.
+    """
+    _SCHEDULES_WITH_WARMUP[name] = add_warmup
+    return SCHEDULES.register(name)
+
+
+def make_optimizer(config: Any, model: nn.Module) -> Optimizer:
+    return OPTIMIZERS.build(config.optimizer, vars(config), parameter_groups(model, config.no_decay))
+
+
+def make_schedule(config: Any, global_batch: int, steps_per_epoch: int) -> Schedule:
+    lr = peak_lr(config, global_batch)
+    schedule = SCHEDULES.build(
+        config.schedule, {**vars(config), "lr": lr, "steps_per_epoch": steps_per_epoch}
+    )
+    if _SCHEDULES_WITH_WARMUP[config.schedule]:
+        warmup = schedules.ramp(min(config.warmup_lr, lr), lr, 0, config.warmup_epochs)
+        schedule = schedules.sequential(warmup, config.warmup_epochs, schedule)
+    if config.lr_update == "epoch":
+        return lambda progress: schedule(math.floor(progress))
+    return schedule
+
+
+def peak_lr(config: Any, global_batch: int) -> float:
     return config.lr * (global_batch / config.lr_batch_size) if config.lr_batch_size else config.lr
 
 
-def make_schedule(config: Config, global_batch: int, steps_in_an_epoch: int) -> schedules.Schedule:
-    lr, warmup, by_epoch = peak_lr(config, global_batch), config.warmup_epochs, config.lr_update == "epoch"
-    if config.schedule == "one-cycle":
-        step = 1 if by_epoch else 1 / steps_in_an_epoch
-        schedule = schedules.one_cycle(lr, config.epochs, warmup or _ONE_CYCLE_RISE * config.epochs, step)
-    else:
-        rising = schedules.ramp(min(config.warmup_lr, lr), lr, 0, warmup)
-        schedule = schedules.sequential(rising, warmup, _falling(config, lr))
-    return (lambda progress: schedule(math.floor(progress))) if by_epoch else schedule
+def parameter_groups(model: nn.Module, no_decay: str) -> ParamGroups:
+    """The parameters with weight decay, then those that --no-decay exempts. Empty groups are left out."""
+    from torch import nn
 
-
-def _falling(config: Config, lr: float) -> schedules.Schedule:
-    if config.schedule != "step":
-        is_cosine = config.schedule == "cosine"
-        return schedules.ramp(lr, min(config.min_lr, lr), config.warmup_epochs, config.epochs, is_cosine)
-    if config.lr_milestones:
-        return schedules.milestone_schedule(lr, config.lr_milestones, config.lr_gamma)
-    return schedules.step_schedule(lr, config.lr_step_size, config.lr_gamma)
-
-
-def parameter_groups(model: nn.Module, no_decay: str) -> list[dict[str, Any]]:
-    spared: set[nn.Parameter] = set()
+    norms = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+    exempt: set[nn.Parameter] = set()
     if no_decay != "none":
-        spared |= {p for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()}
+        exempt |= {p for module in model.modules() if isinstance(module, norms) for p in module.parameters()}
     if no_decay == "norms-and-biases":  # as in timm: any vector, and what the model itself asks for
-        asked: Any = getattr(model, "no_weight_decay", tuple)()
-        spared |= {p for name, p in model.named_parameters() if p.dim() < 2 or name in asked}
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in model.parameters() if p not in spared]},
-        {"params": [p for p in model.parameters() if p in spared], "weight_decay": 0.0},
+        listed: Any = getattr(model, "no_weight_decay", tuple)()
+        exempt |= {p for name, p in model.named_parameters() if p.dim() < 2 or name in listed}
+    groups: ParamGroups = [
+        {"params": [p for p in model.parameters() if p not in exempt]},
+        {"params": [p for p in model.parameters() if p in exempt], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
+
+
+@register_optimizer("sgd")
+def _sgd(
+    params: ParamGroups,
+    lr: float,
+    weight_decay: float,
+    momentum: float,
+    nesterov: bool,
+    momentum_correction: bool,
+) -> Optimizer:
+    from torch.optim import SGD
+
+    if momentum_correction:
+        # The top-k reducer applies the momentum. In SGD it would also have amplified the weight decay.
+        return SGD(params, lr, weight_decay=weight_decay / (1 - momentum), fused=True)
+    return SGD(params, lr, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay, fused=True)
+
+
+@register_optimizer("adamw")
+def _adamw(params: ParamGroups, lr: float, weight_decay: float, betas: tuple[float, float]) -> Optimizer:
+    from torch.optim import AdamW
+
+    return AdamW(params, lr, betas=betas, weight_decay=weight_decay, fused=True)
+
+
+@register_optimizer("lars")
+def _lars(params: ParamGroups, lr: float, weight_decay: float, momentum: float, nesterov: bool) -> Optimizer:
+    from dali_imagenet.optim.lars_lamb import Lars
+
+    return Lars(params, lr, momentum=momentum, nesterov=nesterov, weight_decay=weight_decay)
+
+
+@register_optimizer("lamb")
+def _lamb(params: ParamGroups, lr: float, weight_decay: float, betas: tuple[float, float]) -> Optimizer:
+    from dali_imagenet.optim.lars_lamb import Lamb
+
+    return Lamb(params, lr, betas=betas, weight_decay=weight_decay)
+
+
+@register_schedule("step")
+def _step(lr: float, lr_step_size: int, lr_milestones: Sequence[float], lr_gamma: float) -> Schedule:
+    if lr_milestones:
+        return schedules.milestone_schedule(lr, lr_milestones, lr_gamma)
+    return schedules.step_schedule(lr, lr_step_size, lr_gamma)
+
+
+@register_schedule("cosine")
+def _cosine(lr: float, min_lr: float, warmup_epochs: float, epochs: int) -> Schedule:
+    return schedules.ramp(lr, min(min_lr, lr), warmup_epochs, epochs, cosine=True)
+
+
+@register_schedule("linear")
+def _linear(lr: float, min_lr: float, warmup_epochs: float, epochs: int) -> Schedule:
+    return schedules.ramp(lr, min(min_lr, lr), warmup_epochs, epochs)
+
+
+@register_schedule("one-cycle", add_warmup=False)
+def _one_cycle(
+    lr: float, warmup_epochs: float, epochs: int, lr_update: str, steps_per_epoch: int
+) -> Schedule:
+    epochs_per_update = 1 if lr_update == "epoch" else 1 / steps_per_epoch
+    return schedules.one_cycle(lr, epochs, warmup_epochs or _ONE_CYCLE_WARMUP * epochs, epochs_per_update)

@@ -31,7 +31,7 @@ _printed: deque[tuple[int, str]] = deque()  # on a worker: the descriptor, and t
 
 def train_on_ray(layers: ConfigLayers, address: str | None, wanted: int | None) -> int:
     """Returns the exit status. Without `wanted`, there is a worker for each GPU."""
-    config, name, started, losses = layers.merge(), uuid.uuid4().hex, time.time(), 0
+    config, name, started, losses = layers.given, uuid.uuid4().hex, time.time(), 0
     if wanted is not None and wanted < 1:
         raise UserError(f"--nproc must be at least 1, not {wanted}.")
     with connect_to_ray(address):
@@ -139,7 +139,7 @@ def _run_rank(layers: ConfigLayers, started: float, name: str, attempt: int, _: 
 
     os.environ.update({RAY_JOB: name, RAY_ATTEMPT: str(attempt)})
     sys.stdout, sys.stderr = _Printing(1), _Printing(2)
-    config = layers.merge()
+    config = layers.given
     with (
         show_log_messages(),
         init_distributed(read_placement(), config.device != "cpu", config.seconds("timeout")) as world,

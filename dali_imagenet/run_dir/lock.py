@@ -8,25 +8,34 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
-from dali_imagenet.checkpoint.restart import JobIdentity
 from dali_imagenet.distributed.world import World
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import explain_os_errors
+from dali_imagenet.utils.run_files import LOCK
 
 log = logging.getLogger(__name__)
 
-_LOCK = ".lock"
 _PATIENCE_SECONDS = 3  # for a run that is just ending
 _PATIENCE_WITH_OWN_JOB_SECONDS = 180  # an NFS server frees a lost node's lock after 90
 
 
+class Owner(Protocol):
+    """The job that takes the lock."""
+
+    def record(self) -> dict[str, Any]: ...
+
+    def has_agent_of(self, other: Mapping[str, Any] | None) -> bool:
+        """Whether `other`, the record in a lock file, is from an earlier attempt at this job."""
+        ...
+
+
 @contextmanager
-def lock_run_dir(folder: Path, world: World, job: JobIdentity) -> Iterator[bool]:
+def lock_run_dir(folder: Path, world: World, job: Owner) -> Iterator[bool]:
     """For every rank. Yields whether this one writes. Folders that stay empty are removed again."""
     with ExitStack() as held:
         with explain_os_errors(f"write in {folder} (name another place with -c)"):
@@ -34,7 +43,7 @@ def lock_run_dir(folder: Path, world: World, job: JobIdentity) -> Iterator[bool]
                 held.enter_context(_existing(folder))
             is_writer = _is_first_to_see(folder, world)
             if is_writer:
-                held.enter_context(_locked(folder / _LOCK, job))
+                held.enter_context(_locked(folder / LOCK, job))
         world.barrier()
         yield is_writer
 
@@ -70,7 +79,7 @@ def _is_first_to_see(folder: Path, world: World) -> bool:
 
 
 @contextmanager
-def _locked(path: Path, job: JobIdentity) -> Iterator[None]:
+def _locked(path: Path, job: Owner) -> Iterator[None]:
     """The system frees the lock when its process dies, so a file that is left behind means nothing."""
     started = time.monotonic()
     while not _try_lock(file := path.open("a+"), path):

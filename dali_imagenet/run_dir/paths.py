@@ -11,11 +11,12 @@ from dali_imagenet.utils.files import explain_os_errors
 from dali_imagenet.utils.run_files import (
     LOG,
     METRICS,
+    SNAPSHOT_PREFIX,
 )
 
 _HOME = Path("checkpoints/imagenet")
 
-_SNAPSHOT = re.compile(r"epoch-(\d+)\.(pth\.tar|pkl)")
+_SNAPSHOT = re.compile(rf"{SNAPSHOT_PREFIX}(\d+)\.(pth\.tar|pkl)")
 
 
 def run_folder(config: Config, resumed: Checkpoint | None = None) -> Path:
@@ -49,11 +50,11 @@ def check_writable(folder: Path, flag: str) -> None:
 
 
 def snapshot_name(epoch: int) -> str:
-    return f"epoch-{epoch}.pth.tar"
+    return f"{SNAPSHOT_PREFIX}{epoch}.pth.tar"
 
 
 def snapshots(folder: Path, include_legacy: bool = False) -> list[tuple[int, Path]]:
     """By epoch, the last first."""
-    matches = ((_SNAPSHOT.fullmatch(path.name), path) for path in folder.glob("epoch-*"))
+    matches = ((_SNAPSHOT.fullmatch(path.name), path) for path in folder.glob(f"{SNAPSHOT_PREFIX}*"))
     found = [(int(m[1]), path) for m, path in matches if m and (include_legacy or m[2] != "pkl")]
     return sorted(found, reverse=True)

@@ -1,4 +1,4 @@
-"""What a training loader does beyond its random crop."""
+"""The augmentation settings, with their defaults. The config imports this, so it must not import torch."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,18 @@ POLICIES = ("none", "randaugment", "trivialaugment")
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """Each field is the flag of that name."""
+    """What `train_loader` does to an image besides the random resized crop.
+
+    Args:
+        crop_padding: Pad the whole image by this many black pixels and take a random crop of its original
+            size, as for CIFAR, instead of the random resized crop.
+        flip: Flip half of the images horizontally.
+        auto_augment: "none", "randaugment" (timm's) or "trivialaugment" (torchvision's TrivialAugmentWide).
+        randaugment_magnitude: RandAugment's magnitude, from 0 to 10.
+        randaugment_ops: The number of RandAugment operations that are drawn for each image.
+        random_erase: The probability that a random box of an image is erased.
+        repeats: The number of differently augmented copies of an image in a global batch.
+    """
 
     crop_padding: int | None = None
     flip: bool = True
@@ -36,4 +47,5 @@ class Augmentation:
 
     @property
     def changes_pixels(self) -> bool:
+        """Whether any work is left after the loader has cropped and flipped."""
         return bool(self.crop_padding or self.auto_augment != "none" or self.random_erase)

@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 from xxhash import xxh3_128
@@ -13,10 +15,11 @@ from dali_imagenet.pipelines.decode.formats import is_image_name
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import explain_os_errors, retry
+from dali_imagenet.utils.run_files import CURVES, METRICS, OPEN_SET_METRICS, OPEN_SET_PLOT
 
 _MOST_FILES_ASKED = 20_000  # asking for a million sizes takes seconds, or over a network, minutes
 _SEPARATOR = "\0"
-_PICTURES_OF_A_RUN = {"curves.png": "metrics.jsonl", "openset.png": "openset.json"}
+_PLOTS_OF_A_RUN = {CURVES: METRICS, OPEN_SET_PLOT: OPEN_SET_METRICS}
 
 _NEVER_IMAGES = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".db", ".ini", ".cls", ".yaml", ".yml")
 
@@ -34,55 +37,78 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
         return retry(attempt)
 
 
+class _Folder(NamedTuple):
+    names: str  # of its files, sorted and joined: a million separate strings would take far more memory
+    file_count: int
+    subfolders: dict[str, tuple[Path, ...]]
+
+
 class Tree:
-    """Symlinks are followed, but for those that lead back up. Threads would only contend for the GIL."""
+    """The names of all files under a folder, listed on first use. Threads would only contend for the GIL.
+
+    Symlinks are followed, except those that lead back to a parent.
+    """
 
     def __init__(self, root: Path, images_only: bool = False) -> None:
         self.root, self._images_only = root, images_only
-        self._names: dict[str, str] = {}  # by folder, sorted and joined: a string for each would cost more
-        self._count = 0
-        with tqdm(desc="listing", unit=" files", delay=2, leave=False, disable=None) as bar:
-            self._walk("", (root.resolve(),), bar)
 
     def files(self) -> Iterator[str]:
-        """Relative to the root."""
+        """Paths relative to the root."""
         for folder, names in self._names.items():
             yield from (folder + name for name in names.split(_SEPARATOR) if name)
 
     def top_folders(self) -> list[str]:
-        return sorted(folder[:-1] for folder in self._names if folder.count("/") == 1)
+        """The root's subfolders. This lists the root alone."""
+        return list(self._top.subfolders)
 
     def fingerprint(self) -> str:
-        """Of every name, and the size and time of every file, or in a large tree of an even sample."""
-        digest, stride = xxh3_128(), -(-self._count // _MOST_FILES_ASKED) or 1
+        """A digest of every name, and of each file's size and time. A large tree is sampled for those."""
+        count = sum(names.count(_SEPARATOR) + 1 for names in self._names.values() if names)
+        digest, stride = xxh3_128(), -(-count // _MOST_FILES_ASKED) or 1
         for folder, names in self._names.items():
             digest.update(os.fsencode(f"{folder}{_SEPARATOR}{names}{_SEPARATOR * 2}"))
-            for name in names.split(_SEPARATOR)[::stride] if names else ():
-                with suppress(OSError):  # such as a symlink to nothing, which probing reports
-                    status = os.stat(f"{self.root}/{folder}{name}")  # noqa: PTH116  (a Path costs as much again)
+            for name in filter(None, names.split(_SEPARATOR)[::stride]):
+                with suppress(OSError):  # such as a broken symlink, which probing reports
+                    status = os.stat(f"{self.root}/{folder}{name}")  # noqa: PTH116  (a Path doubles the time)
                     digest.update(b"%d %d " % (status.st_size, status.st_mtime_ns))
         return digest.hexdigest()
 
-    def _walk(self, folder: str, above: tuple[Path, ...], bar: tqdm) -> None:
+    @cached_property
+    def _top(self) -> _Folder:
+        return self._list("", (self.root.resolve(),))
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """Each folder's file names."""
+        with tqdm(desc="listing", unit=" files", delay=2, leave=False, disable=None) as bar:
+            return dict(self._walk("", self._top, bar))
+
+    def _walk(self, path: str, folder: _Folder, bar: tqdm) -> Iterator[tuple[str, str]]:
+        if folder.file_count or not self._images_only:
+            yield path, folder.names
+        bar.update(folder.file_count)
+        for name, parents in folder.subfolders.items():
+            yield from self._walk(f"{path}{name}/", self._list(f"{path}{name}/", parents), bar)
+
+    def _list(self, path: str, parents: tuple[Path, ...]) -> _Folder:
+        """`parents` has the resolved path of each folder from the root down to this one."""
         names: list[str] = []
-        subfolders: list[str] = []
-        for entry in entries(self.root / folder):
+        folder_names: list[str] = []
+        for entry in entries(self.root / path):
             try:
                 is_folder = entry.is_dir()
             except OSError:  # a loop of symlinks
                 is_folder = False
-            (subfolders if is_folder else names).append(entry.name)
+            (folder_names if is_folder else names).append(entry.name)
         if self._images_only:  # so that a run's files in the same folder do not change the fingerprint
-            drawn = [picture for picture, beside in _PICTURES_OF_A_RUN.items() if beside in names]
-            names = [name for name in names if is_image_name(name) and name not in drawn]
-        if names or not self._images_only:
-            self._names[folder] = _SEPARATOR.join(sorted(names))
-        self._count += len(names)
-        bar.update(len(names))
-        for name in sorted(subfolders):
-            real = (above[-1] / name).resolve()
-            if not any(earlier.is_relative_to(real) for earlier in above):
-                self._walk(f"{folder}{name}/", (*above, real), bar)
+            plots = [plot for plot, companion in _PLOTS_OF_A_RUN.items() if companion in names]
+            names = [name for name in names if is_image_name(name) and name not in plots]
+        subfolders = {}
+        for name in sorted(folder_names):
+            real = (parents[-1] / name).resolve()
+            if not any(parent.is_relative_to(real) for parent in parents):
+                subfolders[name] = (*parents, real)
+        return _Folder(_SEPARATOR.join(sorted(names)), len(names), subfolders)
 
 
 class ClassFolders:
@@ -91,6 +117,9 @@ class ClassFolders:
 
     def fingerprint(self) -> str:
         return self._tree.fingerprint()
+
+    def class_names(self) -> list[str]:
+        return self._tree.top_folders()
 
     def listing(self) -> DatasetIndex:
         classes = self._tree.top_folders()
@@ -106,9 +135,9 @@ class ClassFolders:
         if not any(paths.values()):
             raise UserError(self._why_empty(loose, strange))
 
-        notes = [f"{len(loose)} image(s) outside any class folder are not used: {first_few(loose)}."] * bool(
-            loose
-        )
+        notes = []
+        if loose:
+            notes.append(f"{len(loose)} image(s) outside any class folder are not used: {first_few(loose)}.")
         if strange:
             notes.append(
                 f"{len(strange)} file(s) have no image's extension, and are not used: {first_few(strange)}."

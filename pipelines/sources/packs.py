@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -145,37 +146,57 @@ def is_intact_shard(path: Path, origin: bytes) -> bool:
         )
 
 
-def open_pack(split: Path) -> DatasetIndex:
-    """Checks all but the images themselves, which are checked as they are read."""
-    manifest = read_manifest(split)
-    if manifest.shards is None:
-        raise UserError(
-            f"The pack {split} is unfinished. To go on with it, repeat "
-            f"`dali-imagenet data pack SRC DST {manifest.settings.flags()}`."
-        )
-    names = tuple(map(shard_name, range(len(manifest.shards))))
-    shards = [read_shard_index(split / name) for name in names]
-    for name, shard, expected in zip(names, shards, manifest.shards, strict=True):
-        if shard.checksum != expected:
-            raise DamagedPackError(split / name, "it belongs to another pack, or has been renamed")
+class Pack:
+    """A packed split as a Source."""
 
-    records = np.concatenate([shard.records for shard in shards])
-    files = np.repeat(np.arange(len(shards)), [len(shard.records) for shard in shards])
-    path_ends = np.cumsum(records["path_length"], dtype=np.int64)
-    return DatasetIndex(
-        split,
-        tuple(manifest.classes),
-        b"".join(shard.paths for shard in shards),
-        np.column_stack([path_ends - records["path_length"], path_ends]),
-        records["size"].copy(),
-        records["label"].copy(),
-        records["size"].min(axis=1) != (manifest.settings.size or 0),  # at the cap, none does
-        Extents(
-            names,
-            np.column_stack([files, records["span"]]),
-            records["checksum"].copy(),
-            is_raw=manifest.settings.encoding == "raw",
-        ),
-        is_numbered=manifest.classes == [str(number) for number in range(len(manifest.classes))],
-        fingerprint=xxh3_128_hexdigest("".join(manifest.shards).encode()),
-    )
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def fingerprint(self) -> str:
+        return xxh3_128_hexdigest("".join(self._shard_checksums()).encode())
+
+    def class_names(self) -> list[str]:
+        return self._manifest.classes
+
+    def listing(self) -> DatasetIndex:
+        """This verifies every checksum but the images', which are verified as they are read."""
+        split, manifest, checksums = self.root, self._manifest, self._shard_checksums()
+        names = tuple(map(shard_name, range(len(checksums))))
+        shards = [read_shard_index(split / name) for name in names]
+        for name, shard, expected in zip(names, shards, checksums, strict=True):
+            if shard.checksum != expected:
+                raise DamagedPackError(split / name, "it belongs to another pack, or has been renamed")
+
+        records = np.concatenate([shard.records for shard in shards])
+        files = np.repeat(np.arange(len(shards)), [len(shard.records) for shard in shards])
+        path_ends = np.cumsum(records["path_length"], dtype=np.int64)
+        return DatasetIndex(
+            split,
+            tuple(manifest.classes),
+            b"".join(shard.paths for shard in shards),
+            np.column_stack([path_ends - records["path_length"], path_ends]),
+            records["size"].copy(),
+            records["label"].copy(),
+            records["size"].min(axis=1)
+            != (manifest.settings.size or 0),  # an image at the size cap never needs Pillow
+            Extents(
+                names,
+                np.column_stack([files, records["span"]]),
+                records["checksum"].copy(),
+                is_raw=manifest.settings.encoding == "raw",
+            ),
+            is_numbered=manifest.classes == [str(number) for number in range(len(manifest.classes))],
+            fingerprint=self.fingerprint(),
+        )
+
+    @cached_property
+    def _manifest(self) -> Manifest:
+        return read_manifest(self.root)
+
+    def _shard_checksums(self) -> list[str]:
+        if self._manifest.shards is None:
+            raise UserError(
+                f"The pack {self.root} is unfinished. To go on with it, repeat "
+                f"`dali-imagenet data pack SRC DST {self._manifest.settings.flags()}`."
+            )
+        return self._manifest.shards

@@ -1,108 +1,125 @@
-"""Finding a split in a dataset's folder, and which layout it has."""
+"""Finding a split in a dataset's folder, and the registry of the formats that it can have."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sources.folders import ClassFolders, Tree, class_folders, is_hidden
 from dali_imagenet.pipelines.sources.label_file import LabelFile
-from dali_imagenet.pipelines.sources.packs import is_pack
+from dali_imagenet.pipelines.sources.packs import Pack, is_pack
 from dali_imagenet.pipelines.sources.tar_shards import TarShards
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_few
 from dali_imagenet.utils.files import explain_os_errors
+from dali_imagenet.utils.plugins import Factory, Registry
+
+SOURCES = Registry("source")
 
 _VALIDATION_NAMES = ("val", "valid", "validation")
-_KAGGLES_TREES = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
+_KAGGLE_FOLDERS = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
 _LABEL_SUFFIXES = (".csv", ".tsv", ".txt")
 _ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 
-class Layout(Protocol):
-    root: Path
+class Source(Protocol):
+    """One split in one format.
+
+    A source that knows its classes without listing its images may also have `class_names()`. An evaluation
+    then takes the label order from the training split at no cost.
+    """
+
+    root: Path  # the images' paths are relative to it; it is the dataset's folder, or inside that
 
     def fingerprint(self) -> str:
-        """Cheap to take, the same wherever the files lie, and different once they have changed."""
+        """The key of the index cache: quick to compute, the same in a copy, and different after a change."""
         ...
 
     def listing(self) -> DatasetIndex:
-        """Paths and labels. No image is read, so the sizes are zero."""
+        """The images' paths and labels. Sizes that are left at zero are read from the images later."""
         ...
 
 
 @dataclass(frozen=True)
-class SplitFiles:
-    """What a dataset has of one split."""
+class Split:
+    """Where to look for one split of a dataset."""
 
     dataset: Path
-    folder: Path | None
-    label_files: list[Path]
-    shards: list[Path]  # in the dataset's own folder
-    is_training: bool
+    names: tuple[str, ...]  # in lower case; validation has several
+    folder: Path | None  # the split's own, if it has one
+    files: dict[str, Path]  # what the dataset's folder holds, by lower-case name
 
-    @property
-    def is_pack(self) -> bool:
-        return self.folder is not None and is_pack(self.folder)
+    @cached_property
+    def source(self) -> Source | None:
+        """Later entries of the registry are asked first, since class folders would match any folder."""
+        return next(filter(None, (find(self) for find in reversed(SOURCES.values()))), None)
 
-    def layout(self) -> Layout:
-        if self.folder is None:
-            if self.shards:
-                return TarShards(self.shards)
-            return LabelFile(
-                self.label_files,
-                Tree(self.dataset, images_only=True),
-                is_own_folder=False,
-                folders_suffice=False,
-            )
-        tree = Tree(self.folder)
-        if not tree.top_folders() and (
-            shards := [name for name in tree.files() if name.endswith(_ARCHIVE_SUFFIXES)]
-        ):
-            return TarShards([self.folder / name for name in shards])
-        if self.label_files:
-            return LabelFile(
-                self.label_files, tree, True, _are_classes(tree.top_folders()) and self._val_needs_no_file()
-            )
-        return ClassFolders(tree)
-
-    def _val_needs_no_file(self) -> bool:
-        """If it does, its numbers or its share of the images follow the training set's file."""
-        val = find_split(self.dataset / "val") if self.is_training else None
-        return (
-            val is None or not val.label_files or bool(val.folder and _are_classes(class_folders(val.folder)))
-        )
+    @cached_property
+    def tree(self) -> Tree | None:
+        """Shared by the formats, so that the folder is listed only once."""
+        return None if self.folder is None else Tree(self.folder)
 
 
-def find_split(split: Path) -> SplitFiles | None:
-    """`split` is DATASET/NAME. No split's folder is listed, so this is quick."""
-    dataset, name = split.parent, split.name
-    names = _VALIDATION_NAMES if name.lower() in _VALIDATION_NAMES else (name.lower(),)
-    beside = _files_by_name(dataset)
-    folder = split if split.is_dir() else _other_folder(dataset, names, beside)
+def register_source(name: str) -> Callable[[Factory], Factory]:
+    """Return a decorator that adds a dataset format, for every command and loader in this process.
 
-    # LOC_train_solution.csv lists only the images that have boxes, so it is never used.
-    homes = [dataset, *(folder.parents[:4] if folder and folder.parent.name == "CLS-LOC" else ())]
-    special = [home / "LOC_val_solution.csv" for home in homes if "val" in names]
-    special += [home / f"{stem}_annotations.txt" for stem in names for home in (folder, dataset) if home]
-    stems = [*names, *(f"{stem}_labels" for stem in names)]
-    usual = [beside[stem + suffix] for stem in stems for suffix in _LABEL_SUFFIXES if stem + suffix in beside]
-    usual += [folder / (stem + suffix) for stem in (*names, "labels") for suffix in _LABEL_SUFFIXES if folder]
-    label_files = [file for file in special if file.is_file()][:1] or [
-        file for file in usual if file.is_file()
-    ]
+    The decorated function takes a `Split`. It returns a `Source` if the split has its format, and else None.
+    It should be quick, and leave listing to the source. It is asked before all earlier entries.
 
-    in_name = re.compile(rf"(^|[^a-z])({'|'.join(map(re.escape, names))})[^a-z]")
-    shards = [
-        path
-        for lower, path in sorted(beside.items())
-        if lower.endswith(_ARCHIVE_SUFFIXES) and in_name.search(lower) and not lower.startswith("ilsvrc2012_")
-    ]
-    return (
-        SplitFiles(dataset, folder, label_files, shards, names == ("train",))
-        if folder or label_files or shards
-        else None
-    )
+    Args:
+        name: The format's name. An earlier entry with this name is replaced.
+    """
+    return SOURCES.register(name)
+
+
+def find_split(path: Path) -> Split | None:
+    """`path` is DATASET/NAME, which need not exist. None if the dataset has no such split. This is quick."""
+    dataset, name = path.parent, path.name.lower()
+    names = _VALIDATION_NAMES if name in _VALIDATION_NAMES else (name,)
+    files = _files_by_name(dataset)
+    folder = path if path.is_dir() else _other_folder(dataset, names, files)
+    split = Split(dataset, names, folder, files)
+    return split if split.folder or split.source else None
+
+
+@register_source("class folders")
+def _find_class_folders(split: Split) -> Source | None:
+    return None if split.tree is None else ClassFolders(split.tree)
+
+
+@register_source("label file")
+def _find_label_file(split: Split) -> Source | None:
+    files = _label_files(split)
+    if not files:
+        return None
+    if split.tree is None:
+        return LabelFile(files, Tree(split.dataset, images_only=True), False, folders_suffice=False)
+    folders_suffice = _are_classes(split.tree.top_folders()) and not _val_depends_on_label_file(split)
+    return LabelFile(files, split.tree, True, folders_suffice=folders_suffice)
+
+
+@register_source("tar shards")
+def _find_tar_shards(split: Split) -> Source | None:
+    shards = []
+    if split.tree is None:
+        has_split_name = re.compile(rf"(^|[^a-z])({'|'.join(map(re.escape, split.names))})[^a-z]").search
+        shards = [
+            path
+            for name, path in sorted(split.files.items())
+            if name.endswith(_ARCHIVE_SUFFIXES)
+            and has_split_name(name)
+            and not name.startswith("ilsvrc2012_")
+        ]
+    elif not split.tree.top_folders():
+        shards = [split.tree.root / name for name in split.tree.files() if name.endswith(_ARCHIVE_SUFFIXES)]
+    return TarShards(shards) if shards else None
+
+
+@register_source("pack")
+def _find_pack(split: Split) -> Source | None:
+    return Pack(split.folder) if split.folder and is_pack(split.folder) else None
 
 
 def explain_missing_split(dataset: Path, name: str) -> str:
@@ -119,6 +136,31 @@ def explain_missing_split(dataset: Path, name: str) -> str:
     )
 
 
+def _label_files(split: Split) -> list[Path]:
+    """Kaggle's or Tiny ImageNet's file if there is one, and else all with a common name."""
+    dataset, folder, names = split.dataset, split.folder, split.names
+    published = []
+    if "val" in names:  # LOC_train_solution.csv lists only the images that have boxes, so it is never used
+        above = folder.parents[:4] if folder and folder.parent.name == "CLS-LOC" else ()
+        published += [home / "LOC_val_solution.csv" for home in (dataset, *above)]
+    published += [home / f"{name}_annotations.txt" for name in names for home in (folder, dataset) if home]
+    if found := next(filter(Path.is_file, published), None):
+        return [found]
+    stems = [*names, *(f"{name}_labels" for name in names)]
+    common = [split.files.get(stem + suffix) for stem in stems for suffix in _LABEL_SUFFIXES]
+    if folder:
+        common += [folder / (stem + suffix) for stem in (*names, "labels") for suffix in _LABEL_SUFFIXES]
+    return [file for file in common if file and file.is_file()]
+
+
+def _val_depends_on_label_file(split: Split) -> bool:
+    """Then the training split must use its label file too: it defines the numbers, or divides the images."""
+    val = find_split(split.dataset / "val") if split.names == ("train",) else None
+    if val is None or not _label_files(val):
+        return False
+    return not (val.folder and _are_classes(class_folders(val.folder)))
+
+
 def _files_by_name(dataset: Path) -> dict[str, Path]:
     """By lower-case name. A folder that may be entered but not listed has none."""
     try:
@@ -127,11 +169,11 @@ def _files_by_name(dataset: Path) -> dict[str, Path]:
         return {}
 
 
-def _other_folder(dataset: Path, names: tuple[str, ...], beside: dict[str, Path]) -> Path | None:
+def _other_folder(dataset: Path, names: tuple[str, ...], files: dict[str, Path]) -> Path | None:
     with explain_os_errors(f"look into {dataset}"):
-        found = [beside[name] for name in names if name in beside and beside[name].is_dir()]
+        found = [files[name] for name in names if name in files and files[name].is_dir()]
         found = found or [
-            path for tree in _KAGGLES_TREES for name in names if (path := dataset / tree / name).is_dir()
+            path for tree in _KAGGLE_FOLDERS for name in names if (path := dataset / tree / name).is_dir()
         ]
     if len(found) > 1:
         raise UserError(

@@ -1,7 +1,8 @@
-"""The processes that open a dataset together."""
+"""Opening a split as an index: rank 0 lists it, and all ranks share reading the images' sizes."""
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -19,9 +20,7 @@ from dali_imagenet.pipelines.decode.formats import (
 )
 from dali_imagenet.pipelines.decode.reader import BadImageError, ImageReader
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex, load_index, numbering, save_index
-from dali_imagenet.pipelines.sources.folders import class_folders
-from dali_imagenet.pipelines.sources.packs import open_pack, read_manifest
-from dali_imagenet.pipelines.sources.registry import SplitFiles, explain_missing_split, find_split
+from dali_imagenet.pipelines.sources.registry import Split, explain_missing_split, find_split
 from dali_imagenet.pipelines.splits.checks import how_copy_differs, sample_digests
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import PathLike, cache_folder, explain_os_errors
@@ -101,15 +100,17 @@ def open_val_index(
 
 def training_labels(dataset: Path, cache: Path) -> DatasetIndex | None:
     """An index with the training set's classes, and none of its images. They need not be there."""
-    place = find_split(dataset / "train")
-    if place is None:
+    split = find_split(dataset / "train")
+    if split is None:
         return None
-    if place.folder and place.is_pack:
-        return DatasetIndex.of(place.folder, read_manifest(place.folder).classes, [], None, [])
-    if place.folder and not place.label_files and (classes := class_folders(place.folder)):
-        return DatasetIndex.of(place.folder, classes, [], None, [])
+    source = None
+    with suppress(UserError):  # reported below
+        source = split.source
+    if source and hasattr(source, "class_names") and (classes := source.class_names()):
+        return DatasetIndex.of(source.root, classes, [], None, [])
     try:
-        return replace(_listed(place, IndexOptions(cache)).subset(np.arange(0)), path_bytes=b"", bad_files=())
+        listed = _list_split(dataset / "train", IndexOptions(cache), split)
+        return replace(listed.subset(np.arange(0)), path_bytes=b"", bad_files=())
     except UserError as error:
         log.warning("The training set's classes are not known. %s", error)
         return None
@@ -137,7 +138,7 @@ def name_numbers(val: DatasetIndex, train: DatasetIndex | None, order: Sequence[
 
 def _open(split: Path, indexing: IndexOptions) -> DatasetIndex:
     comm = indexing.comm
-    index, main_split = comm.from_main(lambda: (_find_and_list(split, indexing), split))
+    index, main_split = comm.from_main(lambda: (_list_split(split, indexing), split))
     # Nodes may keep the dataset in different places.
     index = replace(index, root=split.parent / index.root.relative_to(main_split.parent))
     _check_copies(index, split, indexing)
@@ -173,25 +174,22 @@ def _check_copies(index: DatasetIndex, split: Path, indexing: IndexOptions) -> N
         return
     sample = comm.from_main(lambda: sample_digests(index))
     is_first_reader = comm.rank > 0 and folders.index(folders[comm.rank]) == comm.rank
-    if is_first_reader and (fault := how_copy_differs(index, _find_and_list(split, indexing), sample)):
+    if is_first_reader and (fault := how_copy_differs(index, _list_split(split, indexing), sample)):
         raise UserError(f"{split} differs from the data of rank 0: {fault}. Give every rank the same files.")
 
 
-def _find_and_list(split: Path, indexing: IndexOptions) -> DatasetIndex:
-    place = find_split(split)
-    if place is None:
-        raise UserError(explain_missing_split(split.parent, split.name))
-    return open_pack(place.folder) if place.folder and place.is_pack else _listed(place, indexing)
-
-
-def _listed(place: SplitFiles, indexing: IndexOptions) -> DatasetIndex:
-    layout = place.layout()
-    fingerprint = layout.fingerprint()
-    cached = None if indexing.anew else load_index(indexing.cache, layout.root, fingerprint)
+def _list_split(path: Path, indexing: IndexOptions, split: Split | None = None) -> DatasetIndex:
+    """From the cache if the files are unchanged. `split` saves finding it again."""
+    split = split or find_split(path)
+    if split is None or split.source is None:
+        raise UserError(explain_missing_split(path.parent, path.name))
+    fingerprint = split.source.fingerprint()
+    cached = None if indexing.anew else load_index(indexing.cache, split.source.root, fingerprint)
     if cached is not None:
         return cached
-    index = replace(layout.listing(), fingerprint=fingerprint)
-    if index.extents is not None:  # listing a tar file means reading through it
+    index = replace(split.source.listing(), fingerprint=fingerprint)
+    # Listing a tar file means reading through it. A pack holds its own index.
+    if index.extents is not None and not index.is_pack:
         save_index(indexing.cache, index)
     return index
 

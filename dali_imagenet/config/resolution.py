@@ -1,0 +1,107 @@
+"""Every step from what the user gave to the Config of a job. No other module derives one Config from another.
+
+A job has two: the requested one, which includes a checkpoint's settings, and the resolved one, which also has
+what depends on the model, the data and the machine.
+"""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from dali_imagenet.config.options import OPTIONS, Config
+from dali_imagenet.config.precedence import ConfigLayers
+from dali_imagenet.utils.checkpoint import Checkpoint
+from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.plugins import is_import_path
+from dali_imagenet.utils.preprocessing import Preprocessing
+
+# What --weights takes from one of our checkpoints, since the weights depend on it.
+_FROM_WEIGHTS = ("arch", "blurpool", "mean", "std")
+_FROM_WEIGHTS_WITHOUT_RECIPE = ("crop_size", "val_crop_size", "val_size", "interpolation", "val_flip")
+# The saved state depends on these, or for a recipe, the saved settings do.
+_FIXED_FOR_A_RUN = ("optimizer", "no_decay", "blurpool", "momentum_correction", "recipe")
+
+
+def layers_of(config: Config) -> ConfigLayers:
+    """For `run(config)`: settings that differ from the defaults, or from the recipe's, count as flags."""
+    flags: dict[str, Any] = {"recipe": config.recipe} if config.recipe else {}
+    while True:  # one setting can override others of the recipe, which then differ too
+        implied = Config(**flags)
+        more = {name: value for name in OPTIONS if (value := getattr(config, name)) != getattr(implied, name)}
+        if not more:
+            return ConfigLayers(flags)
+        flags |= more
+
+
+def config_for_weights(layers: ConfigLayers, source: Checkpoint | None) -> Config:
+    """For a new run. The model settings of `source` replace the defaults, unless -a names another model."""
+    if source is None:
+        return layers.given
+    stored = source.settings
+    if stored.get("arch") != {**layers.file, **layers.flags}.get("arch", stored.get("arch")):
+        stored = {}
+    names = _FROM_WEIGHTS if layers.given.recipe else _FROM_WEIGHTS + _FROM_WEIGHTS_WITHOUT_RECIPE
+    config = layers.merge(defaults={name: stored[name] for name in names if stored.get(name)})
+    _refuse_stored_imports(config, layers.given, source.origin)
+    return config
+
+
+def config_for_checkpoint(
+    layers: ConfigLayers, checkpoint: Checkpoint, stored: Mapping[str, Any] | None = None
+) -> Config:
+    """To resume or evaluate a checkpoint. `stored` replaces its settings, as a legacy file needs."""
+    given, stored = layers.given, dict(checkpoint.settings if stored is None else stored)
+    if given.evaluate:  # which must work without the code that the training needed
+        unused = ["hooks", "loss", "bce_threshold"]
+        unused += [
+            name for name in ("optimizer", "schedule") if str(stored.get(name)) not in OPTIONS[name].choices
+        ]
+        stored |= {name: getattr(given, name) for name in unused}
+    config = layers.merge(stored)
+    _refuse_stored_imports(config, given, checkpoint.origin)
+    return config
+
+
+def config_for_restart(layers: ConfigLayers, checkpoint: Checkpoint, world_size: int) -> Config:
+    """For a job that its launcher has restarted, perhaps on another number of ranks."""
+    config, saved = config_for_checkpoint(layers, checkpoint), checkpoint.content
+    global_batch = config.global_batch_size
+    if global_batch is None and saved["job"]["world_size"] != world_size:
+        global_batch = saved["global_batch"]  # nobody is there to adjust -b
+    return replace(config, start_epoch=None, global_batch_size=global_batch)
+
+
+def check_same_run(config: Config, resumed: Checkpoint) -> None:
+    for name in _FIXED_FOR_A_RUN:
+        earlier = resumed.settings.get(name, OPTIONS[name].default)
+        if getattr(config, name) != earlier:
+            raise UserError(
+                f"{OPTIONS[name].flag} cannot change within a run, and {resumed.origin} has "
+                f"{earlier or 'none'}. For a new run from its weights, use --weights instead of --resume."
+            )
+
+
+def resolve(requested: Config, preprocessing: Preprocessing, **chosen: Any) -> Config:
+    """The Config that a job runs with and saves. `chosen` has further settings that the job has decided."""
+    settings = {**vars(requested), **asdict(preprocessing), **chosen}
+    for name in ("data", "checkpoint", "class_map", "weights"):
+        if settings[name]:
+            settings[name] = Path(settings[name]).expanduser().absolute()
+    return Config(**settings)
+
+
+def _refuse_stored_imports(config: Config, given: Config, origin: str) -> None:
+    """An import path in the file `origin` would let that file run code, so the user must give it too."""
+    flags = []
+    for name in ("arch", "loss"):
+        if is_import_path(path := getattr(config, name)) and path != getattr(given, name):
+            flags += [OPTIONS[name].flag, path]
+    if config.hooks and config.hooks != given.hooks:
+        flags += [OPTIONS["hooks"].flag, *config.hooks]
+    if flags:
+        raise UserError(
+            f"{origin} names code to import, which only you may ask for. If you trust it, add: "
+            f"{shlex.join(flags)}"
+        )
