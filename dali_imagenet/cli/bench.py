@@ -1,22 +1,52 @@
-"""`dali-imagenet bench loader`, `bench step` and `bench comm`."""
+"""`dali-imagenet bench loader`, `bench step` and `bench comm`.
 
-import argparse
-from collections.abc import Sequence
+Each function imports the heavy modules that it needs, so that --help does not wait for torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from dali_imagenet.cli.main import dispatch
 from dali_imagenet.cli.output import Results, format_ratio, format_throughput, on_this_rank, run_and_print
-from dali_imagenet.config.flags import Parser, parse_train_flags
-from dali_imagenet.config.options import OPTIONS, Config
 from dali_imagenet.launch.environment import is_launched, read_placement
-from dali_imagenet.launch.spawn import spawn_ranks
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.tables import table
 
-_Defaults = tuple[str, int, int, int, tuple[str, ...]]
-_GPU_DEFAULTS: _Defaults = ("resnet50", 256, 30, 9, ("default",))
-_CPU_DEFAULTS: _Defaults = ("resnet18", 8, 1, 31, ())
+if TYPE_CHECKING:
+    from argparse import Namespace
 
-_CHOICES = (
+    from dali_imagenet.config.flags import Parser
+    from dali_imagenet.distributed.world import World
+
+
+class _StepDefaults(NamedTuple):
+    arch: str
+    batch_size: int
+    steps: int
+    rounds: int
+    compile_modes: tuple[str, ...]
+
+
+class _CommDefaults(NamedTuple):
+    arch: str
+    batch_size: int
+    precision: str
+
+
+_STEP_DEFAULTS = {
+    "cuda": _StepDefaults("resnet50", batch_size=256, steps=30, rounds=9, compile_modes=("default",)),
+    "cpu": _StepDefaults("resnet18", batch_size=8, steps=1, rounds=31, compile_modes=()),
+}
+_COMM_DEFAULTS = {
+    "cuda": _CommDefaults("resnet50", batch_size=128, precision="auto"),
+    "cpu": _CommDefaults("resnet18", batch_size=4, precision="fp32"),
+}
+_TWO_DEFAULTS = "Where two defaults are given, the first is for a GPU and the second for a CPU."
+
+_DEFAULT_SYNC_FLAGS = (
     "--threshold 5000000",
     "--compressor fp16",
     "--compressor bf16",
@@ -30,46 +60,47 @@ _CHOICES = (
 def main(argv: Sequence[str]) -> int:
     commands = {
         "loader": (
-            _bench_loader,
+            _loader_command,
             "our loaders and packs beside NVIDIA's stock CPU pipeline and torchvision's",
         ),
-        "step": (_bench_step, "our training step beside plain PyTorch loops"),
-        "comm": (_bench_comm, "each way of sending gradients, over the real link between the ranks"),
+        "step": (_step_command, "our training step beside plain PyTorch loops"),
+        "comm": (_comm_command, "each way of sending gradients, over the real link between the ranks"),
     }
     arguments = list(argv)
-    named = next((word for word in reversed(arguments) if word in commands), None)
-    if named and arguments[0] not in commands:  # flags may come before the name
-        del arguments[-1 - arguments[::-1].index(named)]
-        arguments.insert(0, named)
+    positions = [position for position, word in enumerate(arguments) if word in commands]
+    if positions and positions[0] > 0:  # flags may come before the command's name
+        arguments.insert(0, arguments.pop(positions[-1]))
     return dispatch("dali-imagenet bench", commands, arguments)
 
 
-def _bench_loader(argv: Sequence[str]) -> int:
-    parser = Parser(
-        "dali-imagenet bench loader",
-        "Measure our loaders on the CPU, from folders and from packs of a sample, beside their peers.",
+def _loader_command(argv: Sequence[str]) -> int:
+    parser = _new_parser(
+        "loader",
+        "Measure our loaders on the CPU, from folders and from packs of a sample, beside other loaders.",
     )
     parser.add_argument("-d", "--data", metavar="DIR", help="a dataset or one split (default: $IMAGENET_DIR)")
     parser.add_count("-b", "--batch-size", default=64, help="images in a batch")
-    parser.add_count("--crop-size", default=224, help="the output's side")
+    parser.add_count("--crop-size", default=224, help="the side of the output images")
     parser.add_count("--pack-size", default=None, help="the packs' shorter side (default: 256 at 224 px)")
     parser.add_count("-j", "--threads", default=1, help="threads for each loader")
     parser.add_count("--images", default=256, help="images in a round")
     parser.add_count("--rounds", default=15, help="rounds for each loader")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    given = parser.parse(argv)
+    args = parser.parse(argv)
 
     from dali_imagenet.bench.baselines.loaders import LoaderSettings
     from dali_imagenet.bench.loader import compare_loaders
-    from dali_imagenet.cli.data import open_first_split
+    from dali_imagenet.cli.data import first_split
+    from dali_imagenet.pipelines.splits.open import open_index
 
-    load = LoaderSettings(given.batch_size, given.crop_size, given.threads)
-    pack_size = given.pack_size or round(given.crop_size * 256 / 224)
-    return run_and_print(
-        lambda: compare_loaders(open_first_split(given.data), load, pack_size, given.images, given.rounds),
-        _loader_table,
-        given.json,
-    )
+    settings = LoaderSettings(args.batch_size, args.crop_size, args.threads)
+    pack_size = args.pack_size or round(args.crop_size * 256 / 224)
+
+    def measure() -> Results:
+        index = open_index(first_split(args.data))
+        return compare_loaders(index, settings, pack_size, args.images, args.rounds)
+
+    return run_and_print(measure, _loader_table, args.json)
 
 
 def _loader_table(results: Results) -> str:
@@ -80,28 +111,31 @@ def _loader_table(results: Results) -> str:
     rows = [
         ["loader", "images per CPU-second", "images per second", f"per CPU-second, over {results['peer']}"]
     ]
-    for name, figures in results["loaders"].items():
+    for name, metrics in results["loaders"].items():
         rows.append(
             [
                 name,
-                format_throughput(figures["images_per_cpu_s"]),
-                format_throughput(figures["images_per_s"]),
-                format_ratio(figures["ratio"]),
+                format_throughput(metrics["images_per_cpu_s"]),
+                format_throughput(metrics["images_per_s"]),
+                format_ratio(metrics["ratio"]),
             ]
         )
     return "\n".join([heading.format(**results), table(rows), *results["notes"]])
 
 
-def _bench_step(argv: Sequence[str]) -> int:
-    parser = Parser(
-        "dali-imagenet bench step",
-        "Measure our training step on a fixed batch, beside plain PyTorch loops. "
-        "Where two defaults are given, the first is a GPU's and the second a CPU's.",
+def _step_command(argv: Sequence[str]) -> int:
+    from dali_imagenet.config.options import OPTIONS
+
+    parser = _new_parser(
+        "step", f"Measure our training step on a fixed batch, beside plain PyTorch loops. {_TWO_DEFAULTS}"
     )
-    parser.add_argument("-a", "--arch", metavar="NAME", help="(default: resnet50, or resnet18)")
-    parser.add_count("-b", "--batch-size", default=None, help="(default: 256, or 8)")
-    parser.add_count("--crop-size", default=None, help="(default: the model's)")
-    parser.add_argument("--precision", choices=OPTIONS["precision"].choices, default="auto", help="ours")
+    _add_model_flags(parser, _STEP_DEFAULTS, default_crop="the model's")
+    parser.add_argument(
+        "--precision",
+        choices=OPTIONS["precision"].choices,
+        default="auto",
+        help="of our step (default: auto)",
+    )
     parser.add_argument(
         "--compile",
         nargs="*",
@@ -112,25 +146,28 @@ def _bench_step(argv: Sequence[str]) -> int:
     parser.add_count("--steps", default=None, help="steps in a round (default: 30, or 1)")
     parser.add_count("--rounds", default=None, help="rounds for each loop (default: 9, or 31)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    given = parser.parse(argv)
+    args = parser.parse(argv)
 
     from dali_imagenet.bench.step import Workload, compare_steps
     from dali_imagenet.distributed.world import World
     from dali_imagenet.launch.hardware import select_device
-    from dali_imagenet.models.registry import find_architecture
 
-    device = select_device(given.device, World())
-    arch, batch_size, steps, rounds, modes = _GPU_DEFAULTS if device.type == "cuda" else _CPU_DEFAULTS
-    if given.compile is not None:
-        modes = tuple(mode for mode in given.compile or ["default"] if mode != "off")
-    arch = given.arch or arch
-    crop = given.crop_size or find_architecture(arch).preprocessing(pretrained=False).crop_size
+    device = select_device(args.device, World())
+    defaults = _STEP_DEFAULTS[device.type]
+    modes = defaults.compile_modes
+    if args.compile is not None:
+        modes = tuple(mode for mode in args.compile or ["default"] if mode != "off")
+    arch = args.arch or defaults.arch
     workload = Workload(
-        arch, device, given.precision, given.batch_size or batch_size, crop, given.steps or steps
+        arch=arch,
+        device=device,
+        precision=args.precision,
+        batch_size=args.batch_size or defaults.batch_size,
+        crop=args.crop_size or _default_crop(arch),
+        steps=args.steps or defaults.steps,
     )
-    return run_and_print(
-        lambda: compare_steps(workload, modes, given.rounds or rounds), _step_table, given.json
-    )
+    measure = partial(compare_steps, workload, modes, args.rounds or defaults.rounds)
+    return run_and_print(measure, _step_table, args.json)
 
 
 def _step_table(results: Results) -> str:
@@ -151,15 +188,30 @@ def _step_table(results: Results) -> str:
     return "\n".join([heading.format(**results), table(rows), *results["notes"]])
 
 
-def _bench_comm(argv: Sequence[str]) -> int:
-    parser = Parser(
-        "dali-imagenet bench comm",
+def _comm_command(argv: Sequence[str]) -> int:
+    from dali_imagenet.launch.spawn import spawn_ranks
+
+    args = _parse_comm_flags(argv)
+    if (args.nproc or 1) > 1 and not is_launched():
+        return spawn_ranks(args.nproc, ["bench", "comm", *argv])
+    placement = read_placement(args.local_rank)
+    if placement.world_size == 1:
+        raise UserError("There is no link to measure on one rank. Use a launcher, or --nproc 2.")
+    return on_this_rank(partial(_measure_comm, args), placement, args.device != "cpu")
+
+
+def _parse_comm_flags(argv: Sequence[str]) -> Namespace:
+    from argparse import SUPPRESS
+
+    from dali_imagenet.config.flags import parse_train_flags
+    from dali_imagenet.config.options import OPTIONS, Config
+
+    parser = _new_parser(
+        "comm",
         "Time each way of sending gradients over the real link, on a fixed batch. Start it as you would "
-        "start train. Where two defaults are given, the first is a GPU's and the second a CPU's.",
+        f"start train. {_TWO_DEFAULTS}",
     )
-    parser.add_argument("-a", "--arch", metavar="NAME", help="(default: resnet50, or resnet18)")
-    parser.add_count("-b", "--batch-size", default=None, help="(default: 128, or 4)")
-    parser.add_count("--crop-size", default=None, help="(default: the model's, or at most 64)")
+    _add_model_flags(parser, _COMM_DEFAULTS, default_crop="the model's, or at most 64")
     parser.add_argument("--precision", choices=OPTIONS["precision"].choices, help="(default: auto, or fp32)")
     parser.add_argument("--device", choices=OPTIONS["device"].choices, default="auto")
     parser.add_argument(
@@ -167,51 +219,55 @@ def _bench_comm(argv: Sequence[str]) -> int:
         dest="choices",
         action="append",
         metavar="FLAGS",
-        help="instead of the usual: --try='--density 0.01'",
+        help="flags of train to time instead of the default list: --try='--density 0.01'",
     )
     parser.add_argument("--peers", action="store_true", help="also time torch's DDP and its hooks")
-    parser.add_argument("--interface", metavar="NAME", help="also count the bytes that leave through this")
-    parser.add_count("--rounds", default=5, help="turns for each choice")
+    parser.add_argument(
+        "--interface", metavar="NAME", help="also count the bytes this network interface sends"
+    )
+    parser.add_count("--rounds", default=5, help="rounds for each choice")
     parser.add_count("--nproc", default=None, help="start N local ranks without a launcher")
-    parser.add_argument("--local-rank", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--local-rank", type=int, help=SUPPRESS)
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    given = parser.parse(argv)
-    for flags in given.choices or ():
+    args = parser.parse(argv)
+    for flags in args.choices or ():  # reject a bad --try before any rank starts
         Config(**{name: value for name, value in parse_train_flags(flags.split()).items() if name in OPTIONS})
-    if (given.nproc or 1) > 1 and not is_launched():
-        return spawn_ranks(given.nproc, ["bench", "comm", *argv])
-    placement = read_placement(given.local_rank)
-    if placement.world_size == 1:
-        raise UserError("There is no link to measure on one rank. Use a launcher, or --nproc 2.")
+    return args
 
+
+def _measure_comm(args: Namespace, world: World) -> None:
+    """Runs on every rank. Rank 0 prints the results."""
     from dali_imagenet.bench.comm import compare_syncs
     from dali_imagenet.bench.step import Workload
-    from dali_imagenet.distributed.world import World
     from dali_imagenet.launch.hardware import cores_for_rank, select_device, set_threads, tune_for_speed
-    from dali_imagenet.models.registry import find_architecture
     from dali_imagenet.precision.modes import choose_precision
 
-    def compare(world: World) -> None:
-        with world.share_errors():
-            device = select_device(given.device, world)
-            tune_for_speed(device)
-            set_threads(cores_for_rank(world), None, decodes_on_gpu=False)
-            arch, size, precision = (
-                ("resnet50", 128, "auto") if device.type == "cuda" else ("resnet18", 4, "fp32")
-            )
-            crop = find_architecture(given.arch or arch).preprocessing(pretrained=False).crop_size
-        precision = choose_precision(given.precision or precision, device).name
-        crop = given.crop_size or (crop if device.type == "cuda" else min(crop, 64))
-        workload = Workload(given.arch or arch, device, precision, given.batch_size or size, crop, 1)
+    with world.share_errors():
+        device = select_device(args.device, world)
+        tune_for_speed(device)
+        set_threads(cores_for_rank(world), None, decodes_on_gpu=False)
+        defaults = _COMM_DEFAULTS[device.type]
+        arch = args.arch or defaults.arch
+        crop = _default_crop(arch)
+    if device.type == "cpu":
+        crop = min(crop, 64)
+    workload = Workload(
+        arch=arch,
+        device=device,
+        precision=choose_precision(args.precision or defaults.precision, device).name,
+        batch_size=args.batch_size or defaults.batch_size,
+        crop=args.crop_size or crop,
+        steps=1,
+    )
 
-        def measure() -> Results:
-            return compare_syncs(
-                workload, given.choices or _CHOICES, given.rounds, given.peers, given.interface, world
-            )
+    def measure() -> Results:
+        choices = args.choices or _DEFAULT_SYNC_FLAGS
+        return compare_syncs(workload, choices, args.rounds, args.peers, args.interface, world)
 
-        run_and_print(measure, _comm_table, given.json) if world.is_main else measure()
-
-    return on_this_rank(compare, placement, given.device != "cpu")
+    if world.is_main:
+        run_and_print(measure, _comm_table, args.json)
+    else:
+        measure()
 
 
 def _comm_table(results: Results) -> str:
@@ -219,22 +275,17 @@ def _comm_table(results: Results) -> str:
     measured = [["choice", "step, ms", "predicted", "speed-up", "MB sent by a rank"]]
     scaling = [["choice", *(f"{ranks} ranks" for ranks in next(iter(choices.values()))["predicted_s_at"])]]
     for name, choice in choices.items():
-        sent, is_ours = choice.get("interface_bytes", choice.get("bytes")), "bytes" in choice
+        is_ours = "bytes" in choice  # torch's DDP has no prediction
+        sent = choice.get("interface_bytes", choice.get("bytes"))
+        megabytes = f"{sent / 1e6:.3g}" if sent else ""
         step = "{:.0f} ({:.0f} to {:.0f})".format(*(1e3 * value for value in choice["seconds"].values()))
         predicted = f"{1e3 * choice['predicted_s']:.0f}" if is_ours else ""
-        measured.append(
-            [
-                name,
-                step,
-                predicted,
-                f"{choice['speed_up']['median']:.2f}x",
-                f"{sent / 1e6:.3g}" if sent else "",
-            ]
-        )
+        measured.append([name, step, predicted, f"{choice['speed_up']['median']:.2f}x", megabytes])
         if is_ours:
-            scaling.append(
-                [name, *(f"{results['compute_s'] / s:.0%}" for s in choice["predicted_s_at"].values())]
-            )
+            shares = [
+                f"{results['compute_s'] / seconds:.0%}" for seconds in choice["predicted_s_at"].values()
+            ]
+            scaling.append([name, *shares])
     compressed = f"With compression, which changes the results: {best['compressed']}"
     heading = "{arch} at {crop_size} px, batch {batch_size}, on {ranks} ranks ({device}); {rounds} rounds."
     speed = f"{1e3 * link['latency_s']:.2g} ms a message, {link['all_reduce_bits_per_s'] / 1e9:.3g} Gbit/s"
@@ -249,3 +300,26 @@ def _comm_table(results: Results) -> str:
             table(scaling),
         ]
     )
+
+
+def _new_parser(command: str, description: str) -> Parser:
+    from dali_imagenet.config.flags import Parser
+
+    return Parser(f"dali-imagenet bench {command}", description)
+
+
+def _add_model_flags(
+    parser: Parser, defaults: Mapping[str, _StepDefaults | _CommDefaults], default_crop: str
+) -> None:
+    gpu, cpu = defaults["cuda"], defaults["cpu"]
+    parser.add_argument("-a", "--arch", metavar="NAME", help=f"(default: {gpu.arch}, or {cpu.arch})")
+    parser.add_count(
+        "-b", "--batch-size", default=None, help=f"(default: {gpu.batch_size}, or {cpu.batch_size})"
+    )
+    parser.add_count("--crop-size", default=None, help=f"(default: {default_crop})")
+
+
+def _default_crop(arch: str) -> int:
+    from dali_imagenet.models.registry import find_architecture
+
+    return find_architecture(arch).preprocessing(pretrained=False).crop_size

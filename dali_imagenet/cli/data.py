@@ -1,45 +1,30 @@
-"""`dali-imagenet data check`, `data prepare`, `data import` and `data pack`."""
+"""`dali-imagenet data check`, `data prepare`, `data import` and `data pack`.
 
-import argparse
+Each function imports the heavy modules that it needs, so that --help does not wait for torch.
+"""
+
+from __future__ import annotations
+
 import logging
 import shlex
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-
-import numpy as np
-from tqdm import tqdm
+from typing import TYPE_CHECKING
 
 from dali_imagenet.cli.main import dispatch
 from dali_imagenet.cli.output import Results, run_and_print
-from dali_imagenet.config.flags import Parser
-from dali_imagenet.config.options import OPTIONS
-from dali_imagenet.config.precedence import RECIPES, data_folder
-from dali_imagenet.pipelines.bad_files import BadFileLimit, check_bad_files
-from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.sources.folders import entries
-from dali_imagenet.pipelines.sources.packs import PackSettings
-from dali_imagenet.pipelines.sources.registry import explain_missing_split, find_split
-from dali_imagenet.pipelines.splits.checks import check_agreement
-from dali_imagenet.pipelines.splits.open import IndexOptions, name_numbers, open_index, training_labels
-from dali_imagenet.pipelines.tools.ilsvrc import (
-    flat_images,
-    sort_validation,
-    unpack_training,
-    unpack_validation,
-    validation_classes,
-)
-from dali_imagenet.pipelines.tools.pack_writer import DEFAULT_QUALITY, write_packs
-from dali_imagenet.pipelines.tools.small_datasets import import_dataset
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.files import cache_folder
-from dali_imagenet.utils.tables import table
-from dali_imagenet.utils.units import read_limit
+
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+    from dali_imagenet.config.flags import Parser
+    from dali_imagenet.pipelines.index import DatasetIndex
 
 log = logging.getLogger(__name__)
 
-
-_OFFICIAL_NAMES = {
+_IMAGENET_ARCHIVES = {
     "train": ["ILSVRC2012_img_train.tar"],
     "val": ["ILSVRC2012_img_val.tar", "val"],
     "devkit": ["ILSVRC2012_devkit_t12.tar.gz", "ILSVRC2012_devkit_t12.tar", "ILSVRC2012_devkit_t12"],
@@ -56,41 +41,64 @@ def main(argv: Sequence[str]) -> int:
     return dispatch("dali-imagenet data", commands, argv)
 
 
+def find_splits(folder: str | None, val: str | None = None) -> dict[str, Path]:
+    """The folder's "train" and "val" splits. A folder with neither is itself one split, named ""."""
+    from dali_imagenet.config.precedence import data_folder
+    from dali_imagenet.pipelines.sources.registry import explain_missing_split, find_split
+
+    data = data_folder(folder).absolute()
+    if not data.is_dir():
+        raise UserError(f"There is no data folder {data}.")
+    if val and find_split(data / val) is None:
+        raise UserError(explain_missing_split(data, val))
+    named = {"train": data / "train", "val": data / (val or "val")}
+    return {name: split for name, split in named.items() if find_split(split)} or {"": data}
+
+
+def first_split(folder: str | None) -> Path:
+    """The training split, or else the only split that the folder has."""
+    return next(iter(find_splits(folder).values()))
+
+
 def _check_command(argv: Sequence[str]) -> int:
-    parser = Parser(
-        "dali-imagenet data check",
-        "Index a dataset anew, and report its counts, sizes, formats, broken files and duplicates.",
+    parser = _new_parser(
+        "check", "Index a dataset again, and report its counts, sizes, formats, broken files and duplicates."
     )
     parser.add_argument("data", metavar="DIR", help="a dataset in any layout, or one split")
     parser.add_argument("--full", action="store_true", help="decode every image")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    parser.add_argument("--sheet", default="contact-sheet.png", metavar="FILE", help="(default: %(default)s)")
-    add_dataset_flags(parser)
-    given = parser.parse(argv)
-    if given.max_bad_files is not None:
-        read_limit(given.max_bad_files, 0, "--max-bad-files")
+    parser.add_argument(
+        "--sheet",
+        default="contact-sheet.png",
+        metavar="FILE",
+        help="where to draw a grid of augmented samples (default: %(default)s)",
+    )
+    _add_dataset_flags(parser)
+    args = parser.parse(argv)
+    _check_bad_file_limit(args.max_bad_files)
     problems: list[str] = []
-    run_and_print(lambda: _check(given, problems), _check_report, given.json)
+    run_and_print(lambda: _check_dataset(args, problems), _check_report, args.json)
     if problems:
         raise UserError(f"Training on this dataset would stop. {problems[0]}")
     return 0
 
 
-def _check(given: argparse.Namespace, problems: list[str]) -> Results:
+def _check_dataset(args: Namespace, problems: list[str]) -> Results:
+    """Survey the dataset. Anything that would stop training is appended to `problems`."""
     from dali_imagenet.pipelines.tools.survey import draw_contact_sheet, find_duplicates, summarize, survey
 
-    opened = open_splits(find_splits(given.data, given.val), given.index_cache, "100%", anew=True)
+    opened = _open_splits(find_splits(args.data, args.val), args.index_cache, "100%", rescan=True)
     splits = {
-        name or Path(given.data).absolute().name: survey(index, given.full) for name, index in opened.items()
+        name or Path(args.data).absolute().name: survey(index, args.full) for name, index in opened.items()
     }
     indexes = [split.index for split in splits.values()]
     try:
-        _check_as_training_does(indexes, given.max_bad_files)
+        _check_as_training_does(indexes, args.max_bad_files)
     except UserError as error:
         problems.append(str(error))
-    sheet: Path | None = Path(given.sheet).expanduser().absolute()
+    sheet: Path | None = Path(args.sheet).expanduser().absolute()
     try:
-        draw_contact_sheet(indexes[0], Path(given.sheet).expanduser())
+        draw_contact_sheet(indexes[0], Path(args.sheet).expanduser())
     except UserError as error:
         log.warning("There is no contact sheet. %s", error)
         sheet = None
@@ -98,11 +106,14 @@ def _check(given: argparse.Namespace, problems: list[str]) -> Results:
         "splits": {name: summarize(split) for name, split in splits.items()},
         "duplicates": find_duplicates(*splits.values()) if len(splits) == 2 else [],
         "problems": problems,
-        "contact_sheet": sheet and str(sheet),
+        "contact_sheet": str(sheet) if sheet else None,
     }
 
 
 def _check_as_training_does(indexes: list[DatasetIndex], limit: str | None) -> None:
+    from dali_imagenet.pipelines.bad_files import check_bad_files
+    from dali_imagenet.pipelines.splits.checks import check_agreement
+
     for index in indexes:
         check_bad_files(index, limit)
     if len(indexes) == 2:
@@ -111,24 +122,22 @@ def _check_as_training_does(indexes: list[DatasetIndex], limit: str | None) -> N
 
 
 def _check_report(results: Results) -> str:
+    from dali_imagenet.utils.tables import table
+
     splits = results["splits"]
     classes = dict.fromkeys(name for split in splits.values() for name in split["classes"])
     counts = [[name, *(str(split["classes"].get(name, 0)) for split in splits.values())] for name in classes]
     lines = [table([["class", *splits], *counts])]
     for name, split in splits.items():
-        filled = [count for count in split["classes"].values() if count] or [0]
-        size = tqdm.format_sizeof(split["bytes"], "B")
-        lines += [
-            f"\n{name}: {split['images']} images, {size}",
-            f"  classes: {np.count_nonzero(filled)}, of {min(filled)} to {max(filled)} images",
-            *(
-                "  {}: {min} to {max} px, median {median}".format(side, **split[side])
-                for side in ("width", "height")
-            ),
-            "  formats: " + ", ".join(f"{count} {kind}" for kind, count in split["formats"].items()),
-            f"  broken files: {len(split['broken'])}",
-            *("    {path}: {reason}".format(**file) for file in split["broken"]),
-        ]
+        class_sizes = [count for count in split["classes"].values() if count]
+        smallest, largest = min(class_sizes, default=0), max(class_sizes, default=0)
+        lines.append(f"\n{name}: {split['images']} images, {_format_bytes(split['bytes'])}")
+        lines.append(f"  classes: {len(class_sizes)}, of {smallest} to {largest} images")
+        for side in ("width", "height"):
+            lines.append("  {}: {min} to {max} px, median {median}".format(side, **split[side]))
+        lines.append("  formats: " + ", ".join(f"{count} {kind}" for kind, count in split["formats"].items()))
+        lines.append(f"  broken files: {len(split['broken'])}")
+        lines += ["    {path}: {reason}".format(**file) for file in split["broken"]]
     if len(splits) == 2:
         lines.append(f"\nExact duplicates across train and val: {len(results['duplicates'])}")
         lines += ["  train {train} = val {val}".format(**pair) for pair in results["duplicates"]]
@@ -138,68 +147,84 @@ def _check_report(results: Results) -> str:
 
 
 def _prepare_command(argv: Sequence[str]) -> int:
-    parser = Parser(
-        "dali-imagenet data prepare",
+    parser = _new_parser(
+        "prepare",
         "Unpack ImageNet's official archives into DST/train and DST/val. If it is interrupted, repeat it.",
     )
     parser.add_argument("source", metavar="SRC", help="holds the archives, or a val/ that was unpacked flat")
     parser.add_argument("target", metavar="DST", nargs="?", help="(default: SRC)")
-    for part, names in _OFFICIAL_NAMES.items():
+    for part, names in _IMAGENET_ARCHIVES.items():
         parser.add_argument(f"--{part}", metavar="PATH", help=f"(default: SRC/{names[0]})")
-    given = parser.parse(argv)
-    source, target = Path(given.source).expanduser(), Path(given.target or given.source).expanduser()
+    args = parser.parse(argv)
+
+    from dali_imagenet.pipelines.tools.ilsvrc import unpack_training
+
+    source, target = Path(args.source).expanduser(), Path(args.target or args.source).expanduser()
     train, val, devkit = (
-        _find_archive(getattr(given, part), source, names) for part, names in _OFFICIAL_NAMES.items()
+        _find_archive(getattr(args, part), source, names) for part, names in _IMAGENET_ARCHIVES.items()
     )
     if not (train or val):
         raise UserError(
             f"{source} has neither ILSVRC2012_img_train.tar nor ILSVRC2012_img_val.tar, and no val/."
         )
 
-    if val:  # first, since it is quick and has more that can be wrong
+    if val:  # validation comes first: it is quick, and more likely to fail
         _prepare_validation(val, devkit, target / "val")
-    if train and not _is_there(target / "train"):
+    if train and not _is_prepared(target / "train"):
         log.info("Unpacking %s.", train)
         unpack_training(train, target / "train")
     log.info("Next: dali-imagenet data check %s", shlex.quote(str(target)))
     return 0
 
 
-def _find_archive(given: str | None, source: Path, names: list[str]) -> Path | None:
-    if given and not Path(given).expanduser().exists():
-        raise UserError(f"There is no file {given}.")
-    paths = [Path(given).expanduser()] if given else [source / name for name in names]
+def _find_archive(flag_value: str | None, source: Path, names: list[str]) -> Path | None:
+    if flag_value and not Path(flag_value).expanduser().exists():
+        raise UserError(f"There is no file {flag_value}.")
+    paths = [Path(flag_value).expanduser()] if flag_value else [source / name for name in names]
     return next((path for path in paths if path.exists()), None)
 
 
 def _prepare_validation(val: Path, devkit: Path | None, target: Path) -> None:
-    if target.is_dir() and flat_images(target):
+    from dali_imagenet.pipelines.tools import ilsvrc
+
+    if target.is_dir() and ilsvrc.flat_images(target):
         val = target
-    elif _is_there(target):
+    elif _is_prepared(target):
         return
     if devkit is None:
         raise UserError(
             "The validation labels are in ILSVRC2012_devkit_t12.tar.gz. Put it in SRC, or give --devkit."
         )
     log.info("Sorting %s.", val)
-    (sort_validation if val.is_dir() else unpack_validation)(val, validation_classes(devkit), target)
+    classes = ilsvrc.validation_classes(devkit)
+    if val.is_dir():
+        ilsvrc.sort_validation(val, classes, target)
+    else:
+        ilsvrc.unpack_validation(val, classes, target)
 
 
-def _is_there(split: Path) -> bool:
-    if is_there := split.exists() and bool(entries(split)):
-        log.info("%s is there already, and is left as it is.", split)
-    return is_there
+def _is_prepared(split: Path) -> bool:
+    from dali_imagenet.pipelines.sources.folders import entries
+
+    if not split.exists() or not entries(split):
+        return False
+    log.info("%s is there already, and is left as it is.", split)
+    return True
 
 
 def _import_command(argv: Sequence[str]) -> int:
-    parser = Parser(
-        "dali-imagenet data import",
+    parser = _new_parser(
+        "import",
         "Turn MNIST, Fashion-MNIST, CIFAR-10 or CIFAR-100 into a raw pack. The test set becomes val/.",
     )
     parser.add_argument("source", metavar="SRC", help="a folder of IDX files, or a CIFAR archive or folder")
     parser.add_argument("target", metavar="DST", help="a new or empty folder")
-    given = parser.parse(argv)
-    dataset = import_dataset(Path(given.source).expanduser(), Path(given.target).expanduser().absolute())
+    args = parser.parse(argv)
+
+    from dali_imagenet.config.precedence import RECIPES
+    from dali_imagenet.pipelines.tools.small_datasets import import_dataset
+
+    dataset = import_dataset(Path(args.source).expanduser(), Path(args.target).expanduser().absolute())
     train, val = (dataset.splits[name].images for name in ("train", "val"))
     log.info(
         "%s: %d training and %d validation images, %d classes.",
@@ -208,44 +233,47 @@ def _import_command(argv: Sequence[str]) -> int:
         len(val),
         len(dataset.classes),
     )
-    side = min(train.shape[1:3])
-    recipe = dataset.name.lower() if dataset.name.lower() in RECIPES else "cifar10" if side == 32 else "mnist"
-    log.info("Next: dali-imagenet train -d %s --recipe %s", shlex.quote(given.target), recipe)
+    recipe = dataset.name.lower()
+    if recipe not in RECIPES:
+        recipe = "cifar10" if min(train.shape[1:3]) == 32 else "mnist"
+    log.info("Next: dali-imagenet train -d %s --recipe %s", shlex.quote(args.target), recipe)
     return 0
 
 
 def _pack_command(argv: Sequence[str]) -> int:
-    given = _parse_pack_flags(argv)
+    args = _parse_pack_flags(argv)
 
-    from dali_imagenet.launch.hardware import own_cores  # late, so that --help does not wait for torch
+    from dali_imagenet.launch.hardware import own_cores
+    from dali_imagenet.pipelines.sources.packs import PackSettings
+    from dali_imagenet.pipelines.tools.pack_writer import DEFAULT_QUALITY, write_packs
 
-    target = Path(given.target).expanduser().absolute()
-    is_encoded = given.size and given.encoding == "jpeg"
-    settings = PackSettings(
-        given.encoding, given.size, given.quality or DEFAULT_QUALITY if is_encoded else None
-    )
-    opened = open_splits(find_splits(given.source, given.val), given.index_cache, given.max_bad_files)
+    target = Path(args.target).expanduser().absolute()
+    quality = None
+    if args.size and args.encoding == "jpeg":
+        quality = args.quality or DEFAULT_QUALITY
+    settings = PackSettings(args.encoding, args.size, quality)
+    opened = _open_splits(find_splits(args.source, args.val), args.index_cache, args.max_bad_files)
     splits = {target / name: index for name, index in opened.items()}
-    _check_apart(splits)
-    if given.size:
+    _check_pack_is_outside_source(splits)
+    if args.size:
         log.info("A resized pack is lossy, and cannot give the originals back. Keep them.")
     try:
-        write_packs(splits, settings, given.threads or own_cores())
+        write_packs(splits, settings, args.threads or own_cores())
     except KeyboardInterrupt:
-        log.info("\nThe finished shards are kept. Repeat the command to go on.")
+        log.info("\nThe finished shards are kept. Repeat the command to continue.")
         raise
     for folder, index in splits.items():
-        size = tqdm.format_sizeof(sum(file.stat().st_size for file in folder.iterdir()), "B")
+        size = _format_bytes(sum(file.stat().st_size for file in folder.iterdir()))
         log.info("%s: %d images, %d classes, %s.", folder, len(index), len(index.classes), size)
     if target / "train" in splits and target / "val" in splits:
-        log.info("Next: dali-imagenet train -d %s", shlex.quote(given.target))
+        log.info("Next: dali-imagenet train -d %s", shlex.quote(args.target))
     return 0
 
 
-def _parse_pack_flags(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(
-        "dali-imagenet data pack",
-        "Write a dataset as memory-mapped shards. Repeating the command goes on after an interruption, "
+def _parse_pack_flags(argv: Sequence[str]) -> Namespace:
+    parser = _new_parser(
+        "pack",
+        "Write a dataset as memory-mapped shards. Repeating the command resumes after an interruption, "
         "and repairs damage.",
     )
     parser.add_argument("source", metavar="SRC", help="a dataset in any layout, or one split")
@@ -258,56 +286,64 @@ def _parse_pack_flags(argv: Sequence[str]) -> argparse.Namespace:
         help="jpeg keeps the bytes of images that are not resized; raw stores pixels (default: jpeg)",
     )
     parser.add_count("--quality", default=None, help="of resized JPEGs, up to 100 (default: 90)")
-    add_dataset_flags(parser)
+    _add_dataset_flags(parser)
     parser.add_count("-j", "--threads", default=None, help="(default: one for each core)")
-    given = parser.parse(argv)
-    if given.quality and given.quality > 100:
-        parser.error(f"--quality must be at most 100, not {given.quality}")
-    if given.quality and not (given.size and given.encoding == "jpeg"):
+    args = parser.parse(argv)
+    if args.quality and args.quality > 100:
+        parser.error(f"--quality must be at most 100, not {args.quality}")
+    if args.quality and not (args.size and args.encoding == "jpeg"):
         parser.error("--quality is for resized JPEGs: it needs --size, and not --encoding raw")
-    return given
+    return args
 
 
-def _check_apart(splits: dict[Path, DatasetIndex]) -> None:
+def _check_pack_is_outside_source(splits: dict[Path, DatasetIndex]) -> None:
     for folder, index in product(splits, splits.values()):
         if folder.resolve().is_relative_to(index.root.resolve()):
             raise UserError(
-                f"The pack would lie inside {index.root}, which it is made from. Name another folder."
+                f"The pack would be inside {index.root}, which it is made from. Name another folder."
             )
 
 
-def add_dataset_flags(parser: Parser) -> None:
-    for name, short in (("val", ["-v"]), ("max_bad_files", []), ("index_cache", [])):
-        parser.add_argument(
-            *short, OPTIONS[name].flag, metavar=OPTIONS[name].metavar, help=OPTIONS[name].help
-        )
+def _new_parser(command: str, description: str) -> Parser:
+    from dali_imagenet.config.flags import Parser
+
+    return Parser(f"dali-imagenet data {command}", description)
 
 
-def find_splits(given: str | None, val: str | None = None) -> dict[str, Path]:
-    """Those of "train" and "val" that the folder has. If neither, it is one split, under the name ""."""
-    data = data_folder(given).absolute()
-    if not data.is_dir():
-        raise UserError(f"There is no data folder {data}.")
-    if val and find_split(data / val) is None:
-        raise UserError(explain_missing_split(data, val))
-    named = {"train": data / "train", "val": data / (val or "val")}
-    return {name: split for name, split in named.items() if find_split(split)} or {"": data}
+def _add_dataset_flags(parser: Parser) -> None:
+    from dali_imagenet.config.options import OPTIONS
+
+    for name, aliases in (("val", ["-v"]), ("max_bad_files", []), ("index_cache", [])):
+        option = OPTIONS[name]
+        parser.add_argument(*aliases, option.flag, metavar=option.metavar, help=option.help)
 
 
-def open_splits(
-    splits: dict[str, Path], cache: str | None, max_bad_files: BadFileLimit, anew: bool = False
+def _check_bad_file_limit(limit: str | None) -> None:
+    """Reject a malformed --max-bad-files before the slow scan of the dataset."""
+    from dali_imagenet.utils.units import read_limit
+
+    if limit is not None:
+        read_limit(limit, 0, "--max-bad-files")
+
+
+def _open_splits(
+    splits: dict[str, Path], cache: str | None, max_bad_files: str | None, rescan: bool = False
 ) -> dict[str, DatasetIndex]:
-    """Each keeps its own classes, but bare numbers get the names that the training set has for them."""
-    if max_bad_files is not None:
-        read_limit(max_bad_files, 0, "--max-bad-files")  # before the scan, and not after it
-    indexing = IndexOptions(cache_folder(cache), max_bad_files, anew=anew)
-    opened = {name: open_index(split, None, indexing) for name, split in splits.items()}
+    """Each split keeps its own classes. Labels that are only numbers get the training set's class names."""
+    from dali_imagenet.pipelines.splits.open import IndexOptions, name_numbers, open_index, training_labels
+    from dali_imagenet.utils.files import cache_folder
+
+    _check_bad_file_limit(max_bad_files)
+    options = IndexOptions(cache_folder(cache), max_bad_files, anew=rescan)
+    opened = {name: open_index(split, None, options) for name, split in splits.items()}
     for name in opened.keys() - {"train"}:
         if opened[name].is_numbered:
-            trained = opened.get("train") or training_labels(splits[name].parent, indexing.cache)
-            opened[name] = name_numbers(opened[name], trained, None)
+            train = opened.get("train") or training_labels(splits[name].parent, options.cache)
+            opened[name] = name_numbers(opened[name], train, None)
     return opened
 
 
-def open_first_split(given: str | None) -> DatasetIndex:
-    return open_index(next(iter(find_splits(given).values())))
+def _format_bytes(count: int) -> str:
+    from tqdm import tqdm
+
+    return tqdm.format_sizeof(count, "B")

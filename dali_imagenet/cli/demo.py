@@ -13,13 +13,13 @@ from dali_imagenet.utils.run_files import BEST
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = "-a resnet20 -b 16 --epochs 6 --lr 0.05 --lr-step-size 4 --crop-area 0.4 1 -p 20"
+_TRAIN_FLAGS = "-a resnet20 -b 16 --epochs 6 --lr 0.05 --lr-step-size 4 --crop-area 0.4 1 -p 20"
 
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser(
         "dali-imagenet demo",
-        "Draw a small set of JPEG textures and train on it through DALI, on two ranks. "
+        "Generate a small set of JPEG textures and train on it through DALI, on two ranks. "
         "Flags of `train` are passed on.",
     )
     parser.add_argument(
@@ -29,11 +29,11 @@ def main(argv: Sequence[str]) -> int:
         metavar="DIR",
         help="for the run and its images (default: %(default)s)",
     )
-    arguments, passed_on = parser.parse_leaving_rest(argv)
-    flags = parse_train_flags(passed_on)
+    args, train_arguments = parser.parse_leaving_rest(argv)
+    flags = parse_train_flags(train_arguments)
     if is_launched():
         raise UserError("The demo starts its own ranks. Run it without a launcher.")
-    folder = Path(arguments.checkpoint).expanduser()
+    folder = Path(args.checkpoint).expanduser()
     images = folder / "demo-images"
     if not images.exists():
         from dali_imagenet.pipelines.tools.synthetic import draw_dataset
@@ -42,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
         draw_dataset(images)
     ranks = 1 if flags.get("device") != "cpu" and _has_one_gpu() else 2
     status = train.main(
-        ["-d", str(images), "-c", str(folder), "--nproc", str(ranks), *_SETTINGS.split(), *passed_on]
+        ["-d", str(images), "-c", str(folder), "--nproc", str(ranks), *_TRAIN_FLAGS.split(), *train_arguments]
     )
     if status == 0 and (folder / BEST).exists():
         log.info("Next, try: dali-imagenet train --evaluate --resume %s", shlex.quote(str(folder / BEST)))

@@ -13,24 +13,26 @@ def main(argv: Sequence[str]) -> int:
         "dali-imagenet doctor",
         "Check this machine's versions, decoders, all-reduce and speed, and suggest flags for `train`.",
     )
-    parser.add_argument("-d", "--data", metavar="DIR", help="time the loaders on it (default: drawn JPEGs)")
+    parser.add_argument(
+        "-d", "--data", metavar="DIR", help="time the loaders on it (default: synthetic JPEGs)"
+    )
     parser.add_argument("-a", "--arch", default="old_resnet18", metavar="NAME", help="(default: %(default)s)")
     parser.add_count("-b", "--batch-size", default=None, help="(default: 128 on a GPU, 16 on a CPU)")
     parser.add_count("--crop-size", default=None, help="(default: the model's)")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
-    given = parser.parse(argv)
+    args = parser.parse(argv)
     if is_launched():
         raise UserError("The doctor starts its own ranks. Run it without a launcher.")
 
-    from dali_imagenet.cli.data import find_splits
+    from dali_imagenet.cli.data import first_split
     from dali_imagenet.doctor import Doctor
     from dali_imagenet.models.registry import find_architecture
     from dali_imagenet.pipelines.splits.open import open_index
 
-    own_crop = find_architecture(given.arch).preprocessing(pretrained=False).crop_size
-    split = next(iter(find_splits(given.data).values())) if given.data else None
+    default_crop = find_architecture(args.arch).preprocessing(pretrained=False).crop_size
+    split = first_split(args.data) if args.data else None
     if split:
-        open_index(split)  # here, where its progress and its mistakes can be seen
-    examination = Doctor(split, given.arch, given.crop_size or own_crop, given.batch_size, given.device)
-    examination.run()
-    return FAILURE if examination.failures else 0
+        open_index(split)  # index in this process: a subprocess would hide the progress bar and errors
+    doctor = Doctor(split, args.arch, args.crop_size or default_crop, args.batch_size, args.device)
+    doctor.run()
+    return FAILURE if doctor.failures else 0

@@ -29,29 +29,33 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--format", nargs="+", choices=_FORMATS, help="(default: all)")
     parser.add_settings("use_ema", "arch", "class_map", "crop_size", "val_size")
-    arguments = parser.parse(argv)
+    args = parser.parse(argv)
 
     from dali_imagenet.checkpoint.export import PACKAGES, write_onnx, write_weights
     from dali_imagenet.jobs.predict import load_trained
 
-    source = Path(arguments.model).expanduser()
-    stem, formats = _destination(source, arguments.output, arguments.format)
-    for package in PACKAGES if formats and "onnx" in formats else ():
-        require(package, "ONNX export", "onnx")
+    source = Path(args.model).expanduser()
+    stem, formats = _destination(source, args.output, args.format)
     if formats is None:
-        formats = list(_FORMATS if all(map(find_spec, PACKAGES)) else _FORMATS[:-1])
-        if "onnx" not in formats:
+        formats = list(_FORMATS)
+        if not all(map(find_spec, PACKAGES)):
+            formats.remove("onnx")
             log.warning("ONNX is left out. It needs: pip install 'dali-imagenet[onnx]'")
-    if any(Path(f"{stem}.{ending}").resolve() == source.resolve() for ending in formats):
+    elif "onnx" in formats:
+        for package in PACKAGES:
+            require(package, "ONNX export", "onnx")
+    if any(Path(f"{stem}.{extension}").resolve() == source.resolve() for extension in formats):
         raise UserError(f"That would overwrite {source}. Name another place with -o.")
-    if (beside := Path(f"{stem}.json")).is_file() and b'"export_version"' not in beside.read_bytes():
-        raise UserError(f"The model's description would overwrite {beside}. Name another place with -o.")
+    json_file = Path(f"{stem}.json")
+    if json_file.is_file() and b'"export_version"' not in json_file.read_bytes():
+        raise UserError(f"The model's description would overwrite {json_file}. Name another place with -o.")
 
-    trained = load_trained(arguments.model, settings_in(arguments))
-    config, plain = trained.config, [ending for ending in formats if ending != "onnx"]
-    for file in write_weights(trained.model.state_dict(), trained.description(), stem, plain):
+    trained = load_trained(args.model, settings_in(args))
+    config = trained.config
+    weight_formats = [extension for extension in formats if extension != "onnx"]
+    for file in write_weights(trained.model.state_dict(), trained.description(), stem, weight_formats):
         log.info("Wrote %s.", file)
-    if config.blurpool and plain:
+    if config.blurpool and weight_formats:
         log.warning(
             "Plain %s has no BlurPool: load these weights with create_model, or use ONNX.", config.arch
         )
@@ -66,8 +70,10 @@ def main(argv: Sequence[str]) -> int:
 def _destination(
     source: Path, output: str | None, formats: list[str] | None
 ) -> tuple[Path, list[str] | None]:
-    """The files' path but for its ending, and the formats that were asked for."""
-    place = Path(output).expanduser() if output else (source if source.is_dir() else source.parent) / "export"
-    if place.suffix[1:] in _FORMATS:
-        return place.with_suffix(""), formats or [place.suffix[1:]]
-    return place / "model", formats
+    """The output path without an extension, and the requested formats, if any."""
+    run_folder = source if source.is_dir() else source.parent
+    path = Path(output).expanduser() if output else run_folder / "export"
+    extension = path.suffix[1:]
+    if extension in _FORMATS:
+        return path.with_suffix(""), formats or [extension]
+    return path / "model", formats

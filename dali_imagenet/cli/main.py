@@ -15,10 +15,10 @@ _COMMANDS = {
     "predict": "name the classes of images",
     "export": "write a model as plain weights and ONNX",
     "openset": "score how well a model rejects classes that it was not trained on",
-    "demo": "draw a small dataset and train on it, with no download",
+    "demo": "generate a small dataset and train on it, with no download",
     "doctor": "check this machine before a long run, and suggest flags",
     "data": "check, prepare, import or pack a dataset",
-    "bench": "measure speed beside a peer",
+    "bench": "compare our speed with other loaders and training loops",
 }
 
 
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def dispatch(program: str, commands: Mapping[str, tuple[Command, str]], argv: Sequence[str]) -> int:
-    """Run the command that the first argument names. `commands` has each one's function and summary."""
+    """Run the command that the first argument names. `commands` maps names to (function, summary)."""
     name, *arguments = argv or ["--help"]
     if name in ("-h", "--help"):
         lines = "".join(f"  {known:9}{summary}\n" for known, (_, summary) in commands.items())

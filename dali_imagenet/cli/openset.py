@@ -6,7 +6,7 @@ from dali_imagenet.cli import train
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.config.options import OPEN_SET, OPTIONS
 
-_SHOWN = (
+_SETTINGS_IN_HELP = (
     "data",
     "val",
     "resume",
@@ -26,8 +26,7 @@ def main(argv: Sequence[str]) -> int:
         "Score how well a model rejects the validation classes that it was not trained on. This is "
         "`train --evaluate --openset`, and takes the other flags of `train` too, such as --nproc.",
     )
-    parser.add_settings(
-        *_SHOWN, *(name for name, option in OPTIONS.items() if option.group == OPEN_SET and name != "openset")
-    )
-    parser.parse_leaving_rest(argv)
+    open_set = [name for name, option in OPTIONS.items() if option.group == OPEN_SET and name != "openset"]
+    parser.add_settings(*_SETTINGS_IN_HELP, *open_set)
+    parser.parse_leaving_rest(argv)  # for --help; `train` parses the flags again
     return train.main(["--evaluate", "--openset", *argv])

@@ -6,18 +6,19 @@ from pathlib import Path
 from dali_imagenet.config.flags import Parser
 from dali_imagenet.run_dir.logs import read_history
 from dali_imagenet.run_dir.plots import draw_curves
+from dali_imagenet.utils.run_files import CURVES, LOG, METRICS
 
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser("dali-imagenet plot", "Draw loss, accuracy, learning rate and throughput by epoch.")
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, metrics.jsonl or log.txt")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=f"a run's folder, {METRICS} or {LOG}")
     parser.add_argument(
-        "-o", "--output", default="curves.png", metavar="FILE", help="PNG, SVG or PDF (default: %(default)s)"
+        "-o", "--output", default=CURVES, metavar="FILE", help="PNG, SVG or PDF (default: %(default)s)"
     )
-    arguments = parser.parse(argv)
-    output = Path(arguments.output).expanduser()
+    args = parser.parse(argv)
+    output = Path(args.output).expanduser()
     if output.suffix.lower() not in (".png", ".svg", ".pdf"):
         parser.error(f"-o must end in .png, .svg or .pdf, and {output} does not")
-    draw_curves({run.rstrip("/"): read_history(Path(run).expanduser()) for run in arguments.runs}, output)
+    draw_curves({run.rstrip("/"): read_history(Path(run).expanduser()) for run in args.runs}, output)
     print(f"Wrote {output}.")
     return 0

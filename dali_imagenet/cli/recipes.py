@@ -10,8 +10,9 @@ from dali_imagenet.config.precedence import RECIPES, recipe_file
 def main(argv: Sequence[str]) -> int:
     parser = Parser("dali-imagenet recipes", "List the recipes for `train --recipe`, or print one as YAML.")
     parser.add_argument("name", nargs="?", metavar="NAME")
-    if (name := parser.parse(argv).name) is not None:
-        print(recipe_file(name).read_text(), end="")
+    args = parser.parse(argv)
+    if args.name is not None:
+        print(recipe_file(args.name).read_text(), end="")
         return 0
     for name, path in RECIPES.items():
         comment = takewhile(lambda line: line.startswith("#"), path.read_text().splitlines())
