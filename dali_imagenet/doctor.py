@@ -27,12 +27,14 @@ from dali_imagenet.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
-ALL_REDUCE_MEGABYTES = 100  # ResNet-50's gradients in fp32
-_SECONDS = 2.0
+_ALL_REDUCE_MEGABYTES = 100  # ResNet-50's gradients in fp32
+_MEASURE_SECONDS = 2.0
 
 
 @dataclass
 class Doctor:
+    """Runs every check and prints its result. `failures` collects the names of the checks that failed."""
+
     split: Path | None
     arch: str
     crop: int
@@ -43,49 +45,41 @@ class Doctor:
     def run(self) -> None:
         log.info("Versions")
         for name, version in versions().items():
-            _say(name, version)
+            _print_row(name, version)
         device = self._open_device()
         ranks = torch.cuda.device_count() if device.type == "cuda" else 1
         cores = max(1, own_cores() // ranks)
-        _say("cores", f"{cores} for each of {ranks} rank(s) on {device.type}")
+        _print_row("cores", f"{cores} for each of {ranks} rank(s) on {device.type}")
 
         log.info("Decoding")
-        triton = device.type == "cuda" and has_triton()
-        triton = triton and self._report("Triton kernels", KERNEL_CHECK.run(str(device)))
-        modes = [mode for mode in _modes(device, triton) if self._decodes_soundly(mode, device)]
+        triton = False
+        if device.type == "cuda" and has_triton():
+            triton = self._report("Triton kernels", KERNEL_CHECK.run(str(device)))
+        modes = [mode for mode in _decoding_modes(device, triton) if self._decodes_correctly(mode, device)]
+
         log.info("Communication")
-        peers = ranks if device.type == "cuda" else 2
-        text = f"{ALL_REDUCE_MEGABYTES} MB in {{:.3f}} s"
-        self._measure(f"all-reduce, {peers} rank(s)", text, all_reduce_seconds, device.type, ranks=peers)
+        world_size = ranks if device.type == "cuda" else 2
+        name, template = f"all-reduce, {world_size} rank(s)", f"{_ALL_REDUCE_MEGABYTES} MB in {{:.3f}} s"
+        self._measure(name, template, all_reduce_seconds, device.type, ranks=world_size)
 
         batch_size = self.batch_size or (128 if device.type == "cuda" else 16)
-        log.info(
-            "Speed of one rank, at batch %d and %d px, on %s",
-            batch_size,
-            self.crop,
-            self.split or "drawn JPEGs",
-        )
-        setting = (str(device), batch_size, self.crop)
+        images = self.split or "synthetic JPEGs"
+        log.info("Speed of one rank, at batch %d and %d px, on %s", batch_size, self.crop, images)
+        workload = (str(device), batch_size, self.crop)
         split = str(self.split) if self.split else None
-        rates = {
-            mode: self._measure(
-                mode.flags(device),
-                "{:.0f} img/s",
-                loader_throughput,
-                split,
-                mode.backend,
-                mode.on_gpu,
-                *setting,
-                loader_threads(cores, mode.on_gpu),
-                triton,
-            )
-            for mode in modes
-            if not mode.region  # a short check cannot rule out the crashes that are reported of it
-        }
-        model = self._measure(f"model {self.arch}", "{:.1f} img/s", model_throughput, self.arch, *setting)
+        loaders = {}
+        for mode in modes:
+            if mode.region:  # a short check cannot rule out the crashes reported for GPU region decoding
+                continue
+            threads = loader_threads(cores, mode.on_gpu)
+            arguments = (split, mode.backend, mode.on_gpu, *workload, threads, triton)
+            throughput = self._measure(mode.flags(device), "{:.0f} img/s", loader_throughput, *arguments)
+            if throughput:
+                loaders[mode] = throughput
+        model = self._measure(f"model {self.arch}", "{:.1f} img/s", model_throughput, self.arch, *workload)
         if device.type == "cuda":
-            self._check_replay(*setting)
-        self._conclude({mode: rate for mode, rate in rates.items() if rate}, model, device, ranks)
+            self._check_replay(*workload)
+        self._conclude(loaders, model, device, ranks)
 
     def _open_device(self) -> torch.device:
         try:
@@ -94,81 +88,79 @@ class Doctor:
             self._fail("GPU", str(error))
             return torch.device("cpu")
 
-    def _decodes_soundly(self, mode: DecodingMode, device: torch.device) -> bool:
-        verdict = check_decoder(mode, device)
-        if mode.region and not verdict.passed:
-            _say(mode.flags(device), f"do not use it: {verdict.detail}")
+    def _decodes_correctly(self, mode: DecodingMode, device: torch.device) -> bool:
+        result = check_decoder(mode, device)
+        if mode.region and not result.passed:
+            _print_row(mode.flags(device), f"do not use it: {result.detail}")
             return False
-        return self._report(mode.flags(device), verdict)
+        return self._report(mode.flags(device), result)
 
-    def _check_replay(self, *setting: Any) -> None:
+    def _check_replay(self, device: str, batch_size: int, crop: int) -> None:
         try:
-            verdict = CheckResult(*run_isolated(check_cuda_graphs, self.arch, *setting))
+            result = CheckResult(*run_isolated(check_cuda_graphs, self.arch, device, batch_size, crop))
         except CheckFailedError as failure:
-            verdict = CheckResult(False, str(failure))
-        self._report("CUDA graphs", verdict)
+            result = CheckResult(False, str(failure))
+        self._report("CUDA graphs", result)
 
-    def _report(self, name: str, verdict: CheckResult) -> bool:
-        if verdict.passed:
-            _say(name, f"ok, {verdict.detail}")
+    def _report(self, name: str, result: CheckResult) -> bool:
+        if result.passed:
+            _print_row(name, f"ok, {result.detail}")
         else:
-            self._fail(name, verdict.detail)
-        return verdict.passed
+            self._fail(name, result.detail)
+        return result.passed
 
     def _measure(
-        self, name: str, text: str, check: Callable[..., float], *arguments: Any, ranks: int = 1
+        self, name: str, template: str, check: Callable[..., float], *arguments: Any, ranks: int = 1
     ) -> float:
-        """0 if it fails."""
+        """Run `check` in a subprocess, and print and return its result. Returns 0 if the check fails."""
         try:
             result = run_isolated(check, *arguments, ranks=ranks)
         except CheckFailedError as failure:
             self._fail(name, str(failure))
             return 0.0
-        _say(name, text.format(result))
+        _print_row(name, template.format(result))
         return result
 
     def _fail(self, name: str, detail: str) -> None:
         self.failures.append(name)
-        _say(name, f"FAILED: {detail}")
+        _print_row(name, f"FAILED: {detail}")
 
     def _conclude(
-        self, rates: dict[DecodingMode, float], model: float, device: torch.device, ranks: int
+        self, throughputs: dict[DecodingMode, float], model: float, device: torch.device, ranks: int
     ) -> None:
         if self.failures:
             log.info("\nFailed: %s.", "; ".join(self.failures))
-        if not rates:
+        if not throughputs:
             log.info("No loader works here, so there are no flags to suggest.")
             return
-        best = max(rates, key=rates.__getitem__)
-        if model and rates[best] >= 1.2 * model:
-            log.info("\nThe loader is %.1f times as fast as the model.", rates[best] / model)
+        best = max(throughputs, key=throughputs.__getitem__)
+        if model and throughputs[best] >= 1.2 * model:
+            log.info("\nThe loader is %.1f times as fast as the model.", throughputs[best] / model)
         elif model:
             log.info(
                 "\nThe loader will hold the model back. Give it more cores, or a pack (`data pack --size`)."
             )
-        flags = [
-            f"-a {shlex.quote(self.arch)}",
-            best.flags(device),
-            "--precision auto",
-        ]
-        flags += [f"--nproc {ranks}"] * (ranks > 1) + [
-            "--compile" if device.type == "cuda" else "--device cpu"
-        ]
+        flags = [f"-a {shlex.quote(self.arch)}", best.flags(device), "--precision auto"]
+        if ranks > 1:
+            flags.append(f"--nproc {ranks}")
+        flags.append("--compile" if device.type == "cuda" else "--device cpu")
         log.info("Flags to use: %s", " ".join(flags))
 
 
-def _modes(device: torch.device, triton: bool) -> list[DecodingMode]:
+def _decoding_modes(device: torch.device, triton: bool) -> list[DecodingMode]:
     backends = ("dali", "torch") if has_dali() else ("torch",)
-    places = (True, False) if device.type == "cuda" else (False,)
-    regions = [DecodingMode("dali", region=True)] if has_dali() and device.type == "cuda" else []
-    return [
+    on_gpu_choices = (True, False) if device.type == "cuda" else (False,)
+    modes = [
         DecodingMode(backend, on_gpu, triton=triton and on_gpu and backend == "torch")
         for backend in backends
-        for on_gpu in places
-    ] + regions
+        for on_gpu in on_gpu_choices
+    ]
+    if has_dali() and device.type == "cuda":
+        modes.append(DecodingMode("dali", region=True))
+    return modes
 
 
-def _say(name: str, detail: str) -> None:
+def _print_row(name: str, detail: str) -> None:
     log.info("  %-34s %s", name, detail)
 
 
@@ -179,12 +171,12 @@ def all_reduce_seconds(device_type: str) -> float:
             dist.init_process_group("nccl")
         seconds = []
         for _ in range(4):
-            values = torch.full((ALL_REDUCE_MEGABYTES * 250_000,), world.rank + 1.0, device=device)
-            _finish(device)
+            values = torch.full((_ALL_REDUCE_MEGABYTES * 250_000,), world.rank + 1.0, device=device)
+            _synchronize(device)
             world.barrier()
             start = time.perf_counter()
             dist.all_reduce(values)
-            _finish(device)
+            _synchronize(device)
             seconds.append(time.perf_counter() - start)
             if not (values == world.size * (world.size + 1) / 2).all():
                 raise ArithmeticError("the sum is wrong")
@@ -201,10 +193,11 @@ def loader_throughput(
     threads: int,
     triton: bool,
 ) -> float:
-    """Images a second, from `split` or else from drawn JPEGs."""
-    with tempfile.TemporaryDirectory() as scratch:
-        index = open_index(split) if split else draw_photographs(Path(scratch))
-        index = index.spread_sample(max(len(index), 10_000, 200 * batch_size))  # outlasts the measurement
+    """Images per second, from `split` or else from synthetic JPEGs."""
+    with tempfile.TemporaryDirectory() as temp_dir:
+        index = open_index(split) if split else draw_photographs(Path(temp_dir))
+        # Repeat images, so that one epoch lasts longer than the measurement.
+        index = index.spread_sample(max(len(index), 10_000, 200 * batch_size))
         loader = train_loader(
             index,
             batch_size,
@@ -217,21 +210,20 @@ def loader_throughput(
             seed=time.time_ns(),  # other images each time, or the page cache would favour later modes
         )
         batches = (len(images) for epoch in range(10**6) for images, _, _ in loader.epoch(epoch))
-        for _ in range(4):  # past what was made in advance
+        for _ in range(4):  # skip the prefetched batches
             next(batches)
-        rate = _rate(batches.__next__, torch.device(device))
+        throughput = _images_per_second(batches.__next__, torch.device(device))
         batches.close()
-        return rate
+        return throughput
 
 
 def model_throughput(arch: str, device: str, batch_size: int, crop: int) -> float:
-    workload = Workload(
-        arch, torch.device(device), "auto", batch_size, crop, steps=5 if device != "cpu" else 1
-    )
+    steps = 1 if device == "cpu" else 5
+    workload = Workload(arch, torch.device(device), "auto", batch_size, crop, steps)
     tune_for_speed(workload.device)
     step = by_epoch(our_trainer(workload.resolved()))
     step()
-    return _rate(step, workload.device)
+    return _images_per_second(step, workload.device)
 
 
 def check_cuda_graphs(arch: str, device: str, batch_size: int, crop: int) -> CheckResult:
@@ -240,14 +232,14 @@ def check_cuda_graphs(arch: str, device: str, batch_size: int, crop: int) -> Che
     return check_replay(our_trainer(workload.resolved()), [batch_size], crop, CLASSES)
 
 
-def _rate(work: Callable[[], int], device: torch.device) -> float:
+def _images_per_second(work: Callable[[], int], device: torch.device) -> float:
     images, start = 0, time.perf_counter()
-    while time.perf_counter() - start < _SECONDS:
+    while time.perf_counter() - start < _MEASURE_SECONDS:
         images += work()
-    _finish(device)
+    _synchronize(device)
     return images / (time.perf_counter() - start)
 
 
-def _finish(device: torch.device) -> None:
+def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -1,1 +1,1 @@
-"""Benchmarks that ship with the package: ours beside a peer, in one run."""
+"""Benchmarks that ship with the package: each times our code and a baseline (a "peer") in one run."""

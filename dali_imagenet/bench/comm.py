@@ -13,7 +13,7 @@ import torch
 
 from dali_imagenet.bench.baselines.loops import SGD_SETTINGS, ddp_peers
 from dali_imagenet.bench.step import Workload
-from dali_imagenet.bench.timer import ratios, spread
+from dali_imagenet.bench.timer import order_in_round, ratios, spread
 from dali_imagenet.config.flags import parse_train_flags
 from dali_imagenet.config.options import Config
 from dali_imagenet.distributed.adaptive import PROFILED_STEPS, WARM_UP_STEPS, AdaptiveSync, measure_method
@@ -25,22 +25,21 @@ from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.utils.errors import UserError
 
-BASELINE, _PROFILER = "--merge delayed", "--merge adaptive"
+_BASELINE, _PROFILER = "--merge delayed", "--merge adaptive"
 _PREDICTED_RANKS = (8, 64, 1024)
-_TURN_SECONDS, _MOST_STEPS_IN_A_TURN = 0.5, 20
-_WORTH_A_CHANGE = {"exact": 1.05, "compressed": 1.2}
+_ROUND_SECONDS, _MAX_STEPS_PER_ROUND = 0.5, 20
+_MIN_SPEED_UP = {"exact": 1.05, "compressed": 1.2}
 
 Steps = Callable[[int], float]
-"""Takes that many steps, and returns their seconds."""
+"""Runs the given number of steps, and returns the seconds that they took."""
 
 
-class _Ours(Hook):
+class _OurSync(Hook):
+    """Our Trainer with the given flags for gradients, callable as `Steps`."""
+
     def __init__(self, flags: str, workload: Workload) -> None:
-        self.config, model, batch = (
-            Config(**parse_train_flags(flags.split())),
-            workload.model(),
-            workload.batch(),
-        )
+        self.config = Config(**parse_train_flags(flags.split()))
+        model, batch = workload.model(), workload.batch()
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         optimizer = torch.optim.SGD(model.parameters(), **SGD_SETTINGS, fused=True)
         self.sync, self._batch = make_sync(self.config), (batch.images, batch.labels)
@@ -55,14 +54,14 @@ class _Ours(Hook):
         return self._ended - started
 
     def on_step(self, trainer: Trainer, phase: Phase) -> None:
-        if phase.batches_done == phase.batches:  # before the ranks pool their figures
+        if phase.batches_done == phase.batches:  # stop the clock before the metrics are all-reduced
             if trainer.device.type == "cuda":
                 torch.cuda.synchronize()
             self._ended = time.perf_counter()
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _Round:
     seconds: float
     counted_bytes: float
 
@@ -78,26 +77,33 @@ def compare_syncs(
     count_bytes = partial(_interface_bytes, interface)
     with world.share_errors():
         count_bytes()
-    ours = {flags: _Ours(flags, workload) for flags in dict.fromkeys([BASELINE, _PROFILER, *choices])}
-    turns = _take_turns({**ours, **(ddp_peers(workload) if with_peers else {})}, rounds, count_bytes, world)
+    ours = {flags: _OurSync(flags, workload) for flags in dict.fromkeys([_BASELINE, _PROFILER, *choices])}
+    candidates: dict[str, Steps] = dict(ours)
+    if with_peers:
+        candidates |= ddp_peers(workload)
+    measured = _time_in_turn(candidates, rounds, count_bytes, world)
     profiler = ours[_PROFILER].sync
     assert isinstance(profiler, AdaptiveSync)
-    seconds = {name: [turn.seconds for turn in own] for name, own in turns.items()}
+    seconds = {name: [result.seconds for result in own] for name, own in measured.items()}
     results: dict[str, dict[str, Any]] = {}
-    for name, own in turns.items():
+    for name, own in measured.items():
         results[name] = {
             "seconds": spread(seconds[name]),
-            "speed_up": ratios(seconds[BASELINE], seconds[name]),
+            "speed_up": ratios(seconds[_BASELINE], seconds[name]),
+            "rounds": seconds[name],
         }
-        results[name]["rounds"] = seconds[name]
         if interface:
-            results[name]["interface_bytes"] = median(turn.counted_bytes for turn in own)
+            results[name]["interface_bytes"] = median(result.counted_bytes for result in own)
         if name in ours:
             results[name] |= _bytes_and_predictions(ours[name], profiler)
     link = profiler.problem.link
     return {
-        **{"arch": workload.arch, "batch_size": workload.batch_size, "crop_size": workload.crop},
-        **{"ranks": world.size, "device": workload.device.type, "rounds": rounds},
+        "arch": workload.arch,
+        "batch_size": workload.batch_size,
+        "crop_size": workload.crop,
+        "ranks": world.size,
+        "device": workload.device.type,
+        "rounds": rounds,
         "link": {"latency_s": link.reduce.fixed, "all_reduce_bits_per_s": 8 / link.reduce.slope},
         "compute_s": profiler.rest + float(profiler.problem.ready[-1]),
         "choices": results,
@@ -105,23 +111,25 @@ def compare_syncs(
     }
 
 
-def _take_turns(
+def _time_in_turn(
     candidates: dict[str, Steps], rounds: int, count_bytes: Callable[[], int], world: World
-) -> dict[str, list[_Turn]]:
-    lengths = {}
-    for name, steps in candidates.items():  # this warms them up too
-        lengths[name] = max(1, min(int(_TURN_SECONDS / max(world.gather(steps(1)))), _MOST_STEPS_IN_A_TURN))
-    turns: dict[str, list[_Turn]] = {name: [] for name in candidates}
+) -> dict[str, list[_Round]]:
+    step_counts = {}
+    for name, steps in candidates.items():  # this step is also the warm-up
+        step_seconds = max(world.gather(steps(1)))
+        step_counts[name] = max(1, min(int(_ROUND_SECONDS / step_seconds), _MAX_STEPS_PER_ROUND))
+    measured: dict[str, list[_Round]] = {name: [] for name in candidates}
     for number in range(rounds):
-        for name in reversed(list(candidates)) if number % 2 else candidates:
+        for name in order_in_round(candidates, number):
+            count = step_counts[name]
             world.barrier()
-            before, seconds = count_bytes(), candidates[name](lengths[name])
-            seconds = max(world.gather(seconds))
-            turns[name].append(_Turn(seconds / lengths[name], (count_bytes() - before) / lengths[name]))
-    return turns
+            bytes_before = count_bytes()
+            seconds = max(world.gather(candidates[name](count)))
+            measured[name].append(_Round(seconds / count, (count_bytes() - bytes_before) / count))
+    return measured
 
 
-def _bytes_and_predictions(choice: _Ours, profiler: AdaptiveSync) -> dict[str, Any]:
+def _bytes_and_predictions(choice: _OurSync, profiler: AdaptiveSync) -> dict[str, Any]:
     sync = choice.sync
     if isinstance(sync, AdaptiveSync):
         problem, rest, ends = sync.problem, sync.rest, None
@@ -148,15 +156,15 @@ def _bytes_and_predictions(choice: _Ours, profiler: AdaptiveSync) -> dict[str, A
     }
 
 
-def _best(ours: dict[str, _Ours], seconds: dict[str, float]) -> dict[str, str]:
-    """The default stands unless another is clearly faster, and compression has to gain more."""
+def _best(ours: dict[str, _OurSync], seconds: dict[str, float]) -> dict[str, str]:
+    """Keep the default unless another choice is clearly faster. Compression must gain more."""
     exact = [name for name in ours if ours[name].config.compressor_in_use == "none"]
-    best, standing = {}, BASELINE
+    best, current = {}, _BASELINE
     for kind, names in (("exact", exact), ("compressed", list(ours))):
         fastest = min(names, key=seconds.__getitem__)
-        standing = best[kind] = (
-            fastest if seconds[fastest] * _WORTH_A_CHANGE[kind] < seconds[standing] else standing
-        )
+        if seconds[fastest] * _MIN_SPEED_UP[kind] < seconds[current]:
+            current = fastest
+        best[kind] = current
     return best
 
 
@@ -164,7 +172,8 @@ def _interface_bytes(interface: str | None) -> int:
     if interface is None:
         return 0
     counters = Path("/proc/self/net/dev")
-    for line in counters.read_text().splitlines() if counters.exists() else ():
+    lines = counters.read_text().splitlines() if counters.exists() else []
+    for line in lines:
         name, _, numbers = line.partition(":")
         if name.strip() == interface:
             return int(numbers.split()[8])

@@ -23,29 +23,34 @@ from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.pipelines.tools.pack_writer import DEFAULT_QUALITY, convert, write_packs
 from dali_imagenet.utils.errors import first_line
 
-# Faster contenders take more images in a round, or starting and stopping would be most of what is timed.
-_PACK_ROUND, _FEEDING_ROUND = 4, 16
+# Faster candidates take more images in a round, or starting and stopping would be most of what is timed.
+_PACK_IMAGES_FACTOR, _FEEDING_IMAGES_FACTOR = 4, 16
 
 
 def compare_loaders(
-    index: DatasetIndex, load: LoaderSettings, pack_size: int, images: int, rounds: int
+    index: DatasetIndex, settings: LoaderSettings, pack_size: int, images: int, rounds: int
 ) -> dict[str, Any]:
-    load = load._replace(batch_size=min(load.batch_size, len(index)))
-    # A round is whole epochs over the same files. Cut elsewhere, it would gain or lose prefetched batches.
-    files = max(1, min(images, len(index)) // load.batch_size) * load.batch_size
+    settings = settings._replace(batch_size=min(settings.batch_size, len(index)))
+    # A round is a whole number of epochs. A round that ended mid-epoch would gain or lose prefetched batches.
+    files = max(1, min(images, len(index)) // settings.batch_size) * settings.batch_size
     images = max(1, round(images / files)) * files
     notes = [] if has_dali() else ["DALI is not installed, so it is left out."]
-    with tempfile.TemporaryDirectory() as scratch, _one_torch_thread():
+    with tempfile.TemporaryDirectory() as temp_dir, _one_torch_thread():
         sample = index.spread_sample(files)
         if sample.extents is not None:
-            sample = _as_files(sample, Path(scratch, "files"))
+            sample = _as_files(sample, Path(temp_dir, "files"))
             notes.append("The peers cannot read a pack, so its images are first written out as files.")
-        packs = _packs(sample, Path(scratch), pack_size, load.threads)
-        peers = {name: _taking(images, peer(sample, load)) for name, peer in installed_peers().items()}
-        peers |= _ffcv(packs["raw pack"].spread_sample(_PACK_ROUND * images), load, Path(scratch))
-        peer, *others = _those_that_work(peers, notes).items()
-        ours = _ours(sample, packs, load, images)
-        candidates = dict([peer, *ours.items(), *others])
+        packs = _write_sample_packs(sample, Path(temp_dir), pack_size, settings.threads)
+        peers = {
+            name: _stream_candidate(images, peer(sample, settings))
+            for name, peer in installed_peers().items()
+        }
+        ffcv_sample = packs["raw pack"].spread_sample(_PACK_IMAGES_FACTOR * images)
+        peers |= _ffcv_peers(ffcv_sample, settings, Path(temp_dir))
+        peers = _working_peers(peers, notes)
+        reference = next(iter(peers))
+        ours = _our_loaders(sample, packs, settings, images)
+        candidates = {reference: peers[reference]} | ours | peers  # in the order of the table's rows
         throughputs = time_interleaved(
             {name: until_idle(candidate) for name, candidate in candidates.items()}, rounds
         )
@@ -55,19 +60,19 @@ def compare_loaders(
     return {
         "data": str(index.root),
         "dali_version": import_module("nvidia.dali").__version__ if has_dali() else None,
-        "batch_size": load.batch_size,
-        "crop_size": load.crop,
+        "batch_size": settings.batch_size,
+        "crop_size": settings.crop,
         "pack_size": pack_size,
-        "threads": load.threads,
+        "threads": settings.threads,
         "files": files,
         "rounds": rounds,
         "images_per_round": images,
-        "peer": peer[0],
+        "peer": reference,
         "loaders": {
             name: {
                 "images_per_cpu_s": spread(per_cpu_second[name]),
                 "images_per_s": spread([throughput.per_second for throughput in measured]),
-                "ratio": ratios(per_cpu_second[name], per_cpu_second[peer[0]]),
+                "ratio": ratios(per_cpu_second[name], per_cpu_second[reference]),
             }
             for name, measured in throughputs.items()
         },
@@ -75,17 +80,17 @@ def compare_loaders(
     }
 
 
-def _ffcv(raw_pack: DatasetIndex, load: LoaderSettings, scratch: Path) -> dict[str, Candidate]:
-    kinds = ("JPEG", "raw") if find_spec("ffcv") else ()
-    return {
-        f"FFCV, {kind} pack": _taking(
-            len(raw_pack), ffcv_batches(raw_pack, load, scratch / f"{kind}.beton", as_jpeg=kind == "JPEG")
-        )
-        for kind in kinds
-    }
+def _ffcv_peers(raw_pack: DatasetIndex, settings: LoaderSettings, temp_dir: Path) -> dict[str, Candidate]:
+    if not find_spec("ffcv"):
+        return {}
+    peers = {}
+    for kind in ("JPEG", "raw"):
+        batches = ffcv_batches(raw_pack, settings, temp_dir / f"{kind}.beton", as_jpeg=kind == "JPEG")
+        peers[f"FFCV, {kind} pack"] = _stream_candidate(len(raw_pack), batches)
+    return peers
 
 
-def _those_that_work(peers: dict[str, Candidate], notes: list[str]) -> dict[str, Candidate]:
+def _working_peers(peers: dict[str, Candidate], notes: list[str]) -> dict[str, Candidate]:
     working = {}
     for name, candidate in peers.items():
         try:
@@ -96,23 +101,23 @@ def _those_that_work(peers: dict[str, Candidate], notes: list[str]) -> dict[str,
     return working
 
 
-def _ours(
-    sample: DatasetIndex, packs: dict[str, DatasetIndex], load: LoaderSettings, images: int
+def _our_loaders(
+    sample: DatasetIndex, packs: dict[str, DatasetIndex], settings: LoaderSettings, images: int
 ) -> dict[str, Candidate]:
     candidates = {}
-    for backend in ("dali", "torch") if has_dali() else ("torch",):
-        candidates[backend] = _epochs(sample.spread_sample(images), load, backend)
+    backends = ("dali", "torch") if has_dali() else ("torch",)
+    for backend in backends:
+        candidates[backend] = _epoch_candidate(sample.spread_sample(images), settings, backend)
         for kind, pack in packs.items():
-            candidates[f"{backend}, {kind}"] = _epochs(
-                pack.spread_sample(_PACK_ROUND * images), load, backend
-            )
+            pack_sample = pack.spread_sample(_PACK_IMAGES_FACTOR * images)
+            candidates[f"{backend}, {kind}"] = _epoch_candidate(pack_sample, settings, backend)
     if has_dali():
         for name, source in {"feeding alone": sample, "feeding alone, JPEG pack": packs["JPEG pack"]}.items():
-            candidates[name] = feeding_alone(source.spread_sample(_FEEDING_ROUND * images), load)
+            candidates[name] = feeding_alone(source.spread_sample(_FEEDING_IMAGES_FACTOR * images), settings)
     return candidates
 
 
-def _taking(images: int, stream: Iterator[Tensor]) -> Candidate:
+def _stream_candidate(images: int, stream: Iterator[Tensor]) -> Candidate:
     def take() -> int:
         taken = 0
         while taken < images:
@@ -122,23 +127,25 @@ def _taking(images: int, stream: Iterator[Tensor]) -> Candidate:
     return take
 
 
-def _epochs(index: DatasetIndex, load: LoaderSettings, backend: str) -> Candidate:
-    loader, epochs = (
-        train_loader(index, load.batch_size, load.crop, threads=load.threads, backend=backend),
-        count(),
+def _epoch_candidate(index: DatasetIndex, settings: LoaderSettings, backend: str) -> Candidate:
+    loader = train_loader(
+        index, settings.batch_size, settings.crop, threads=settings.threads, backend=backend
     )
+    epochs = count()
     return lambda: sum(len(images) for images, _, _ in loader.epoch(next(epochs)))
 
 
-def _packs(sample: DatasetIndex, scratch: Path, size: int, threads: int) -> dict[str, DatasetIndex]:
+def _write_sample_packs(
+    sample: DatasetIndex, temp_dir: Path, size: int, threads: int
+) -> dict[str, DatasetIndex]:
     kinds = {"JPEG pack": PackSettings("jpeg", size, DEFAULT_QUALITY), "raw pack": PackSettings("raw", size)}
     logging.disable(logging.INFO)
     try:
         for kind, settings in kinds.items():
-            write_packs({scratch / kind: sample}, settings, threads)
+            write_packs({temp_dir / kind: sample}, settings, threads)
     finally:
         logging.disable(logging.NOTSET)
-    return {kind: open_index(scratch / kind) for kind in kinds}
+    return {kind: open_index(temp_dir / kind) for kind in kinds}
 
 
 def _as_files(sample: DatasetIndex, folder: Path) -> DatasetIndex:
@@ -151,7 +158,7 @@ def _as_files(sample: DatasetIndex, folder: Path) -> DatasetIndex:
 
 @contextmanager
 def _one_torch_thread() -> Iterator[None]:
-    """As in a DataLoader's worker. Idle OpenMP threads spin, which would count against the peers."""
+    """Use one thread, as a DataLoader worker does. Spinning OpenMP threads would count against the peers."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -25,10 +25,12 @@ from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.schedules import ramp
 
 CLASSES = 1000
-_ARITHMETIC = {"fp32": torch.float32, "bf16": torch.bfloat16, "amp": torch.float16, "fp16": torch.float16}
+_COMPUTE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "amp": torch.float16, "fp16": torch.float16}
 
 
 class Workload(NamedTuple):
+    """The model and the synthetic batch that every candidate trains on."""
+
     arch: str
     device: torch.device
     precision: str
@@ -48,7 +50,7 @@ class Workload(NamedTuple):
         return FixedBatch(self.batch_size, self.crop, CLASSES, self.device, precision.input_dtype)
 
     def resolved(self, compile_mode: str = "off") -> "Workload":
-        """With the precision that `auto` stands for."""
+        """A copy in which the precision `auto` is replaced by the actual precision."""
         model = self.model() if self.precision == "auto" and compile_mode == "off" else None
         return self._replace(precision=choose_precision(self.precision, self.device, None, model).name)
 
@@ -58,23 +60,33 @@ def compare_steps(workload: Workload, compile_modes: Sequence[str], rounds: int)
     on_gpu, eager = workload.device.type == "cuda", workload.resolved()
     try:
         peers = _peers(eager, eager.precision)
-        ours = {"ours, --no-cuda-graph": our_trainer(eager, cuda_graph=False)} if on_gpu else {}
+        ours = {}
+        if on_gpu:
+            ours["ours, --no-cuda-graph"] = our_trainer(eager, cuda_graph=False)
         ours["ours"] = our_trainer(eager)
-        ours |= {
-            f"ours, --compile {mode}": our_trainer(workload.resolved(mode), mode) for mode in compile_modes
-        }
-        candidates = {name: _repeating(step, workload) for name, step in peers.items()}
-        measured = time_interleaved(
-            candidates | {name: by_epoch(trainer) for name, trainer in ours.items()}, rounds
-        )
-        host = {
-            name: _host_milliseconds(loop, workload.steps) for name, loop in (peers | ours).items() if on_gpu
-        }
+        for mode in compile_modes:
+            ours[f"ours, --compile {mode}"] = our_trainer(workload.resolved(mode), mode)
+        candidates = {name: _repeat_step(step, workload) for name, step in peers.items()}
+        candidates |= {name: by_epoch(trainer) for name, trainer in ours.items()}
+        measured = time_interleaved(candidates, rounds)
+        host_ms = {}
+        if on_gpu:
+            host_ms = {
+                name: _host_milliseconds(loop, workload.steps) for name, loop in (peers | ours).items()
+            }
     except torch.OutOfMemoryError:
         raise UserError(
             f"A batch of {workload.batch_size} does not fit in the GPU's memory. Lower -b."
         ) from None
-    throughputs = {name: [throughput.per_second for throughput in turns] for name, turns in measured.items()}
+    throughputs = {name: [result.per_second for result in results] for name, results in measured.items()}
+    loops: dict[str, dict[str, Any]] = {}
+    for name, own in throughputs.items():
+        loops[name] = {
+            "images_per_s": spread(own),
+            "ratios": {peer: ratios(own, throughputs[peer]) for peer in peers},
+        }
+        if on_gpu:
+            loops[name]["host_ms_per_step"] = host_ms[name]
     notes = [
         f"`{name}` ran without CUDA graphs: {trainer.graphs.refusal}."
         for name, trainer in ours.items()
@@ -85,7 +97,7 @@ def compare_steps(workload: Workload, compile_modes: Sequence[str], rounds: int)
         for name, trainer in ours.items()
         if trainer.precision.name != eager.precision
     ]
-    if not on_gpu and _ARITHMETIC[eager.precision] != torch.float16:
+    if not on_gpu and _COMPUTE_DTYPES[eager.precision] != torch.float16:
         notes.append(
             "fp16 is slow on most CPUs, so the NCHW loop runs in fp32. --precision amp changes that."
         )
@@ -98,20 +110,13 @@ def compare_steps(workload: Workload, compile_modes: Sequence[str], rounds: int)
         "crop_size": workload.crop,
         "rounds": rounds,
         "steps_per_round": workload.steps,
-        "loops": {
-            name: {
-                "images_per_s": spread(own),
-                "ratios": {peer: ratios(own, throughputs[peer]) for peer in peers},
-                **({"host_ms_per_step": host[name]} if on_gpu else {}),
-            }
-            for name, own in throughputs.items()
-        },
+        "loops": loops,
         "notes": notes,
     }
 
 
 def our_trainer(workload: Workload, compile_mode: str = "off", cuda_graph: bool = True) -> Trainer:
-    """The real Trainer, with its metrics, schedule and stopwatch. On a GPU it has graphs, as `train` has."""
+    """The real Trainer, with its metrics, schedule and timer. On a GPU it uses CUDA graphs, like `train`."""
     model = workload.model().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     images = workload.steps * workload.batch_size
     return Trainer(
@@ -128,16 +133,18 @@ def our_trainer(workload: Workload, compile_mode: str = "off", cuda_graph: bool 
 
 
 def by_epoch(trainer: Trainer) -> Candidate:
+    """A candidate whose round is one epoch of `trainer`."""
+
     def run() -> int:
         while trainer.graphs and not (trainer.is_replaying or trainer.graphs.refusal):
-            trainer.train_epoch()  # in the first round, which is not counted
-        return int(trainer.train_epoch()["samples"])  # reading the figures waits for the device
+            trainer.train_epoch()  # the graphs are captured in the warm-up round
+        return int(trainer.train_epoch()["samples"])  # reading the metrics waits for the device
 
     return run
 
 
 def _host_milliseconds(loop: Step | Trainer, steps: int) -> float:
-    clock = HostClock()
+    clock = _HostClock()
     if isinstance(loop, Trainer):
         loop.hooks = [clock]
         loop.train_epoch()
@@ -149,7 +156,7 @@ def _host_milliseconds(loop: Step | Trainer, steps: int) -> float:
 
 
 def _peers(workload: Workload, precision: str) -> dict[str, Step]:
-    batch, own_dtype = workload.batch(), _ARITHMETIC[precision]
+    batch, own_dtype = workload.batch(), _COMPUTE_DTYPES[precision]
     inputs = (batch.images, batch.labels)
     half = workload.device.type == "cuda" or own_dtype == torch.float16
     dtype = torch.float16 if half else own_dtype
@@ -161,7 +168,7 @@ def _peers(workload: Workload, precision: str) -> dict[str, Step]:
     }
 
 
-def _repeating(step: Step, workload: Workload) -> Candidate:
+def _repeat_step(step: Step, workload: Workload) -> Candidate:
     def run() -> int:
         for _ in range(workload.steps):
             step()
@@ -172,8 +179,8 @@ def _repeating(step: Step, workload: Workload) -> Candidate:
     return run
 
 
-class HostClock(Hook):
-    """The GPU is drained after each step and before each read, and the clock stands still meanwhile."""
+class _HostClock(Hook):
+    """Times the host's share of a step. The clock is paused while the host waits for the GPU."""
 
     def __init__(self) -> None:
         self._steps: list[float] = []

@@ -1,7 +1,7 @@
-"""Timing contenders in turns, so that a drifting machine treats them alike."""
+"""Timing candidates in turn, so that a drift in the machine's speed affects all of them equally."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -19,12 +19,18 @@ class Throughput(NamedTuple):
 
 
 def time_interleaved(candidates: Mapping[str, Candidate], rounds: int) -> dict[str, list[Throughput]]:
-    """One round to warm up, then `rounds` that count. The order alternates."""
+    """Run one warm-up round, then `rounds` measured rounds."""
     throughputs: dict[str, list[Throughput]] = {name: [] for name in candidates}
     for number in trange(rounds + 1, desc="measuring", unit="round", leave=False, disable=None):
-        for name in reversed(list(candidates)) if number % 2 else candidates:
+        for name in order_in_round(candidates, number):
             throughputs[name].append(_measure(candidates[name]))
     return {name: measured[1:] for name, measured in throughputs.items()}
+
+
+def order_in_round(names: Iterable[str], number: int) -> list[str]:
+    """Every second round runs in reverse order."""
+    order = list(names)
+    return order[::-1] if number % 2 else order
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
@@ -32,12 +38,12 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 
 
 def ratios(own: Sequence[float], peer: Sequence[float]) -> dict[str, float]:
-    """Round by round."""
+    """The median, minimum and maximum of `own / peer`, divided round by round."""
     return spread([mine / theirs for mine, theirs in zip(own, peer, strict=True)])
 
 
 def until_idle(candidate: Candidate) -> Candidate:
-    """A prefetching loader refills its queue in the background. That work is its own, not the next one's."""
+    """Also wait for background prefetching to end, so that it is not counted against the next candidate."""
 
     def run() -> int:
         images = candidate()

@@ -26,42 +26,41 @@ log = logging.getLogger(__name__)
 
 _IMAGES, _CROP, _SIZE = 64, 224, 256  # nvJPEG takes its batched path only above 50 images
 _RESIZED_IMAGES, _KERNEL_CROP = 4, 90
-_UNCHANGED = ((0, 0, 0), (1 / 255,) * 3)  # as a mean and a deviation
+_NO_NORMALIZATION = ((0, 0, 0), (1 / 255,) * 3)  # a mean and a std that leave pixels in 0..255
 
-# For the worst image. Decoders that upsample chroma differently stay well below; a wrong crop is far above.
-_MOST_FROM_PILLOW = 4.0
-_AGAIN = "`dali-imagenet doctor` checks again."
+# The limit for the worst image. Different chroma upsampling stays well below it; a wrong crop is far above.
+_MAX_DISTANCE_FROM_PILLOW = 4.0
+_RECHECK_HINT = "`dali-imagenet doctor` checks again."
 
 
 def draw_photographs(folder: Path, count: int = _IMAGES) -> DatasetIndex:
-    """Patches of colour under a grey grain, so that a shifted crop shows but chroma upsampling does not."""
+    """Write JPEGs of colour patches with grey noise: a shifted crop shows, but chroma upsampling does not."""
     random = np.random.default_rng(0)
     sizes = random.integers(300, 520, (count, 2))
     names = [f"{number}.jpg" for number in range(count)]
     for number, (width, height) in enumerate(sizes.tolist()):
         patches = Image.fromarray(random.integers(50, 206, (6, 6, 3), np.uint8)).resize((width, height))
-        grain = Image.fromarray(random.integers(0, 100, (height // 3, width // 3), np.uint8)).resize(
-            (width, height)
-        )
-        image = Image.fromarray(
-            (np.asarray(patches, int) + np.asarray(grain)[..., None] - 50).clip(0, 255).astype(np.uint8)
-        )
-        image = image.convert("L") if number % 16 == 5 else image
+        noise = random.integers(0, 100, (height // 3, width // 3), np.uint8)
+        grain = Image.fromarray(noise).resize((width, height))
+        pixels = np.asarray(patches, int) + np.asarray(grain)[..., None] - 50
+        image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+        if number % 16 == 5:
+            image = image.convert("L")
         image.save(folder / names[number], quality=95, subsampling=number % 3, progressive=number % 16 == 7)
     return DatasetIndex.of(folder, ["photograph"], names, sizes, [0] * count)
 
 
 def distance_from_pillow(backend: str, on_gpu: bool, region: bool, triton: bool, device: str) -> float:
-    """Of 255: the mean difference within the image that differs most."""
+    """The mean absolute difference from Pillow's pixels (0 to 255), in the image that differs most."""
     options: dict[str, Any] = {"backend": backend, "device": device, "dali_cpu": not on_gpu, "threads": 2}
-    options |= {"mean": _UNCHANGED[0], "std": _UNCHANGED[1], "triton": triton}
-    with tempfile.TemporaryDirectory() as scratch:
-        index = draw_photographs(Path(scratch))
+    options |= {"mean": _NO_NORMALIZATION[0], "std": _NO_NORMALIZATION[1], "triton": triton}
+    with tempfile.TemporaryDirectory() as temp_dir:
+        index = draw_photographs(Path(temp_dir))
         training = train_loader(index, _IMAGES, _CROP, region_decode=region or None, **options)
         validation = val_loader(index, _IMAGES, _CROP, _SIZE, **options)
         passes: list[tuple[Any, Plan, int]] = [(training, TrainPlan(index), epoch) for epoch in range(2)]
         distances = [
-            (images.cpu() - _through_pillow(plan, epoch)).abs().mean(dim=(1, 2, 3))
+            (images.cpu() - _pillow_reference(plan, epoch)).abs().mean(dim=(1, 2, 3))
             for loader, plan, epoch in [*passes, (validation, ValPlan(index, _CROP, _SIZE), 0)]
             for images, _, _ in loader.epoch(epoch)
         ]
@@ -69,7 +68,7 @@ def distance_from_pillow(backend: str, on_gpu: bool, region: bool, triton: bool,
 
 
 def distance_of_kernels(device: str) -> float:
-    """The same measure, for each filter and for both augmentation policies. No decoder has a part in it."""
+    """The Triton kernels' distance from the CPU's pixels, for each filter and augmentation policy."""
     from dali_imagenet.pipelines.augment.executor import augment_with_torch
     from dali_imagenet.pipelines.augment.policies import plan_augmentation
     from dali_imagenet.pipelines.kernels.augment import augment_batch
@@ -79,43 +78,33 @@ def distance_of_kernels(device: str) -> float:
     if device != "cpu":
         torch.cuda.set_device(device)
     pairs, crop, ids = [], _KERNEL_CROP, np.arange(_RESIZED_IMAGES)
-    with tempfile.TemporaryDirectory() as scratch:
-        reader = ImageReader(draw_photographs(Path(scratch), len(ids)))
+    with tempfile.TemporaryDirectory() as temp_dir:
+        reader = ImageReader(draw_photographs(Path(temp_dir), len(ids)))
         samples = TrainPlan(reader.index).samples(0, ids)
         images = [
             torch.tensor(reader.pixels(i)).permute(2, 0, 1).contiguous().to(device)
             for i in samples.ids.tolist()
         ]
         for interpolation in INTERPOLATIONS:
-            output = OutputSpec(crop, interpolation, *_UNCHANGED, torch.float16)
-            expected = torch.from_numpy(HostImages(reader, output, False, 1).normalized(samples)).permute(
-                0, 3, 1, 2
-            )
+            output = OutputSpec(crop, interpolation, *_NO_NORMALIZATION, torch.float16)
+            on_host = HostImages(reader, output, False, 1).normalized(samples)
+            expected = torch.from_numpy(on_host).permute(0, 3, 1, 2)
             pairs.append((resize_batch(images, samples, output, confined=False), expected))
-    pixels, output = (
-        expected.round().byte().repeat(_IMAGES // len(ids), 1, 1, 1),
-        OutputSpec(crop, "bilinear", *_UNCHANGED, torch.bfloat16),
-    )
-    for policy in ("randaugment", "trivialaugment"):
-        settings = Augmentation(
-            auto_augment=policy, random_erase=0.5, crop_padding=4 * (policy == "randaugment")
-        )
+    pixels = expected.round().byte().repeat(_IMAGES // len(ids), 1, 1, 1)
+    output = OutputSpec(crop, "bilinear", *_NO_NORMALIZATION, torch.bfloat16)
+    for policy, padding in (("randaugment", 4), ("trivialaugment", 0)):
+        settings = Augmentation(auto_augment=policy, random_erase=0.5, crop_padding=padding)
         edits = plan_augmentation(settings, output, 0, 0, np.arange(_IMAGES))
-        pairs.append(
-            (
-                augment_batch(pixels.to(device), edits, output),
-                augment_with_torch(pixels.clone(), edits, output),
-            )
-        )
+        from_kernels = augment_batch(pixels.to(device), edits, output)
+        pairs.append((from_kernels, augment_with_torch(pixels.clone(), edits, output)))
     distances = [(own.cpu().float() - expected).abs().mean(dim=(1, 2, 3)) for own, expected in pairs]
     return torch.cat(distances).nan_to_num(255).max().item()
 
 
-def _through_pillow(plan: Plan, epoch: int) -> torch.Tensor:
+def _pillow_reference(plan: Plan, epoch: int) -> torch.Tensor:
     images = []
-    for image_id, (left, top, width, height), flip in zip(
-        *plan.samples(epoch, np.arange(_IMAGES)), strict=True
-    ):
+    ids, boxes, flips = plan.samples(epoch, np.arange(_IMAGES))
+    for image_id, (left, top, width, height), flip in zip(ids, boxes, flips, strict=True):
         with Image.open(plan.index.root / plan.index.path(image_id)) as image:
             box = (left, top, left + width, top + height)
             pixels = np.asarray(image.convert("RGB").resize((_CROP, _CROP), Image.Resampling.BILINEAR, box))
@@ -129,17 +118,21 @@ KERNEL_CHECK = PixelCheck("the Triton kernels", distance_of_kernels, (), "the CP
 class DecodingMode(NamedTuple):
     backend: str
     on_gpu: bool = True
-    region: bool = False  # on the GPU; the CPU always decodes regions
+    region: bool = False  # decode only the crop on the GPU, as the CPU always does
     triton: bool = False
 
     def flags(self, device: torch.device) -> str:
-        on_cpu = " --dali-cpu" if device.type == "cuda" and not self.on_gpu else ""
-        return f"--loader {self.backend}{on_cpu}{' --gpu-region-decode' if self.region else ''}"
+        flags = f"--loader {self.backend}"
+        if device.type == "cuda" and not self.on_gpu:
+            flags += " --dali-cpu"
+        if self.region:
+            flags += " --gpu-region-decode"
+        return flags
 
     @property
     def check(self) -> PixelCheck:
         subject = "the GPU's decoder" if self.on_gpu else "DALI's GPU operators"
-        return PixelCheck(subject, distance_from_pillow, tuple(self), "Pillow", _MOST_FROM_PILLOW)
+        return PixelCheck(subject, distance_from_pillow, tuple(self), "Pillow", _MAX_DISTANCE_FROM_PILLOW)
 
 
 def check_decoder(mode: DecodingMode, device: torch.device) -> CheckResult:
@@ -147,11 +140,13 @@ def check_decoder(mode: DecodingMode, device: torch.device) -> CheckResult:
 
 
 def trusts_kernels(are_wanted: bool, device: torch.device, world: World) -> bool:
-    """For every rank, and all agree."""
+    """Whether to use the Triton kernels. Call it on every rank; all get the same answer."""
     if not all(world.gather(are_wanted and has_triton())):
         return False
     if failure := KERNEL_CHECK.failure(str(device), world):
-        log.warning("The Triton kernels failed their check %s, so slower ones serve. %s", failure, _AGAIN)
+        log.warning(
+            "The Triton kernels failed their check %s, so slower ones are used. %s", failure, _RECHECK_HINT
+        )
     return not failure
 
 
@@ -162,14 +157,13 @@ def trusted_mode(
     world: World,
     kernels_pass: Callable[[], bool],
 ) -> DecodingMode:
-    """For every rank, and all agree: `wanted`, or the nearest that gives Pillow's pixels on a GPU."""
-    # Nodes may differ in these, but must make the same checks, since each is an exchange between all ranks.
+    """`wanted`, or the closest mode that gives Pillow's pixels. Call it on every rank; all get the same."""
+    # Nodes may want different modes, but must run the same checks, since each check is a collective.
     modes = world.gather(wanted)
     backend = "dali" if all(mode.backend == "dali" for mode in modes) else "torch"
     on_gpu = all(mode.on_gpu for mode in modes)
-    mode = wanted = DecodingMode(
-        backend, on_gpu, on_gpu and backend == "dali" and all(mode.region for mode in modes)
-    )
+    region = on_gpu and backend == "dali" and all(mode.region for mode in modes)
+    mode = DecodingMode(backend, on_gpu, region)
     if mode.backend == "torch" and mode.on_gpu:
         mode = mode._replace(triton=kernels_pass())
     decoder_failure = mode.check.failure(str(device), world) if mode.on_gpu else None
@@ -179,11 +173,13 @@ def trusted_mode(
     if mode.backend == "dali" and (failure := mode.check.failure(str(device), world)):
         problem = f"DALI failed its check {failure}"
         if not may_leave_dali:
-            raise UserError(f"{problem}. Use --loader torch. {_AGAIN}")
-        log.warning("%s, so the torch loader takes over. %s", problem, _AGAIN)
-        return trusted_mode(DecodingMode("torch", wanted.on_gpu), False, device, world, kernels_pass)
+            raise UserError(f"{problem}. Use --loader torch. {_RECHECK_HINT}")
+        log.warning("%s, so the torch loader takes over. %s", problem, _RECHECK_HINT)
+        return trusted_mode(DecodingMode("torch", on_gpu), False, device, world, kernels_pass)
     if decoder_failure:
         log.warning(
-            "GPU decoding failed its check %s, so images are decoded on the CPU. %s", decoder_failure, _AGAIN
+            "GPU decoding failed its check %s, so images are decoded on the CPU. %s",
+            decoder_failure,
+            _RECHECK_HINT,
         )
     return mode

@@ -21,7 +21,7 @@ import torch
 from xxhash import xxh3_64_hexdigest
 
 from dali_imagenet.distributed.world import World
-from dali_imagenet.launch.spawn import rank_environments
+from dali_imagenet.launch.spawn import is_running_without_failure, rank_environments
 from dali_imagenet.pipelines import kernels
 from dali_imagenet.pipelines.loaders import has_dali
 from dali_imagenet.utils.errors import UserError
@@ -33,11 +33,11 @@ _PATIENCE_SECONDS = 600.0
 _CRASHES = (signal.SIGSEGV, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGBUS)
 _OUT_OF_MEMORY = re.compile("out of memory|bad_?alloc|cudaErrorMemoryAllocation", re.IGNORECASE)
 
-_DRIVER_REPORT = Path("/proc/driver/nvidia/version")
+_DRIVER_VERSION_FILE = Path("/proc/driver/nvidia/version")
 
 
 class CheckFailedError(Exception):
-    """Says in a few words how. A crash is the checked code's own fault, and would happen again."""
+    """A check ended without a result. `is_crash` means that the checked code crashed, and would again."""
 
     def __init__(self, detail: str, is_crash: bool = False) -> None:
         super().__init__(detail)
@@ -45,9 +45,9 @@ class CheckFailedError(Exception):
 
 
 def run_isolated(check: Callable[..., Any], *arguments: Any, ranks: int = 1) -> Any:
-    """Rank 0's result of `check(*arguments)`. Both travel as JSON."""
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
-        processes, logs = [], [Path(scratch, f"{rank}.log") for rank in range(ranks)]
+    """Run `check(*arguments)` in `ranks` subprocesses, and return rank 0's result. Both are sent as JSON."""
+    with tempfile.TemporaryDirectory() as temp_dir, ExitStack() as cleanup:
+        processes, logs = [], [Path(temp_dir, f"{rank}.log") for rank in range(ranks)]
         for environment, log in zip(rank_environments(ranks), logs, strict=True):
             call = json.dumps([check.__module__, check.__name__, arguments, str(log.with_suffix(".json"))])
             output = cleanup.enter_context(log.open("wb"))
@@ -56,28 +56,31 @@ def run_isolated(check: Callable[..., Any], *arguments: Any, ranks: int = 1) -> 
             cleanup.callback(processes[-1].wait)
             cleanup.callback(processes[-1].kill)
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+        while is_running_without_failure(processes):
             if time.monotonic() > deadline:
                 raise CheckFailedError(f"no answer in {_PATIENCE_SECONDS:g} s")
             time.sleep(0.05)
-        for status, log in zip(statuses, logs, strict=True):
-            if status and status < 0:
-                cause = signal.Signals(-status)
-                if _OUT_OF_MEMORY.search(log.read_text(errors="replace")):
-                    raise CheckFailedError("ran out of memory")
-                is_crash = cause in _CRASHES
-                raise CheckFailedError(
-                    f"{'crashed with' if is_crash else 'was ended by'} {cause.name}", is_crash
-                )
-            if status:
-                lines = log.read_text(errors="replace").strip().splitlines()
-                raise CheckFailedError(lines[-1] if lines else f"ended with status {status}")
+        for process, log in zip(processes, logs, strict=True):
+            if status := process.returncode:
+                raise _explain_failure(status, log.read_text(errors="replace"))
         return json.loads(logs[0].with_suffix(".json").read_text())
 
 
-def _serve(module: str, name: str, arguments: list[Any], answer: str) -> None:
+def _explain_failure(status: int, output: str) -> CheckFailedError:
+    if status > 0:
+        lines = output.strip().splitlines()
+        return CheckFailedError(lines[-1] if lines else f"ended with status {status}")
+    if _OUT_OF_MEMORY.search(output):
+        return CheckFailedError("ran out of memory")
+    cause = signal.Signals(-status)
+    if cause in _CRASHES:
+        return CheckFailedError(f"crashed with {cause.name}", is_crash=True)
+    return CheckFailedError(f"was ended by {cause.name}")
+
+
+def _run_in_child(module: str, name: str, arguments: list[Any], result_file: str) -> None:
     try:
-        Path(answer).write_text(json.dumps(getattr(import_module(module), name)(*arguments)))
+        Path(result_file).write_text(json.dumps(getattr(import_module(module), name)(*arguments)))
     except Exception as error:
         sys.exit(" ".join(str(error).split())[:300] or type(error).__name__)
 
@@ -88,53 +91,56 @@ class CheckResult(NamedTuple):
 
 
 class PixelCheck(NamedTuple):
+    """Compares pixels with a reference, in a subprocess. The result is cached for each machine."""
+
     subject: str
-    measure: Callable[..., float]  # of `arguments` and a device: the distance from `reference`, of 255
+    measure: Callable[..., float]  # (*arguments, device) -> the distance from `reference`, 0 to 255
     arguments: tuple[Any, ...]
     reference: str
     limit: float
 
     def run(self, device: str) -> CheckResult:
-        """Only pixels and crashes are remembered. A lack of memory or time, or an error, may pass."""
+        """Only distances and crashes are cached. A lack of memory, a timeout or an error may not recur."""
         try:
             distance = run_isolated(self.measure, *self.arguments, device)
-            verdict = CheckResult(
-                distance <= self.limit, f"at most {distance:.2f} of 255 from {self.reference}"
-            )
-            is_lasting = True
+            detail = f"at most {distance:.2f} of 255 from {self.reference}"
+            result = CheckResult(distance <= self.limit, detail)
+            is_cacheable = True
         except CheckFailedError as failure:
-            verdict, is_lasting = CheckResult(False, str(failure)), failure.is_crash
-        with suppress(UserError, OSError):  # it is then checked again next time
-            if is_lasting:
-                write_atomic(self._file(device), json.dumps(verdict))
+            result, is_cacheable = CheckResult(False, str(failure)), failure.is_crash
+        with suppress(UserError, OSError):  # without a cache, the check runs again next time
+            if is_cacheable:
+                write_atomic(self._cache_file(device), json.dumps(result))
             else:
-                self._file(device).unlink(missing_ok=True)
-        return verdict
+                self._cache_file(device).unlink(missing_ok=True)
+        return result
 
     def failure(self, device: str, world: World) -> str | None:
-        """For every rank: where and how it failed, if it did. One rank checks for its node."""
+        """Where and how the check failed, or None. Call it on every rank; one rank on each node runs it."""
         host = socket.gethostname()
         is_first_on_node = world.gather(host).index(host) == world.rank
-        verdicts = world.gather((host, self._recalled_or_run(device) if is_first_on_node else None))
-        failures = (f"on {host} ({told.detail})" for host, told in verdicts if told and not told.passed)
+        results = world.gather((host, self._cached_or_run(device) if is_first_on_node else None))
+        failures = (
+            f"on {host} ({result.detail})" for host, result in results if result and not result.passed
+        )
         return next(failures, None)
 
-    def _recalled_or_run(self, device: str) -> CheckResult:
+    def _cached_or_run(self, device: str) -> CheckResult:
         try:
-            return CheckResult(*json.loads(self._file(device).read_text()))
+            return CheckResult(*json.loads(self._cache_file(device).read_text()))
         except (OSError, ValueError, TypeError):
             log.info("Checking %s, once for this machine and these versions.", self.subject)
             return self.run(device)
 
-    def _file(self, device: str) -> Path:
+    def _cache_file(self, device: str) -> Path:
         what = (self.measure.__name__, self.arguments, device.partition(":")[0])
-        circumstances = ascii((socket.gethostname(), versions(), _kernels_digest(), what))
-        return cache_folder() / f"check-{xxh3_64_hexdigest(circumstances.encode())}.json"
+        key = ascii((socket.gethostname(), versions(), _kernels_digest(), what))
+        return cache_folder() / f"check-{xxh3_64_hexdigest(key.encode())}.json"
 
 
 @cache
 def _kernels_digest() -> str:
-    """A clone's kernels change while its version stays."""
+    """Part of the cache key: in a git checkout, the kernels can change while the version stays the same."""
     files = sorted(Path(kernels.__file__).parent.glob("*.py"))
     return xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
 
@@ -167,11 +173,11 @@ def _installed(prefix: str) -> str:
 
 def _driver() -> str:
     try:
-        found = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", _DRIVER_REPORT.read_text())
+        found = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", _DRIVER_VERSION_FILE.read_text())
     except OSError:
         return "none"
     return found[1] if found else "unknown"
 
 
 if __name__ == "__main__":
-    _serve(*json.loads(sys.argv[1]))
+    _run_in_child(*json.loads(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""What a launcher tells its ranks: torchrun and --nproc, mpirun, or srun."""
+"""Reading the rank and world size from a launcher's variables: torchrun and --nproc, mpirun, or srun."""
 
 import os
 import re
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from dali_imagenet.utils.errors import UserError
 
 LOOPBACK, LOOPBACK_INTERFACE = "127.0.0.1", "lo" if sys.platform == "linux" else "lo0"
-_PORTS = range(20_000, 32_000)  # below those that the kernel hands out
-_NAMES_OF_A_LAUNCH = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
-# Neither gloo nor NCCL has an exception type for it.
+_PORTS = range(20_000, 32_000)  # below the kernel's ephemeral ports
+_JOB_ID_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+# Neither gloo nor NCCL has an exception type for a lost peer, so the message is matched.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|gloo.*Broken pipe|ncclRemoteError|remote process exited"
 )
@@ -26,7 +26,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class _Launcher:
-    """The names of its variables."""
+    """The names of a launcher's environment variables."""
 
     rank: str
     world_size: str
@@ -59,9 +59,12 @@ def read_placement(local_rank_flag: int | None = None) -> Placement:
     launcher = _launcher()
     if launcher is None or _number(launcher.world_size) == 1:
         return Placement()
-    needed = ("RANK", "MASTER_ADDR", "MASTER_PORT") if launcher is _TORCHRUN else ()
-    if missing := [name for name in needed if not os.environ.get(name)]:
-        raise UserError(f"WORLD_SIZE is set, but not {', '.join(missing)}. Start the ranks with torchrun.")
+    if launcher is _TORCHRUN:
+        missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
+        if missing:
+            raise UserError(
+                f"WORLD_SIZE is set, but not {', '.join(missing)}. Start the ranks with torchrun."
+            )
     rank, world_size = _number(launcher.rank), _number(launcher.world_size)
     if rank >= world_size:
         raise UserError(
@@ -73,8 +76,8 @@ def read_placement(local_rank_flag: int | None = None) -> Placement:
 
 
 def master_address(placement: Placement) -> tuple[str, int]:
-    """Where rank 0 listens: MASTER_ADDR and MASTER_PORT, or else what every rank can work out alike."""
-    job = "/".join(os.environ.get(name, "") for name in _NAMES_OF_A_LAUNCH).encode()
+    """Where rank 0 listens: MASTER_ADDR and MASTER_PORT, or else values that every rank derives."""
+    job = "/".join(os.environ.get(name, "") for name in _JOB_ID_VARIABLES).encode()
     port = _number("MASTER_PORT") if os.environ.get("MASTER_PORT") else _PORTS[zlib.crc32(job) % len(_PORTS)]
     return os.environ.get("MASTER_ADDR") or _first_node(placement), port
 
@@ -83,8 +86,8 @@ def is_lost_peer(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
 
 
-def first_host(node_list: str) -> str:
-    """Of SLURM's list, such as `gpu[007-012,020],fat1`."""
+def _first_host(node_list: str) -> str:
+    """The first host of a SLURM node list, such as `gpu[007-012,020],fat1`."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", node_list).partition(",")[0]
 
 
@@ -92,7 +95,7 @@ def _first_node(placement: Placement) -> str:
     if _launcher() in (_SRUN, _SRUN_STEP):
         names = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
         nodes = next((os.environ[name] for name in names if os.environ.get(name)), LOOPBACK)
-        return LOOPBACK if first_host(nodes) == nodes else first_host(nodes)
+        return LOOPBACK if _first_host(nodes) == nodes else _first_host(nodes)
     on_this_node = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS")
     if on_this_node in (None, str(placement.world_size)):
         return LOOPBACK
@@ -106,16 +109,19 @@ def _first_node(placement: Placement) -> str:
 
 
 def _launcher() -> _Launcher | None:
-    """The innermost: srun may start mpirun's daemons, and either may start torchrun."""
+    """The innermost launcher: srun may start mpirun's daemons, and either may start torchrun."""
     for launcher in (_TORCHRUN, _OPEN_MPI, _HYDRA):
-        is_whole = launcher.rank in os.environ and launcher.world_size in os.environ
-        if is_whole and (launcher is not _HYDRA or launcher.local_rank in os.environ):  # srun sets PMI_ too
+        is_complete = launcher.rank in os.environ and launcher.world_size in os.environ
+        if is_complete and (
+            launcher is not _HYDRA or launcher.local_rank in os.environ
+        ):  # srun sets PMI_ too
             return launcher
     # A batch script and an interactive shell have a task count as well, but are one process.
     in_step = any(name.startswith("SLURM_STEP") for name in os.environ) and "SLURM_PTY_PORT" not in os.environ
-    for launcher in (_SRUN_STEP, _SRUN) if in_step else ():
-        if launcher.rank in os.environ and launcher.world_size in os.environ:
-            return launcher
+    if in_step:
+        for launcher in (_SRUN_STEP, _SRUN):
+            if launcher.rank in os.environ and launcher.world_size in os.environ:
+                return launcher
     return _TORCHRUN if _TORCHRUN.world_size in os.environ else None
 
 

@@ -14,9 +14,9 @@ import torch
 from dali_imagenet.distributed.world import World
 from dali_imagenet.utils.errors import UserError, first_line
 
-_MOST_THREADS_FOR_GPU_DECODING = 8  # each one holds decoder buffers on the GPU
+_MAX_THREADS_FOR_GPU_DECODING = 8  # each thread holds decoder buffers on the GPU
 
-_NODES = Path("/sys/devices/system/node")
+_NUMA_NODES = Path("/sys/devices/system/node")
 
 
 def select_device(requested: str, world: World) -> torch.device:
@@ -41,7 +41,7 @@ def check_devices(claims: list[tuple[str, str | None]]) -> None:
 
 
 def machine_has_gpu() -> bool:
-    """Whether there is one at all, asked without CUDA, which may be what is broken."""
+    """Whether the machine has a visible GPU. It does not ask CUDA, which may be what is broken."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not is_hidden and any(Path("/dev").glob("nvidia[0-9]*"))
 
@@ -51,9 +51,8 @@ def _open_device(requested: str, local_rank: int) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         if machine_has_gpu():
-            raise _cannot_open(
-                "this build of torch has no CUDA" if not torch.version.cuda else "no device answers"
-            )
+            reason = "no device answers" if torch.version.cuda else "this build of torch has no CUDA"
+            raise _cannot_open(reason)
         if requested == "cuda":
             raise UserError("--device cuda was given, but this machine has no visible GPU. Use --device cpu.")
         return torch.device("cpu")
@@ -75,16 +74,16 @@ def _cannot_open(reason: str) -> UserError:
 
 
 def tune_for_speed(device: torch.device) -> None:
-    """Let cuDNN time its algorithms, and use TF32, unless the results must repeat."""
+    """Turn on cuDNN benchmarking and TF32, unless deterministic algorithms are enabled."""
     if device.type == "cuda":
-        is_free = not torch.are_deterministic_algorithms_enabled()
-        torch.backends.cudnn.benchmark = is_free
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_free
+        may_vary = not torch.are_deterministic_algorithms_enabled()
+        torch.backends.cudnn.benchmark = may_vary
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = may_vary
 
 
 @contextmanager
 def deterministic_mode(wanted: bool) -> Iterator[None]:
-    """Inside, torch takes deterministic kernels, and warns of any operation that has none."""
+    """Make torch use deterministic kernels, and warn of any operation that has none."""
     if not wanted or torch.are_deterministic_algorithms_enabled():
         yield
         return
@@ -104,7 +103,7 @@ def cores_for_rank(world: World) -> int:
 
 
 def own_cores() -> int:
-    """For a process that has no other ranks."""
+    """The number of cores for a process that is the only rank."""
     return cores_for_rank(World())
 
 
@@ -116,7 +115,7 @@ def fair_share(allowed: set[int], neighbours: Sequence[set[int]], quota: float) 
 
 
 def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The cores' worth of time that a container allows. Threads beyond it only get throttled."""
+    """The container's CPU limit, in cores. More threads than that only get throttled."""
     groups = [root]
     with suppress(OSError):
         for line in membership.read_text().splitlines():
@@ -138,7 +137,7 @@ def set_threads(cores: int, workers: int | None, decodes_on_gpu: bool) -> int:
 
 
 def loader_threads(cores: int, decodes_on_gpu: bool) -> int:
-    return min(cores, _MOST_THREADS_FOR_GPU_DECODING) if decodes_on_gpu else cores
+    return min(cores, _MAX_THREADS_FOR_GPU_DECODING) if decodes_on_gpu else cores
 
 
 def _quota_in(files: list[Path]) -> float:
@@ -150,7 +149,7 @@ def _quota_in(files: list[Path]) -> float:
 
 
 def bind_to_gpu(device: torch.device, world: World, is_wanted: bool = True) -> None:
-    """For every rank."""
+    """Bind this process to the cores near its GPU. Call it on every rank."""
     near: set[int] = set()
     if is_wanted and device.type == "cuda" and hasattr(os, "sched_setaffinity"):
         gpu: Any = torch.cuda.get_device_properties(device)
@@ -162,14 +161,15 @@ def bind_to_gpu(device: torch.device, world: World, is_wanted: bool = True) -> N
 
 
 def cores_near(pci_address: str, devices: Path = Path("/sys/bus/pci/devices")) -> set[int]:
-    """None, if the system does not say."""
+    """The cores on the PCI device's NUMA node. Empty if the system does not say."""
     return _read_cores(devices / pci_address / "local_cpulist")
 
 
-def share_of_cores(near: set[int], neighbours: Sequence[set[int]], nodes: Path = _NODES) -> set[int]:
-    """`near`, and NUMA nodes that are next to no rank's GPU. `neighbours` is each local rank's `near`.
+def share_of_cores(near: set[int], neighbours: Sequence[set[int]], nodes: Path = _NUMA_NODES) -> set[int]:
+    """The cores `near` this rank's GPU, plus a share of the NUMA nodes that are near no rank's GPU.
 
-    Such a node goes to the closest ranks, and among those, to the ones with the fewest cores each.
+    `neighbours` holds each local rank's `near`. A spare NUMA node goes to the closest ranks, and among
+    those, to the ranks with the fewest cores each.
     """
     folders = sorted(nodes.glob("node[0-9]*"), key=lambda folder: int(folder.name.removeprefix("node")))
     cores = [_read_cores(folder / "cpulist") for folder in folders]
@@ -188,7 +188,7 @@ def share_of_cores(near: set[int], neighbours: Sequence[set[int]], nodes: Path =
 
 
 def bind_to(cores: set[int]) -> None:
-    """Only ever narrows what a scheduler or `taskset` has allowed."""
+    """Set the CPU affinity, but only within the cores that a scheduler or `taskset` has allowed."""
     allowed = os.sched_getaffinity(0)
     if allowed & cores and allowed - cores:
         for thread in Path("/proc/self/task").iterdir():  # affinity belongs to each thread

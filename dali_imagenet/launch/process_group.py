@@ -1,4 +1,4 @@
-"""Joining the other ranks."""
+"""Creating torch's process group, also after a restart by torchrun."""
 
 import logging
 import os
@@ -21,54 +21,57 @@ from dali_imagenet.utils.errors import UserError, first_line
 log = logging.getLogger(__name__)
 
 # While setting up, ranks wait for rank 0 to index the data or download weights, however long that takes.
-# If it dies instead, its closed connection ends the wait.
-_SETUP_PATIENCE = timedelta(days=7)
+# If rank 0 dies instead, its closed connection ends the wait.
+_SETUP_TIMEOUT = timedelta(days=7)
 DEFAULT_TIMEOUT = 1800.0
-COMPILE_TIMEOUT = timedelta(minutes=30)  # what a first step may take on top of that
-_MARGIN_SECONDS = 60  # torch gives up later than the watchdog, whose message is the clearer
+COMPILE_TIMEOUT = timedelta(minutes=30)  # added to the timeout for the first step
+_MARGIN_SECONDS = 60  # torch gives up later than the watchdog, whose message is clearer
 
 
 @contextmanager
 def init_distributed(
     placement: Placement, may_use_gpu: bool, timeout: float | None = None
 ) -> Iterator[World]:
-    """Join the process group, or use the one that exists. CUDA tensors go by NCCL, the rest by gloo."""
+    """Join the process group, or use the one that exists. CUDA tensors use NCCL, all others gloo."""
     is_ours = placement.world_size > 1 and not dist.is_initialized()
     if is_ours:
         _join(placement, may_use_gpu, timeout or DEFAULT_TIMEOUT)
     if not dist.is_initialized():
         yield World()
         return
-    setup_group = dist.new_group(backend="gloo", timeout=_SETUP_PATIENCE)
+    setup_group = dist.new_group(backend="gloo", timeout=_SETUP_TIMEOUT)
     world = World(dist.get_rank(), dist.get_world_size(), placement.local_rank, setup_group)
     yield world
-    # Not after a failure: leaving in good order would wait for peers that are waiting for this rank.
+    # Skipped after an exception: the barrier would wait for peers that are waiting for this rank.
     world.barrier()
     dist.destroy_process_group(None if is_ours else setup_group)
 
 
 def _join(placement: Placement, may_use_gpu: bool, timeout: float) -> None:
     host, port = master_address(placement)
-    if host == LOOPBACK and not os.environ.get(
-        "MASTER_ADDR"
-    ):  # or gloo would look the host's name up, which need not resolve
+    if host == LOOPBACK and not os.environ.get("MASTER_ADDR"):
+        # Otherwise gloo looks up the host name, which may not resolve.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     # NCCL connects at its first collective, so devices can be checked through gloo before then.
     backend = "cpu:gloo,cuda:nccl" if may_use_gpu and torch.cuda.is_available() else "gloo"
-    rank, size, patience = placement.rank, placement.world_size, timedelta(seconds=timeout + _MARGIN_SECONDS)
+    rank, size = placement.rank, placement.world_size
+    store_timeout = timedelta(seconds=timeout + _MARGIN_SECONDS)
     try:
         store: dist.Store
-        if shares_agents_store():
-            store = without_stale_keys(dist.TCPStore(host, port, timeout=patience), rank, size, patience)
+        if _uses_agent_store():
+            agent_store = dist.TCPStore(host, port, timeout=store_timeout)
+            store = _without_stale_keys(agent_store, rank, size, store_timeout)
         else:
-            store = dist.TCPStore(host, port, size, is_master=rank == 0, timeout=patience, multi_tenant=True)
+            store = dist.TCPStore(
+                host, port, size, is_master=rank == 0, timeout=store_timeout, multi_tenant=True
+            )
     except dist.DistError as error:
         raise UserError(
             f"The {size} ranks did not all meet at {host}:{port} ({first_line(error)}). Check that all have "
             "started and can reach it; MASTER_ADDR and MASTER_PORT choose another place."
         ) from error
     dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=patience + COMPILE_TIMEOUT
+        backend, store=store, rank=rank, world_size=size, timeout=store_timeout + COMPILE_TIMEOUT
     )
 
 
@@ -82,34 +85,37 @@ def check_rank_counts(in_all: int | None, on_each_node: int | None, world: World
         )
 
 
-def shares_agents_store() -> bool:
+def _uses_agent_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def without_stale_keys(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:
-    """A part of the store that only these workers use. Elsewhere it has the addresses of dead ones.
+def _without_stale_keys(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """A prefix of the store for this attempt alone. The rest still holds the addresses of dead workers.
 
-    No variable names the attempt alike on all nodes. So each rank leaves a fresh word, which rank 0
-    answers with the prefix; an earlier attempt's words get answers that nobody reads.
+    No environment variable identifies the attempt on all nodes. So each rank posts a random token, and
+    rank 0 answers it with the prefix. Nobody reads the answers to an earlier attempt's tokens.
     """
-    word = uuid.uuid4().hex
+    token = uuid.uuid4().hex
     if rank > 0:
-        store.set(f"meeting/word/{rank}", word)
-        word = store.get(f"meeting/answer/{word}").decode()
-        store.set(f"{word}/here/{rank}", "")
-    awaited, deadline = range(1, size) if rank == 0 else (), time.monotonic() + patience.total_seconds()
-    for other in awaited:
-        while not store.check([f"{word}/here/{other}"]):
+        store.set(f"meeting/word/{rank}", token)
+        prefix = store.get(f"meeting/answer/{token}").decode()
+        store.set(f"{prefix}/here/{rank}", "")
+        return dist.PrefixStore(prefix, store)
+    prefix = token
+    deadline = time.monotonic() + timeout.total_seconds()
+    for other in range(1, size):
+        while not store.check([f"{prefix}/here/{other}"]):
             if time.monotonic() > deadline:
                 raise dist.DistStoreError(f"rank {other} did not answer")
-            store.set(f"meeting/answer/{store.get(f'meeting/word/{other}').decode()}", word)
+            other_token = store.get(f"meeting/word/{other}").decode()
+            store.set(f"meeting/answer/{other_token}", prefix)
             time.sleep(0.002)
-    return dist.PrefixStore(word, store)
+    return dist.PrefixStore(prefix, store)
 
 
 def warn_if_nodes_cannot_join() -> None:
-    """With a shared store the agents do not tell a late node its address. No worker can mend that."""
-    if shares_agents_store() and _nodes_may_change(_agents_arguments()):
+    """With a shared store, torchrun does not give a late node the store's address. No worker can fix that."""
+    if _uses_agent_store() and _nodes_may_change(_agent_arguments()):
         log.warning(
             "As torchrun is set up, a failed worker is replaced, but a node that joins later can stall the "
             "job. Set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 in the environment of torchrun, on every node."
@@ -122,10 +128,11 @@ def _nodes_may_change(arguments: str) -> bool:
     return bool(nodes and is_dynamic and int(nodes[2] or nodes[1]) > 1)
 
 
-def _agents_arguments() -> str:
+def _agent_arguments() -> str:
     words = []
     with suppress(OSError):
         words = Path(f"/proc/{os.getppid()}/cmdline").read_text(errors="replace").split("\0")
     for name in ("nnodes", "rdzv_backend"):  # torchrun takes its flags from variables too
-        words += [f"--{name}={value}"] if (value := os.environ.get(f"PET_{name.upper()}")) else []
+        if value := os.environ.get(f"PET_{name.upper()}"):
+            words.append(f"--{name}={value}")
     return " ".join(words)

@@ -1,4 +1,4 @@
-"""Requests to save and stop."""
+"""Signals that ask a run to save a checkpoint and stop."""
 
 import os
 import signal
@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-OUT_OF_TIME = 124  # the status of timeout(1)
+OUT_OF_TIME = 124  # the exit status of timeout(1)
 SPAWNED_BY = "DALI_IMAGENET_SPAWNED_BY"
 
-_FIRST_PARENT = os.getppid()
-passed_on: list[int] = []  # the signals of a launcher that cannot send any, as Ray's driver
+_ORIGINAL_PARENT = os.getppid()
+passed_on: list[int] = []  # signals forwarded by a launcher that cannot send real ones, such as Ray's driver
 
 
 class Stopped(SystemExit):
@@ -25,11 +25,11 @@ class Stopped(SystemExit):
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
-    earlier = {number: signal.signal(number, handler) for number in STOP_SIGNALS}
+    previous = {number: signal.signal(number, handler) for number in STOP_SIGNALS}
     try:
         yield
     finally:
-        for number, restored in earlier.items():
+        for number, restored in previous.items():
             signal.signal(number, signal.SIG_DFL if restored is None else restored)
 
 
@@ -45,7 +45,7 @@ class StopRequests:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """A thread hears the signals: Python's handlers do not run while a collective blocks."""
+        """Listen for signals in a thread: Python's handlers do not run while a collective blocks."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -53,18 +53,18 @@ class StopRequests:
         writer.setblocking(False)
         listener = threading.Thread(target=self._listen, args=(reader,), name="signals", daemon=True)
         listener.start()
-        earlier_descriptor = signal.set_wakeup_fd(writer.fileno())
+        previous_descriptor = signal.set_wakeup_fd(writer.fileno())
         try:
-            with handling_stop_signals(self._note):
+            with handling_stop_signals(self._record):
                 yield
         finally:
-            signal.set_wakeup_fd(earlier_descriptor)
+            signal.set_wakeup_fd(previous_descriptor)
             writer.shutdown(socket.SHUT_WR)
             listener.join()
             writer.close()
             reader.close()
 
-    def _note(self, number: int, _: object) -> None:
+    def _record(self, number: int, _: object) -> None:
         self._received.append(number)
 
     def _listen(self, reader: socket.socket) -> None:
@@ -79,7 +79,7 @@ class StopRequests:
 
 
 def _has_lost_its_launcher() -> bool:
-    """An orphan would train on unseen, and keep the folder from the job's next start."""
+    """An orphaned rank would keep training unnoticed, and keep the run's folder locked."""
     if SPAWNED_BY in os.environ:
         return os.environ[SPAWNED_BY] != str(os.getppid())
-    return "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _FIRST_PARENT
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != _ORIGINAL_PARENT

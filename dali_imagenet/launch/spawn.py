@@ -1,4 +1,4 @@
-"""Local ranks without a launcher."""
+"""Starting local ranks without a launcher, for --nproc."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ from dali_imagenet.launch.signals import SPAWNED_BY, STOP_SIGNALS, handling_stop
 from dali_imagenet.utils.errors import UserError
 
 _GRACE_SECONDS = 3  # for the other ranks to say why they stop, and again after SIGTERM
-_AFTER_A_SIGNAL = {status for number in STOP_SIGNALS for status in (-number, 128 + number)}
+_SIGNAL_STATUSES = {status for number in STOP_SIGNALS for status in (-number, 128 + number)}
 
 
 def spawn_ranks(count: int, arguments: Sequence[str]) -> int:
@@ -24,7 +24,7 @@ def spawn_ranks(count: int, arguments: Sequence[str]) -> int:
     ranks: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
 
-    def pass_on(number: int, _: object) -> None:
+    def forward(number: int, _: object) -> None:
         if number == signal.SIGINT and number in received:
             for rank in ranks:
                 rank.kill()
@@ -33,17 +33,17 @@ def spawn_ranks(count: int, arguments: Sequence[str]) -> int:
         for rank in ranks:  # a terminal's Ctrl-C has reached them already, and must not count twice
             rank.send_signal(signal.SIGTERM if number == signal.SIGINT else number)
 
-    with handling_stop_signals(pass_on):
+    with handling_stop_signals(forward):
         try:
             for environment in rank_environments(count):
                 if not received:
                     ranks.append(subprocess.Popen(command, env={**environment, SPAWNED_BY: str(os.getpid())}))
-            while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
+            while is_running_without_failure(ranks):
                 time.sleep(0.1)
             _wait(ranks)
             return _job_status([rank.poll() or 0 for rank in ranks], received)
         finally:
-            _end(ranks)
+            _terminate(ranks)
 
 
 def rank_environments(count: int) -> list[dict[str, str]]:
@@ -58,9 +58,14 @@ def rank_environments(count: int) -> list[dict[str, str]]:
     return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
+def is_running_without_failure(ranks: Sequence[subprocess.Popen[bytes]]) -> bool:
+    statuses = [rank.poll() for rank in ranks]
+    return None in statuses and not any(statuses)
+
+
 def _job_status(statuses: list[int], signals_received: list[int]) -> int:
     """Ranks that merely lost a peer exit with 1, so any other status is the cause."""
-    if signals_received and (not statuses or _AFTER_A_SIGNAL.intersection(statuses)):
+    if signals_received and (not statuses or _SIGNAL_STATUSES.intersection(statuses)):
         return 128 + signals_received[0]
     for rank, status in enumerate(statuses):
         if status < 0:
@@ -74,7 +79,7 @@ def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
         time.sleep(0.05)
 
 
-def _end(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+def _terminate(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
     for rank in ranks:
         rank.terminate()
     _wait(ranks)

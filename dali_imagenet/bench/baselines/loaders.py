@@ -1,4 +1,4 @@
-"""What `bench loader` compares with: other loaders, as their examples set them up, and ours undecoded."""
+"""Baselines for `bench loader`: other loaders, set up as in their examples, and ours without decoding."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -35,25 +35,28 @@ class LoaderSettings(NamedTuple):
 
 
 Peer = Callable[[DatasetIndex, LoaderSettings], Iterator[Tensor]]
-"""Batches of the index's files, without end."""
+"""Yields batches of the index's files endlessly."""
 
 
 def installed_peers() -> dict[str, Peer]:
-    """The first is the one that ratios are taken to."""
-    return {
-        **({"stock DALI": stock_dali} if has_dali() else {}),
-        "torchvision Pillow": torchvision_pillow,
-        **({"torchvision v2": torchvision_v2} if hasattr(io, "decode_image") else {}),
-        **({"SPDL": spdl} if find_spec("spdl") and find_spec("spdl.io") else {}),
-    }
+    """The first peer is the reference for the ratios."""
+    peers: dict[str, Peer] = {}
+    if has_dali():
+        peers["stock DALI"] = stock_dali
+    peers["torchvision Pillow"] = torchvision_pillow
+    if hasattr(io, "decode_image"):
+        peers["torchvision v2"] = torchvision_v2
+    if find_spec("spdl") and find_spec("spdl.io"):
+        peers["SPDL"] = spdl
+    return peers
 
 
-def stock_dali(index: DatasetIndex, load: LoaderSettings) -> Iterator[Tensor]:
+def stock_dali(index: DatasetIndex, settings: LoaderSettings) -> Iterator[Tensor]:
     """The operators of NVIDIA's ResNet-50 example, on the CPU."""
     from nvidia.dali import Pipeline, fn, types
     from nvidia.dali.plugin.pytorch import DALIClassificationIterator
 
-    with Pipeline(load.batch_size, load.threads, device_id=None, seed=0) as pipe:
+    with Pipeline(settings.batch_size, settings.threads, device_id=None, seed=0) as pipe:
         files = [index.path(image_id) for image_id in range(len(index))]
         encoded, labels = fn.readers.file(
             file_root=str(index.root), files=files, labels=index.labels.tolist(), random_shuffle=True
@@ -62,7 +65,7 @@ def stock_dali(index: DatasetIndex, load: LoaderSettings) -> Iterator[Tensor]:
             encoded, output_type=types.RGB, random_area=list(CROP_AREA), random_aspect_ratio=list(CROP_ASPECT)
         )
         images = fn.crop_mirror_normalize(
-            fn.resize(images, size=[load.crop, load.crop]),
+            fn.resize(images, size=[settings.crop, settings.crop]),
             mirror=fn.random.coin_flip(),
             mean=[255 * value for value in IMAGENET_MEAN],
             std=[255 * value for value in IMAGENET_STD],
@@ -72,62 +75,66 @@ def stock_dali(index: DatasetIndex, load: LoaderSettings) -> Iterator[Tensor]:
         yield batch["data"]
 
 
-def torchvision_pillow(index: DatasetIndex, load: LoaderSettings) -> Iterator[Tensor]:
+def torchvision_pillow(index: DatasetIndex, settings: LoaderSettings) -> Iterator[Tensor]:
     transform = transforms.Compose(
         [
-            transforms.RandomResizedCrop(load.crop),
+            transforms.RandomResizedCrop(settings.crop),
             transforms.RandomHorizontalFlip(),
             transforms.ToTensor(),
             transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD),
         ]
     )
-    return _in_threads(lambda path: transform(pil_loader(path)), index, load)
+    return _in_threads(lambda path: transform(pil_loader(path)), index, settings)
 
 
-def torchvision_v2(index: DatasetIndex, load: LoaderSettings) -> Iterator[Tensor]:
+def torchvision_v2(index: DatasetIndex, settings: LoaderSettings) -> Iterator[Tensor]:
     warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"torchvision\.io")
     transform = v2.Compose(
         [
-            v2.RandomResizedCrop(load.crop),
+            v2.RandomResizedCrop(settings.crop),
             v2.RandomHorizontalFlip(),
             v2.ToDtype(torch.float32, scale=True),
             v2.Normalize(IMAGENET_MEAN, IMAGENET_STD, inplace=True),
         ]
     )
-    return _in_threads(lambda path: transform(io.decode_image(path, mode="RGB")), index, load)
+    return _in_threads(lambda path: transform(io.decode_image(path, mode="RGB")), index, settings)
 
 
-def spdl(index: DatasetIndex, load: LoaderSettings) -> Iterator[Tensor]:
+def spdl(index: DatasetIndex, settings: LoaderSettings) -> Iterator[Tensor]:
     """SPDL decodes, crops and resizes in FFmpeg."""
     import spdl.io
 
     sizes = {str(index.root / index.path(i)): index.sizes[i].tolist() for i in range(len(index))}
-    normalise = v2.Normalize([255 * v for v in IMAGENET_MEAN], [255 * v for v in IMAGENET_STD], inplace=True)
+    normalize = v2.Normalize([255 * v for v in IMAGENET_MEAN], [255 * v for v in IMAGENET_STD], inplace=True)
 
     def load_one(path: str) -> Tensor:
-        outline = torch.empty(()).expand(3, *reversed(sizes[path]))
-        top, left, height, width = transforms.RandomResizedCrop.get_params(outline, CROP_AREA, CROP_ASPECT)
-        filters = f"crop={width}:{height}:{left}:{top},scale={load.crop}:{load.crop}:flags=bilinear"
-        filters += ",hflip" * bool(torch.rand(()) < 0.5) + ",format=pix_fmts=rgb24"
+        shape_only = torch.empty(()).expand(3, *reversed(sizes[path]))
+        top, left, height, width = transforms.RandomResizedCrop.get_params(shape_only, CROP_AREA, CROP_ASPECT)
+        filters = f"crop={width}:{height}:{left}:{top},scale={settings.crop}:{settings.crop}:flags=bilinear"
+        if torch.rand(()) < 0.5:
+            filters += ",hflip"
+        filters += ",format=pix_fmts=rgb24"
         pixels = spdl.io.to_torch(spdl.io.load_image(path, filter_desc=filters))
-        return normalise(pixels.permute(2, 0, 1).contiguous().float())
+        return normalize(pixels.permute(2, 0, 1).contiguous().float())
 
-    return _in_threads(load_one, index, load)
+    return _in_threads(load_one, index, settings)
 
 
 def _in_threads(
-    load_one: Callable[[str], Tensor], index: DatasetIndex, load: LoaderSettings
+    load_one: Callable[[str], Tensor], index: DatasetIndex, settings: LoaderSettings
 ) -> Iterator[Tensor]:
-    """In place of a DataLoader's worker processes. That spares these peers the copy between processes."""
+    """Load in threads, not in DataLoader workers, so that these peers pay for no copy between processes."""
     random = np.random.default_rng(0)
-    with ThreadPoolExecutor(load.threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+    with ThreadPoolExecutor(settings.threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
         while True:
-            for ids in random.permutation(len(index)).reshape(-1, load.batch_size):
+            for ids in random.permutation(len(index)).reshape(-1, settings.batch_size):
                 yield torch.stack(list(pool.map(load_one, (str(index.root / index.path(i)) for i in ids))))
 
 
-def ffcv_batches(raw_pack: DatasetIndex, load: LoaderSettings, file: Path, as_jpeg: bool) -> Iterator[Tensor]:
-    """FFCV reads only its own packs. It is given the pixels that ours hold."""
+def ffcv_batches(
+    raw_pack: DatasetIndex, settings: LoaderSettings, file: Path, as_jpeg: bool
+) -> Iterator[Tensor]:
+    """FFCV reads only its own format, so the pixels of our raw pack are first written to `file`."""
     from ffcv import transforms
     from ffcv.fields import IntField, RGBImageField
     from ffcv.fields.decoders import RandomResizedCropRGBImageDecoder
@@ -137,26 +144,25 @@ def ffcv_batches(raw_pack: DatasetIndex, load: LoaderSettings, file: Path, as_jp
     reader = ImageReader(raw_pack)
     rows = [(reader.pixels(image_id), int(label)) for image_id, label in enumerate(raw_pack.labels)]
     image = RGBImageField(write_mode="jpg" if as_jpeg else "raw", jpeg_quality=DEFAULT_QUALITY)
-    with redirect_stderr(StringIO()):  # its progress bar
-        DatasetWriter(str(file), {"image": image, "label": IntField()}, num_workers=1).from_indexed_dataset(
-            rows
-        )
+    with redirect_stderr(StringIO()):  # hide FFCV's progress bar
+        writer = DatasetWriter(str(file), {"image": image, "label": IntField()}, num_workers=1)
+        writer.from_indexed_dataset(rows)
     steps = [
-        RandomResizedCropRGBImageDecoder((load.crop, load.crop)),
+        RandomResizedCropRGBImageDecoder((settings.crop, settings.crop)),
         transforms.RandomHorizontalFlip(),
         transforms.NormalizeImage(255 * np.array(IMAGENET_MEAN), 255 * np.array(IMAGENET_STD), np.float32),
         transforms.ToTensor(),
         transforms.ToTorchImage(),
     ]
     loader = Loader(
-        str(file), load.batch_size, load.threads, order=OrderOption.RANDOM, pipelines={"image": steps}
+        str(file), settings.batch_size, settings.threads, order=OrderOption.RANDOM, pipelines={"image": steps}
     )
     while True:
         for images, _ in loader:
             yield images
 
 
-def feeding_alone(index: DatasetIndex, load: LoaderSettings) -> Candidate:
+def feeding_alone(index: DatasetIndex, settings: LoaderSettings) -> Candidate:
     """The host's work when a GPU decodes: our DALI loader, with a graph that ends before the decoder."""
     from nvidia.dali import fn
 
@@ -166,14 +172,16 @@ def feeding_alone(index: DatasetIndex, load: LoaderSettings) -> Candidate:
     class FeedingPipe(PlannedPipe):
         def define_graph(self) -> tuple[Any, Any]:
             encoded, _, _, _, labels = self.feed.define_nodes()
-            # Files are read whole, and a pack's images for their checksums. Three bytes of each come out.
+            # Output only 3 bytes of each image. Files are still read whole, and packs are checksummed.
             return fn.reshape(encoded[:3], shape=[1, 1, 3]), labels
 
     warnings.filterwarnings("ignore", "The external source node .* are not used")
-    shard, epochs = TrainShard(len(index), load.batch_size), count()
-    options = graph_options(None, load.crop, dali_cpu=True, region_decode=None)
+    shard, epochs = TrainShard(len(index), settings.batch_size), count()
+    options = graph_options(None, settings.crop, dali_cpu=True, region_decode=None)
     plan = TrainPlan(index)
     executor = DaliExecutor(
-        partial(FeedingPipe, load.threads, None, plan, shard, options), BadSampleTracker(plan, 0), torch.uint8
+        partial(FeedingPipe, settings.threads, None, plan, shard, options),
+        BadSampleTracker(plan, 0),
+        torch.uint8,
     )
     return lambda: sum(len(ids) for _, _, ids in executor.run(next(epochs), shard.batches()))

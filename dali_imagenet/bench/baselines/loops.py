@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.nn import functional
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,16 +22,16 @@ if TYPE_CHECKING:
     from dali_imagenet.bench.step import Workload
 
 Step = Callable[..., None]
-"""It takes a function to call before it reads from the device, or none."""
+"""Runs one step. An optional argument is a function to call before each read from the device."""
 SGD_SETTINGS: dict[str, Any] = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
 _STATIC_LOSS_SCALE = 128.0
 
-_ONE_BUCKET_MB = 2**16  # with more than one, its PowerSGD hook hangs on gloo
+_ONE_BUCKET_MB = 2**16  # with several buckets, torch's PowerSGD hook hangs on gloo
 _STEPS_BEFORE_POWERSGD = 2
 
 
 def legacy_loop(model: nn.Module, images: Tensor, labels: Tensor, half: bool) -> Step:
-    """NCHW, a half model with fp32 masters, and the loss and accuracy read back at every step."""
+    """NCHW, an fp16 model with fp32 master weights, and the loss and accuracy read back at every step."""
     images = images.float().contiguous()
     if half:
         convert_to_half(model)
@@ -74,7 +73,7 @@ def channels_last(model: nn.Module, images: Tensor, labels: Tensor, dtype: torch
             loss = cross_entropy(logits_of(model(images)), labels)
         scaler.scale(loss).backward()
         if scaler.is_enabled() and not fused:
-            before_reading()  # whether a gradient overflowed
+            before_reading()  # the scaler reads whether a gradient overflowed
         scaler.step(optimizer)
         scaler.update()
 
@@ -82,26 +81,32 @@ def channels_last(model: nn.Module, images: Tensor, labels: Tensor, dtype: torch
 
 
 def ddp_peers(workload: Workload) -> dict[str, Callable[[int], float]]:
-    plain, halved, factored = (_wrapped(workload, cap) for cap in (None, None, _ONE_BUCKET_MB))
-    halved.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    plain, with_fp16, with_powersgd = (_wrap_in_ddp(workload, cap) for cap in (None, None, _ONE_BUCKET_MB))
+    with_fp16.register_comm_hook(None, default_hooks.fp16_compress_hook)
     state = powerSGD_hook.PowerSGDState(None, OPTIONS["powersgd_rank"].default, _STEPS_BEFORE_POWERSGD)
-    factored.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    models = {"torch DDP": plain, "torch DDP, fp16 hook": halved, "torch DDP, PowerSGD hook": factored}
-    return {name: _stepping(model, workload) for name, model in models.items()}
+    with_powersgd.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    models = {
+        "torch DDP": plain,
+        "torch DDP, fp16 hook": with_fp16,
+        "torch DDP, PowerSGD hook": with_powersgd,
+    }
+    return {name: _timed_steps(model, workload) for name, model in models.items()}
 
 
-def _wrapped(workload: Workload, bucket_megabytes: int | None) -> DistributedDataParallel:
+def _wrap_in_ddp(workload: Workload, bucket_megabytes: int | None) -> DistributedDataParallel:
     model = workload.model().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name needs a newer torch
-        options: dict[str, Any] = {
-            "broadcast_buffers": False,
-            "init_sync": False,
-            "gradient_as_bucket_view": True,
-        }
-        return DistributedDataParallel(model, bucket_cap_mb=bucket_megabytes, **options)
+    # `broadcast_buffers` is deprecated, but its replacement needs a newer torch.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        return DistributedDataParallel(
+            model,
+            bucket_cap_mb=bucket_megabytes,
+            broadcast_buffers=False,
+            init_sync=False,
+            gradient_as_bucket_view=True,
+        )
 
 
-def _stepping(model: DistributedDataParallel, workload: Workload) -> Callable[[int], float]:
+def _timed_steps(model: DistributedDataParallel, workload: Workload) -> Callable[[int], float]:
     optimizer, batch = torch.optim.SGD(model.parameters(), **SGD_SETTINGS, fused=True), workload.batch()
     device = workload.device
     dtype = torch.bfloat16 if workload.precision == "bf16" else torch.float16
@@ -111,12 +116,12 @@ def _stepping(model: DistributedDataParallel, workload: Workload) -> Callable[[i
         for _ in range(count):
             optimizer.zero_grad()
             with torch.autocast(device.type, dtype, enabled=workload.precision != "fp32"):
-                loss = functional.cross_entropy(logits_of(model(batch.images)), batch.labels)
+                loss = cross_entropy(logits_of(model(batch.images)), batch.labels)
             loss.backward()
             optimizer.step()
         if device.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter() - started
 
-    steps(_STEPS_BEFORE_POWERSGD)  # it also regroups its buckets after the first
+    steps(_STEPS_BEFORE_POWERSGD)  # warm up; DDP also rebuilds its buckets after the first step
     return steps
