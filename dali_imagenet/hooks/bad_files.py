@@ -1,4 +1,4 @@
-"""bad_files.txt: every image that the run goes without, and why."""
+"""The run's list of bad files: every image that could not be used, and why."""
 
 import logging
 from pathlib import Path
@@ -18,13 +18,16 @@ log = logging.getLogger(__name__)
 
 
 class BadFiles(Hook):
-    """For every rank, and last among the hooks: an epoch is saved before their number stops the run."""
+    """Lists bad files, and stops the run if there are too many.
+
+    Runs on every rank, as the last hook, so that the epoch is saved before the run stops.
+    """
 
     def __init__(self, folder: Path, limit: BadFileLimit, is_writer: bool, val_name: str = "val") -> None:
         self._names = {"train": "train", "val": val_name}
         self._report, self._limit, self._is_writer = folder / BAD_FILES, limit, is_writer
-        self._failed: dict[str, list[BadFile]] = {"train": [], "val": []}  # in mid-run, on any rank
-        self._listed = 0
+        self._failed: dict[str, list[BadFile]] = {"train": [], "val": []}  # during the run, on any rank
+        self._lines_written = 0
 
     def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
         self._write(trainer)
@@ -35,9 +38,13 @@ class BadFiles(Hook):
         by_path = {file.path: file for files in trainer.world.gather(own) for file in files}
         failed = self._failed[phase.name] = sorted(by_path.values())
         if failed:
-            fate = "others took their places" if phase.name == "train" else "they are not scored"
+            consequence = "others took their places" if phase.name == "train" else "they are not scored"
             log.warning(
-                "%d %s image(s) have failed, and %s: %s.", len(failed), phase.name, fate, first_few(failed)
+                "%d %s image(s) have failed, and %s: %s.",
+                len(failed),
+                phase.name,
+                consequence,
+                first_few(failed),
             )
         self._write(trainer)
         if not phase.figures["samples"]:
@@ -52,21 +59,21 @@ class BadFiles(Hook):
                 check_bad_files(loader.index, self._limit, self._failed[name])
 
     def _write(self, trainer: Trainer) -> None:
-        """Lines are only ever added, so those of the run before a resume, or an evaluation, stay."""
+        """Only add lines, so that a resume or an evaluation keeps what was listed earlier."""
         lines = [
             f"{self._names[name]}\t{_on_one_line(path)}\t{reason}\n"
             for name, loader in _loaders(trainer).items()
             for path, reason in (*loader.index.bad_files, *self._failed[name])
         ]
-        if not self._is_writer or len(lines) == self._listed:
+        if not self._is_writer or len(lines) == self._lines_written:
             return
-        self._listed = len(lines)
+        self._lines_written = len(lines)
         try:
             with explain_os_errors(f"read {self._report}"):
                 earlier = self._report.read_text("utf-8", "surrogateescape") if self._report.exists() else ""
             write_atomic(self._report, "".join(dict.fromkeys([*earlier.splitlines(keepends=True), *lines])))
             log.info("%d bad file(s) are listed in %s.", len(lines), self._report)
-        except UserError as error:  # no reason to lose the epoch
+        except UserError as error:  # a failed write must not stop training
             log.warning("%s", error)
 
 

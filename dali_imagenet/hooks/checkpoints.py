@@ -1,4 +1,4 @@
-"""When a run saves, and when it stops to be resumed."""
+"""The hook that saves checkpoints, and that stops the run on a signal or at the time limit."""
 
 import logging
 import signal
@@ -20,15 +20,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CheckpointPolicy:
-    every: int | None  # optimizer steps
-    interval: float | None  # seconds
-    at_once: bool  # after the first step
+    every: int | None  # optimizer steps between saves
+    interval: float | None  # seconds between saves
+    at_once: bool  # whether to save after the first step
     last_epoch: int
     stop_status: Callable[[], int]  # not 0 if this rank has been asked to stop
 
 
 class Checkpoints(Hook):
-    """For every rank, after the hooks whose state it saves. Only ranks that write have a `saver`."""
+    """Runs on every rank, after the hooks whose state it saves. Only ranks that write have a `saver`."""
 
     def __init__(
         self, saver: Saver | None, description: Mapping[str, Any], policy: CheckpointPolicy, world: World
@@ -41,21 +41,23 @@ class Checkpoints(Hook):
         self._before_validation: dict[str, Any] = {}
 
     def on_step(self, trainer: Trainer, phase: Phase) -> None:
-        if phase.name == "val":  # ranks take unequal numbers of these steps, so they agree at the end
+        if phase.name == "val":  # ranks may have unequal numbers of batches, so they agree at the end
             phase.is_abandoned = self._policy.stop_status() > 0
             return
         every, interval = self._policy.every, self._policy.interval
         is_late = bool(interval and time.monotonic() - self._last_save > interval)
         has_failed = self._saver is not None and self._saver.has_failed
-        status, *reasons = self._stop_flags.step([self._policy.stop_status(), is_late, has_failed]) or [0]
+        agreed = self._stop_flags.step([self._policy.stop_status(), is_late, has_failed])
+        status, *reasons_to_save = agreed or [0]
         if status:
             self._stop(trainer, status, trainer.rank_state())
-        self._is_due |= any(reasons) or bool(every and trainer.step % every == 0)
+        self._is_due |= any(reasons_to_save) or bool(every and trainer.step % every == 0)
         if self._is_due and not _is_overflowing(trainer):
             self._save(trainer, trainer.rank_state())
 
     def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
-        self._before_validation = self._before_validation or trainer.rank_state()  # after a resume into it
+        if not self._before_validation:  # a resumed run may start with validation
+            self._before_validation = trainer.rank_state()
 
     def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
         if phase.name == "train":
@@ -72,17 +74,16 @@ class Checkpoints(Hook):
     def on_end(self, trainer: Trainer) -> None:
         self._wait()
 
-    def _save(self, trainer: Trainer, own: dict[str, Any]) -> None:
-        self._stop_flags.flush()  # its votes are out of date
+    def _save(self, trainer: Trainer, rank_state: dict[str, Any]) -> None:
+        self._stop_flags.flush()  # flags that are still being sent are out of date
         with self._world.share_errors():
-            for name, state in own["hooks"].items():
+            for name, state in rank_state["hooks"].items():
                 check_plain(state, name)
             if self._saver:
                 self._saver.wait()
             clocks = self._world.gather(time.time())
-            ranks = self._world.gather_at(
-                own, wants=self._saver is not None
-            )  # residuals are as large as the model
+            # Only ranks that write receive these: top-k residuals are as large as the model.
+            ranks = self._world.gather_at(rank_state, wants=self._saver is not None)
             self._saved_at = max(clocks[0], self._saved_at + 1e-3)  # a new rank 0's clock may be behind
             if self._saver:
                 self._saver.start(self._content(trainer, dict(enumerate(ranks))))
@@ -104,16 +105,18 @@ class Checkpoints(Hook):
             if self._saver:
                 self._saver.wait()
 
-    def _stop(self, trainer: Trainer, status: int, own: dict[str, Any] | None) -> None:
-        if own is not None:
-            self._save(trainer, own)
+    def _stop(self, trainer: Trainer, status: int, rank_state: dict[str, Any] | None) -> None:
+        if rank_state is not None:
+            self._save(trainer, rank_state)
         self._wait()
         cause = "the time limit" if status == OUT_OF_TIME else signal.Signals(status - 128).name
-        log.warning("Stopped by %s, and saved after step %d. Go on with --resume auto.", cause, trainer.step)
+        log.warning(
+            "Stopped by %s, and saved after step %d. Continue with --resume auto.", cause, trainer.step
+        )
         raise Stopped(status)
 
 
 def _is_overflowing(trainer: Trainer) -> bool:
-    """Then these may be weights that never take another step, and the last checkpoint is the better one."""
+    """Weights whose gradients overflow may never recover, so they should not replace the last checkpoint."""
     scaler = trainer.precision.scaler
     return scaler is not None and bool(scaler.found_inf)

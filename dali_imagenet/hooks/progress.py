@@ -15,7 +15,7 @@ _REDRAW_SECONDS = 0.1
 
 
 class Progress(Hook):
-    """For rank 0. Within a phase, loss and accuracy are that rank's own, read every `print_freq` steps."""
+    """Runs on rank 0. During a phase, it shows that rank's loss and accuracy every `print_freq` steps."""
 
     def __init__(self, epochs: int | None, print_freq: int) -> None:
         self._epochs = epochs
@@ -31,9 +31,10 @@ class Progress(Hook):
 
     def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
         self._steps = 0
-        epoch = trainer.epoch + 1 if phase.name == "train" else trainer.epoch
+        epoch = _epoch_number(trainer, phase)
         self._title = f"epoch {epoch}/{self._epochs} {phase.name}" if self._epochs else phase.name
-        self._title += " (ema)" * phase.uses_ema
+        if phase.uses_ema:
+            self._title += " (ema)"
         if sys.stdout.isatty():
             layout = "{desc} {percentage:3.0f}%|{bar}| {n}/{total}{postfix}, {remaining} left"
             self._bar = tqdm(
@@ -84,7 +85,7 @@ class Progress(Hook):
 
 
 class RankProgress(Hook):
-    """For every rank: its own figures in its own log, at the steps of rank 0's progress lines."""
+    """Runs on every rank, and writes that rank's metrics to its own log every `print_freq` steps."""
 
     def __init__(self, print_freq: int) -> None:
         self._print_freq = print_freq
@@ -94,12 +95,17 @@ class RankProgress(Hook):
 
     def on_step(self, trainer: Trainer, phase: Phase) -> None:
         if next(self._steps) % self._print_freq == 0:
-            epoch = trainer.epoch + (phase.name == "train")
-            place = f"epoch {epoch} {phase.name} {phase.batches_done}/{phase.batches}"
-            file_only.info("%s, %s", place, _status(trainer, phase))
+            epoch = _epoch_number(trainer, phase)
+            position = f"epoch {epoch} {phase.name} {phase.batches_done}/{phase.batches}"
+            file_only.info("%s, %s", position, _status(trainer, phase))
+
+
+def _epoch_number(trainer: Trainer, phase: Phase) -> int:
+    """Counted from 1. `trainer.epoch` has already advanced when validation starts."""
+    return trainer.epoch + 1 if phase.name == "train" else trainer.epoch
 
 
 def _status(trainer: Trainer, phase: Phase) -> str:
     means = phase.means()
-    rate = phase.samples * trainer.world.size / phase.seconds
-    return f"loss {means['loss']:.4f}, top-1 {means['top1']:.2f}, {rate:.0f} img/s"
+    throughput = phase.samples * trainer.world.size / phase.seconds
+    return f"loss {means['loss']:.4f}, top-1 {means['top1']:.2f}, {throughput:.0f} img/s"

@@ -1,4 +1,4 @@
-"""Hooks that record a run's metrics for viewing: curves.png and TensorBoard."""
+"""Hooks that record a run's metrics for viewing: a plot of the curves, and TensorBoard."""
 
 import logging
 import time
@@ -16,11 +16,11 @@ from dali_imagenet.utils.run_files import CURVES
 
 log = logging.getLogger(__name__)
 
-_LEAST_SECONDS_APART = 5  # a drawing takes longer than a tiny epoch
+_MIN_SECONDS_BETWEEN_PLOTS = 5  # plotting can take longer than a tiny epoch
 
 
 class Curves(Hook):
-    """For ranks that write. It draws in the background, and once more as the run ends or stops."""
+    """Runs on the ranks that write. It plots in a background thread, and once more when the run ends."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -38,7 +38,7 @@ class Curves(Hook):
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
         self._undrawn = list(trainer.history)
-        if time.monotonic() - self._last_drawn > _LEAST_SECONDS_APART:
+        if time.monotonic() - self._last_drawn > _MIN_SECONDS_BETWEEN_PLOTS:
             self._thread.submit(self._draw, self._undrawn)
             self._undrawn, self._last_drawn = [], time.monotonic()
 
@@ -49,17 +49,17 @@ class Curves(Hook):
     def _draw(self, history: History) -> None:
         try:
             draw_curves({self._folder.absolute().name: history}, self._folder / CURVES)
-        except UserError as error:  # no reason to lose the run
+        except UserError as error:  # a failed plot must not stop training
             log.warning("%s", error)
 
 
 class TensorBoard(Hook):
-    """For rank 0. It reads the device only at the steps of a progress line."""
+    """Runs on rank 0. It reads from the device only every `print_freq` steps."""
 
     def __init__(self, folder: Path, print_freq: int, resumed_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # What a killed run wrote after its checkpoint is hidden, or those steps would show twice.
+        # Hide the steps that a killed run logged after its checkpoint, or they would show twice.
         self._writer = SummaryWriter(str(folder), purge_step=resumed_step + 1, flush_secs=30)
         self._print_freq = print_freq
 

@@ -1,4 +1,4 @@
-"""Ending a run that hangs or has diverged."""
+"""Hooks that end a run that hangs or has diverged."""
 
 import math
 import os
@@ -25,14 +25,17 @@ from dali_imagenet.utils.errors import first_few
 
 _TICK_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 3
-_EXCHANGES = ("dali_imagenet.distributed.", "torch.distributed.")
+_COLLECTIVE_MODULES = ("dali_imagenet.distributed.", "torch.distributed.")
 
-_HOPELESS_SKIPS = 30  # in a row: more than it takes to halve the largest scale down to 1
-_TELLING_SKIPS = 3
+_MAX_SKIPS_MID_EPOCH = 30  # skipped steps in a row; enough to halve the largest loss scale down to 1
+_MAX_SKIPS_AT_EPOCH_END = 3
 
 
 class Watchdog(Hook):
-    """For every rank. It counts ticks and not the clock, so that a job that was suspended whole goes on."""
+    """Exits the process if no step ends within the timeout. Runs on every rank.
+
+    It counts ticks instead of reading the clock, so that a suspended job can continue.
+    """
 
     def __init__(self, timeout: float, first_step_allowance: float, world: World) -> None:
         self._timeout, self._world = timeout, world
@@ -59,22 +62,20 @@ class Watchdog(Hook):
                 return
             self._seconds_left -= _TICK_SECONDS
         frame = sys._current_frames()[thread]
-        rank, late = self._world.rank, f"no step for {self._timeout:g} s (--timeout)"
-        if self._world.size > 1 and _is_in_exchange(frame):
+        rank, problem = self._world.rank, f"no step for {self._timeout:g} s (--timeout)"
+        if self._world.size > 1 and _is_in_collective(frame):
             absent = self._absent_ranks()
-            cause = (
-                f"waits for rank {first_few(absent, 8)}" if absent else "waits for the others or the network"
-            )
-            message = f"The job hangs: {late}. Rank {rank} {cause}."
+            awaited = f"rank {first_few(absent, 8)}" if absent else "the others or the network"
+            message = f"The job hangs: {problem}. Rank {rank} waits for {awaited}."
         else:
             stack = "".join(traceback.format_stack(frame, 8)).rstrip()
-            message = f"Rank {rank} hangs: {late}. It is here:\n{stack}"
+            message = f"Rank {rank} hangs: {problem}. It is here:\n{stack}"
         file_only.error("%s", message)
         os.write(2, f"error: {message}\n".encode(errors="backslashreplace"))
         os._exit(1)
 
     def _absent_ranks(self) -> list[int]:
-        """Those that do not report that they wait too. In a thread, since the store's host may be the one."""
+        """The ranks that do not report waiting. A thread asks, since the store's host may be what hangs."""
         absent: list[int] = []
 
         def call_roll() -> None:
@@ -82,9 +83,8 @@ class Watchdog(Hook):
                 store = dist.distributed_c10d._get_default_store()
                 store.set(f"waiting/{self._world.rank}", "")
                 time.sleep(_ROLL_CALL_SECONDS)
-                absent.extend(
-                    [rank for rank in range(self._world.size) if not store.check([f"waiting/{rank}"])]
-                )
+                ranks = range(self._world.size)
+                absent.extend([rank for rank in ranks if not store.check([f"waiting/{rank}"])])
 
         caller = threading.Thread(target=call_roll, daemon=True)
         caller.start()
@@ -92,14 +92,15 @@ class Watchdog(Hook):
         return absent
 
 
-def _is_in_exchange(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith(_EXCHANGES)
+def _is_in_collective(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(_COLLECTIVE_MODULES)
 
 
 class Divergence(Hook):
-    """For every rank, before the checkpoints. It reads the device only at the steps of a progress line.
+    """Stops a run whose weights are NaN or whose steps keep overflowing. Runs before the checkpoint hook.
 
-    What it reads is the same on all ranks, so they stop together without a message.
+    It reads from the device only every `print_freq` steps. The values are the same on all ranks, so all
+    stop together without communicating.
     """
 
     def __init__(self, folder: Path, print_freq: int) -> None:
@@ -109,35 +110,37 @@ class Divergence(Hook):
         self._steps = 0
 
     def on_step(self, trainer: Trainer, phase: Phase) -> None:
-        is_due, self._steps = self._steps % self._print_freq == 0, self._steps + 1
+        is_due = self._steps % self._print_freq == 0
+        self._steps += 1
         if phase.name != "train" or not is_due:
             return
         if scaler := trainer.precision.scaler:
-            if scaler.skipped_in_a_row.item() >= _HOPELESS_SKIPS and _is_at_its_floor(scaler):
-                raise self._collapse(scaler, trainer.epoch + 1)
+            if scaler.skipped_in_a_row.item() >= _MAX_SKIPS_MID_EPOCH and _cannot_decrease(scaler):
+                raise self._overflow_error(scaler, trainer.epoch + 1)
             return
         # A loss that is not finite reaches the last layer first.
         name, last = [named for named in trainer.model.named_parameters() if named[1].requires_grad][-1]
         if not last.isfinite().all():
-            raise SharedError(
-                diverged(trainer.epoch + 1, f"the loss is NaN, and {name} with it", self._folder)
-            )
+            symptom = f"the loss is NaN, and {name} with it"
+            raise SharedError(diverged(trainer.epoch + 1, symptom, self._folder))
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
         scaler = trainer.precision.scaler
         is_finite = math.isfinite(record["train_loss"]) and math.isfinite(record["val_loss"])
-        is_skipping = scaler is not None and scaler.skipped_in_a_row.item() >= _TELLING_SKIPS
-        if scaler and is_skipping and (_is_at_its_floor(scaler) or not is_finite):
-            raise self._collapse(scaler, trainer.epoch)
+        is_skipping = scaler is not None and scaler.skipped_in_a_row.item() >= _MAX_SKIPS_AT_EPOCH_END
+        if scaler and is_skipping and (_cannot_decrease(scaler) or not is_finite):
+            raise self._overflow_error(scaler, trainer.epoch)
 
-    def _collapse(self, scaler: LossScaler, epoch: int) -> SharedError:
-        scale = f"the loss scale {'has fallen to' if scaler.dynamic else 'is'} {scaler.scale.item():g}"
-        sign = f"the last {scaler.skipped_in_a_row.item():g} steps all overflowed or gave NaN, and {scale}"
-        remedy = (
-            "a lower --lr, or --precision bf16" if scaler.dynamic else "--dynamic-loss-scale, or a lower --lr"
-        )
-        return SharedError(diverged(epoch, sign, self._folder, remedy))
+    def _overflow_error(self, scaler: LossScaler, epoch: int) -> SharedError:
+        if scaler.dynamic:
+            scale = f"the loss scale has fallen to {scaler.scale.item():g}"
+            advice = "a lower --lr, or --precision bf16"
+        else:
+            scale = f"the loss scale is {scaler.scale.item():g}"
+            advice = "--dynamic-loss-scale, or a lower --lr"
+        symptom = f"the last {scaler.skipped_in_a_row.item():g} steps all overflowed or gave NaN, and {scale}"
+        return SharedError(diverged(epoch, symptom, self._folder, advice))
 
 
-def _is_at_its_floor(scaler: LossScaler) -> bool:
+def _cannot_decrease(scaler: LossScaler) -> bool:
     return not scaler.dynamic or scaler.scale.item() <= scaler.min_scale

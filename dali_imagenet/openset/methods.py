@@ -1,4 +1,4 @@
-"""From logits to each method's answer, and to how known an image looks."""
+"""The open-set methods: from logits to a prediction, and to a score that is higher for known classes."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,90 +12,93 @@ from dali_imagenet.utils.checkpoint import dump, load_checkpoint
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import atomic_write
 
-_TRANSLATION = 10_000.0  # libMR moves a tail so that it starts here
+_TRANSLATION = 10_000.0  # libMR shifts each tail so that its smallest distance has this value
 _LOG_SHAPES, _BISECTIONS = (-5.0, 45.0), 60
-_SAME = 1e-6  # distances that differ by less than this share are taken as equal
+_EQUAL_TOLERANCE = 1e-6  # distances that differ by less than this fraction count as equal
 
-_FORMAT = 1
-_EUCLIDEAN_SHARE = 1 / 200  # in the sum of both distances, as in Bendale and Boult's code
+_FORMAT_VERSION = 1
+_EUCLIDEAN_WEIGHT = 1 / 200  # in the sum of both distances, as in Bendale and Boult's code
 
 
 class Weibulls(NamedTuple):
-    """One for each class. A shape of infinity is a step at `smallest`, and a class with no tail has NaN."""
+    """One Weibull fit for each class. An infinite shape is a step at `smallest`; NaN means no tail."""
 
     smallest: Tensor
     shape: Tensor
-    log_scale: Tensor  # of the translated distances, over the translation
+    log_scale: Tensor  # log(scale of the translated distances / _TRANSLATION)
 
     def cdf(self, classes: Tensor, distances: Tensor) -> Tensor:
         smallest, shape, log_scale = (values[classes] for values in self)
-        smooth = -torch.expm1(-torch.exp(shape * (_logs(distances, smallest) - log_scale)))
-        step = distances > smallest + _SAME * (1 + smallest)
+        smooth = -torch.expm1(-torch.exp(shape * (_log_translated(distances, smallest) - log_scale)))
+        step = distances > smallest + _EQUAL_TOLERANCE * (1 + smallest)
         return torch.where(shape.isinf(), step, smooth).nan_to_num(0)
 
 
 def fit_high(tails: Tensor) -> Weibulls:
-    """By maximum likelihood. A row holds a class's distances in float64, filled up with -inf."""
-    is_there = tails.isfinite()
-    count, largest = is_there.sum(1), tails.amax(1)
-    smallest = tails.where(is_there, torch.inf).amin(1).where(count > 0, torch.nan)
-    highest = _logs(largest, smallest)
-    # From the largest down, so that no power overflows: libMR's translation makes shapes of thousands.
-    logs = (_logs(tails, smallest[:, None]) - highest[:, None]).where(is_there, 0)
+    """Fit Weibulls by maximum likelihood. Each row holds one class's float64 distances, padded with -inf."""
+    is_present = tails.isfinite()
+    count, largest = is_present.sum(1), tails.amax(1)
+    smallest = tails.where(is_present, torch.inf).amin(1).where(count > 0, torch.nan)
+    highest = _log_translated(largest, smallest)
+    # Relative to the largest, so that no power overflows: libMR's translation gives shapes in the thousands.
+    logs = (_log_translated(tails, smallest[:, None]) - highest[:, None]).where(is_present, 0)
     low, high = (torch.full_like(smallest, bound) for bound in _LOG_SHAPES)
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         shape = middle.exp()
-        powers = (shape[:, None] * logs).exp() * is_there
+        powers = (shape[:, None] * logs).exp() * is_present
         is_too_steep = (powers * logs).sum(1) / powers.sum(1) - logs.sum(1) / count > 1 / shape
         low, high = low.where(is_too_steep, middle), middle.where(is_too_steep, high)
     log_scale = highest + (powers.sum(1) / count).log() / shape
-    is_step = largest - smallest <= _SAME * (1 + smallest)
+    is_step = largest - smallest <= _EQUAL_TOLERANCE * (1 + smallest)
     return Weibulls(smallest, shape.masked_fill(is_step, torch.inf).where(count > 0, torch.nan), log_scale)
 
 
-def _logs(distances: Tensor, smallest: Tensor) -> Tensor:
+def _log_translated(distances: Tensor, smallest: Tensor) -> Tensor:
     return ((distances - smallest) / _TRANSLATION).clamp(min=-1).log1p()
 
 
 class Decisions(NamedTuple):
-    """For each image. The label for unknown is the number of classes; -1 means logits that are not finite."""
+    """One value per image. The label for unknown is the number of classes; -1 means non-finite logits."""
 
     prediction: Tensor
     best_known: Tensor
-    score: Tensor  # a probability is given as its log-odds: they rank alike, and do not round to 1
+    score: Tensor  # log-odds instead of a probability: the order is the same, and nothing rounds to 1
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """Where OpenMax measures."""
+    """How OpenMax measures distances: the metric, and whether each image's mean logit is subtracted."""
 
     distance: str
     centers: bool
 
     def points(self, logits: Tensor) -> Tensor:
-        return logits.double() - logits.double().mean(1, keepdim=True) if self.centers else logits.double()
+        points = logits.double()
+        return points - points.mean(1, keepdim=True) if self.centers else points
 
     def between(self, points: Tensor, means: Tensor) -> Tensor:
         euclidean = torch.linalg.vector_norm(points - means, dim=-1)
         if self.distance == "euclidean":
             return euclidean
         cosine = (1 - nn.functional.cosine_similarity(points, means, dim=-1)).clamp(min=0)
-        return cosine if self.distance == "cosine" else _EUCLIDEAN_SHARE * euclidean + cosine
+        return cosine if self.distance == "cosine" else _EUCLIDEAN_WEIGHT * euclidean + cosine
 
 
 @dataclass(frozen=True)
 class OpenSetModel:
+    """What the open-set methods have learned from the training images."""
+
     geometry: Geometry
     means: Tensor
     weibulls: Weibulls
     alpha: int
-    threshold: float  # of the top probability
-    cutoffs: dict[str, float]  # of the scores that are no probabilities
+    threshold: float  # a lower top probability means unknown
+    cutoffs: dict[str, float]  # the same for the max_logit and energy scores
     weights_digest: str
 
     def predict(self, logits: Tensor) -> dict[str, Decisions]:
-        """By method."""
+        """Each method's decisions, by the method's name."""
         is_finite = logits.isfinite().all(1)
         logits, unknown = logits.double().where(is_finite[:, None], 0), logits.shape[1]
         top, best = logits.max(1)
@@ -105,10 +108,8 @@ class OpenSetModel:
             "threshold": Decisions(best.masked_fill(odds.sigmoid() < self.threshold, unknown), best, odds),
             "openmax": self._openmax(self.geometry.points(logits)),
         }
-        for name, score in {
-            "max_logit": top,
-            "energy": top + nn.functional.softplus(-odds, threshold=40),
-        }.items():
+        energy = top + nn.functional.softplus(-odds, threshold=40)
+        for name, score in (("max_logit", top), ("energy", energy)):
             decisions[name] = Decisions(best.masked_fill(score < self.cutoffs[name], unknown), best, score)
         return {
             name: Decisions(
@@ -120,13 +121,16 @@ class OpenSetModel:
         }
 
     def save(self, path: Path) -> None:
-        with atomic_write(path) as scratch:
-            dump({**asdict(self), "weibulls": self.weibulls._asdict(), "openset_version": _FORMAT}, scratch)
+        with atomic_write(path) as temp_path:
+            dump(
+                {**asdict(self), "weibulls": self.weibulls._asdict(), "openset_version": _FORMAT_VERSION},
+                temp_path,
+            )
 
     @classmethod
     def load(cls, path: Path, model: nn.Module) -> Self:
         content = load_checkpoint(path)
-        if not isinstance(content, dict) or content.pop("openset_version", None) != _FORMAT:
+        if not isinstance(content, dict) or content.pop("openset_version", None) != _FORMAT_VERSION:
             raise UserError(f"{path} is not a model that `dali-imagenet openset` of this release has fitted.")
         if content["weights_digest"] != digest_of(model):
             raise UserError(f"{path} was fitted to other weights. Run `dali-imagenet openset` on these.")
@@ -134,16 +138,16 @@ class OpenSetModel:
         return cls(**{**content, **parts})
 
     def _openmax(self, points: Tensor) -> Decisions:
-        """Only the top ranks are revised, so only their distances are taken."""
+        """OpenMax revises only the `alpha` highest logits, so only their distances are computed."""
         top, classes = points.topk(min(self.alpha, points.shape[1]), dim=1)
         distances = torch.stack([self.geometry.between(points, self.means[rank]) for rank in classes.T], 1)
-        shares = 1 - torch.arange(top.shape[1], dtype=torch.float64) / self.alpha
-        lost = top * self.weibulls.cdf(classes, distances) * shares
+        rank_weights = 1 - torch.arange(top.shape[1], dtype=torch.float64) / self.alpha
+        lost = top * self.weibulls.cdf(classes, distances) * rank_weights
         revised, unknown = points.scatter(1, classes, top - lost), lost.sum(1)
-        (highest, best), known = revised.max(1), revised.logsumexp(1)
-        is_rejected = (unknown > highest) | (
-            (highest - torch.logaddexp(known, unknown)).exp() < self.threshold
-        )
+        highest, best = revised.max(1)
+        known = revised.logsumexp(1)
+        top_probability = (highest - torch.logaddexp(known, unknown)).exp()
+        is_rejected = (unknown > highest) | (top_probability < self.threshold)
         return Decisions(best.masked_fill(is_rejected, points.shape[1]), best, known - unknown)
 
 

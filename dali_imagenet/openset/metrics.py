@@ -11,8 +11,8 @@ from dali_imagenet.utils.files import atomic_write
 
 _TRUE_POSITIVE_RATE = 0.95
 
-# `threshold` ranks as softmax does.
-_SCORES = {
+# The method `threshold` is left out: it has the same score as softmax.
+_SCORE_LABELS = {
     "softmax": "log-odds of the top class",
     "openmax": "log-odds of being known",
     "max_logit": "top logit",
@@ -21,7 +21,7 @@ _SCORES = {
 
 
 class Curves(NamedTuple):
-    """As the threshold falls, the shares accepted: of unknown images, known ones, and known and right."""
+    """The fractions accepted as the threshold falls: of unknown, known, and correctly classified images."""
 
     false_positives: NDArray
     true_positives: NDArray
@@ -29,7 +29,7 @@ class Curves(NamedTuple):
 
 
 def compute_curves(labels: NDArray, best_known: NDArray, scores: NDArray, unknown: int) -> Curves | None:
-    """None unless there are images of both kinds."""
+    """Returns None unless there are both known and unknown images."""
     is_known = labels != unknown
     if is_known.all() or not is_known.any():
         return None
@@ -46,23 +46,30 @@ def compute_metrics(labels: NDArray, predictions: NDArray, curves: Curves | None
     """F1 is over the labels that occur or are predicted, with unknown as one more class."""
     names, codes = np.unique(np.concatenate([labels, predictions]), return_inverse=True)
     true, predicted = np.split(codes, 2)
-    hits, support, claims = (
-        np.bincount(c, minlength=len(names)) for c in (true[true == predicted], true, predicted)
-    )
-    f1, accuracy = 2 * hits / (support + claims), float(hits.sum() / len(labels))
-    figures: dict[str, float | None] = {
-        **dict.fromkeys(("accuracy", "f1_micro"), accuracy),
+    hits = np.bincount(true[true == predicted], minlength=len(names))
+    support = np.bincount(true, minlength=len(names))
+    predicted_counts = np.bincount(predicted, minlength=len(names))
+    f1 = 2 * hits / (support + predicted_counts)
+    accuracy = float(hits.sum() / len(labels))
+    metrics: dict[str, float | None] = {
+        "accuracy": accuracy,
+        "f1_micro": accuracy,
         "f1_macro": float(f1.mean()),
         "f1_weighted": float(np.average(f1, weights=support)),
-        **dict.fromkeys(("auroc", "fpr_at_95_tpr", "oscr")),
+        "auroc": None,
+        "fpr_at_95_tpr": None,
+        "oscr": None,
     }
     if curves is not None:
-        false, found, correct = curves
-        figures["auroc"], figures["oscr"] = (
-            float(np.diff(false) @ (y[1:] + y[:-1]) / 2) for y in (found, correct)
-        )
-        figures["fpr_at_95_tpr"] = float(false[np.searchsorted(found, _TRUE_POSITIVE_RATE)])
-    return figures
+        fpr, tpr, correct = curves
+        metrics["auroc"] = _area_under(fpr, tpr)
+        metrics["fpr_at_95_tpr"] = float(fpr[np.searchsorted(tpr, _TRUE_POSITIVE_RATE)])
+        metrics["oscr"] = _area_under(fpr, correct)
+    return metrics
+
+
+def _area_under(x: NDArray, y: NDArray) -> float:
+    return float(np.diff(x) @ (y[1:] + y[:-1]) / 2)
 
 
 def draw_open_set(
@@ -71,8 +78,10 @@ def draw_open_set(
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(13, 8), layout="constrained")
-    panels = figure.subplot_mosaic([["ROC", "ROC", "OSCR", "OSCR"], list(_SCORES)], height_ratios=[3, 2])
-    for name, meaning in _SCORES.items():
+    panels = figure.subplot_mosaic(
+        [["ROC", "ROC", "OSCR", "OSCR"], list(_SCORE_LABELS)], height_ratios=[3, 2]
+    )
+    for name, meaning in _SCORE_LABELS.items():
         if (own := curves[name]) is not None:
             panels["ROC"].plot(own.false_positives, own.true_positives, label=name)
             panels["OSCR"].plot(own.false_positives, own.correct, label=name)
@@ -93,5 +102,5 @@ def draw_open_set(
             panels[title].legend(loc="lower right")
         else:
             panels[title].text(0.5, 0.5, "needs known and unknown images", ha="center")
-    with atomic_write(path) as scratch:
-        figure.savefig(scratch, format="png")
+    with atomic_write(path) as temp_path:
+        figure.savefig(temp_path, format="png")

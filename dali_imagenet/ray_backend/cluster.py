@@ -26,33 +26,34 @@ from dali_imagenet.utils.errors import UserError, WorkerLostError, first_line
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 5
-_TOKEN = ".ray/auth_token"
+_CONNECT_TIMEOUT_SECONDS = 5
+_TOKEN_FILE = ".ray/auth_token"
 
-_users: list[object] = []
-_ours = ExitStack()
-_token = bytearray()  # Ray remembers its first for the life of the process, so each later home needs that one
+_open_contexts: list[object] = []
+_connection = ExitStack()
+# Ray keeps its first auth token for the life of the process, so each later temporary home needs a copy.
+_token = bytearray()
 
-_LOSSES = (RayActorError, ActorUnschedulableError, ObjectLostError, WorkerCrashedError)
-_PLACING_SECONDS = 10
-_FIRST_PATIENCE_SECONDS, _PATIENCE_AFTER_A_LOSS_SECONDS = 30, 600
+_WORKER_LOST_ERRORS = (RayActorError, ActorUnschedulableError, ObjectLostError, WorkerCrashedError)
+_PLACEMENT_ATTEMPT_SECONDS = 10
+_START_TIMEOUT_SECONDS, _RESTART_TIMEOUT_SECONDS = 30, 600
 _GRACE_SECONDS = 3  # for the other workers to fail too, or to show the real cause
-_PASSED_ON = ("NCCL_", "GLOO_", "TORCH_", "HF_", "IMAGENET_DIR", "XDG_CACHE_HOME")
+_FORWARDED_VARIABLES = ("NCCL_", "GLOO_", "TORCH_", "HF_", "IMAGENET_DIR", "XDG_CACHE_HOME")
 
 
 @contextmanager
 def connect_to_ray(address: str | None = None) -> Iterator[None]:
-    """What this starts, the last of its users ends."""
+    """Connect unless Ray is running already. A connection made here closes when the last context exits."""
     if not ray.is_initialized():
         address = address or os.environ.get("RAY_ADDRESS") or "local"
-        _ours.enter_context(_local_ray() if address == "local" else _cluster_at(address))
-    _users.append(None)
+        _connection.enter_context(_local_ray() if address == "local" else _cluster_at(address))
+    _open_contexts.append(None)
     try:
         yield
     finally:
-        _users.pop()
-        if not _users:
-            _ours.close()
+        _open_contexts.pop()
+        if not _open_contexts:
+            _connection.close()
 
 
 @contextmanager
@@ -62,7 +63,7 @@ def _cluster_at(address: str) -> Iterator[None]:
         if address != "auto":  # Ray itself would try for many minutes
             if place.port is None:
                 raise ValueError("an address is HOST:PORT, or auto")
-            socket.create_connection((place.hostname, place.port), _PATIENCE_SECONDS).close()
+            socket.create_connection((place.hostname, place.port), _CONNECT_TIMEOUT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot reach a Ray cluster at {address}: {first_line(error)}.") from None
@@ -74,20 +75,23 @@ def _cluster_at(address: str) -> Iterator[None]:
 
 @contextmanager
 def _local_ray() -> Iterator[None]:
-    """Without a bootstrap file in its home, Ray asks cloud metadata addresses where it runs."""
+    """Start Ray with a temporary HOME. Without a bootstrap file there, Ray queries cloud metadata servers."""
     # Not in TMPDIR, which may be too long a path for Ray's sockets.
     place = os.environ.get("RAY_TMPDIR", "/tmp")
-    with tempfile.TemporaryDirectory(prefix="ray-", dir=place, ignore_cleanup_errors=True) as scratch:
-        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
-        token, users_token = Path(scratch, _TOKEN), Path.home() / _TOKEN
-        if known := _token or (users_token.is_file() and users_token.read_bytes()):
+    with tempfile.TemporaryDirectory(prefix="ray-", dir=place, ignore_cleanup_errors=True) as temp_home:
+        Path(temp_home, "ray_bootstrap_config.yaml").write_text("{}")
+        token, real_token = Path(temp_home, _TOKEN_FILE), Path.home() / _TOKEN_FILE
+        known = bytes(_token)
+        if not known and real_token.is_file():
+            known = real_token.read_bytes()
+        if known:
             token.parent.mkdir(0o700)
             token.touch(0o600)
             token.write_bytes(known)
-        quiet = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
+        variables = {"HOME": temp_home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
         try:
-            with mock.patch.dict(os.environ, quiet):
-                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=scratch)
+            with mock.patch.dict(os.environ, variables):
+                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=temp_home)
             _token[:] = token.read_bytes() if token.is_file() else b""
             yield
         finally:
@@ -96,7 +100,7 @@ def _local_ray() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception that a call raised. The worker is still there."""
+    """An exception that a call raised on a worker that is still alive."""
 
     pickled: bytes | None
     text: str
@@ -104,10 +108,12 @@ class Failure:
 
 
 class Worker:
-    held: Any = None  # what the calls keep between them
+    """The Ray actor that runs one rank."""
+
+    held: Any = None  # state that is kept from one call to the next
 
     def location(self) -> tuple[str, str, list[str], int]:
-        """Its node, that node's address, its GPUs and a free port."""
+        """This worker's node id, the node's address, the worker's GPUs and a free port."""
         with socket.socket() as probe:
             probe.bind(("", 0))
             port = probe.getsockname()[1]
@@ -115,7 +121,7 @@ class Worker:
         return node, ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids())), port
 
     def configure(self, environment: Mapping[str, str], home: str, folder: str, paths: Sequence[str]) -> None:
-        """Take the driver's places, where this node has them."""
+        """Use the driver's environment, home, working directory and import paths, where they exist here."""
         os.environ.update(environment)
         if Path(home).is_dir():
             os.environ["HOME"] = home
@@ -124,17 +130,20 @@ class Worker:
         sys.path += [path for path in paths if path not in sys.path]
 
     def call(self, pickled: bytes) -> Any:
-        """The function is unpickled only now, when the modules that it needs can be found."""
+        """The function is unpickled only now, after `configure` has made its modules importable."""
         try:
             return cloudpickle.loads(pickled)(self)
         except Exception as error:
-            return Failure(_pickled(error), "".join(traceback.format_exception(error)), is_lost_peer(error))
+            return Failure(
+                _try_pickle(error), "".join(traceback.format_exception(error)), is_lost_peer(error)
+            )
 
 
-def _pickled(error: Exception) -> bytes | None:
+def _try_pickle(error: Exception) -> bytes | None:
     try:
-        cloudpickle.loads(content := cloudpickle.dumps(error))
-    except Exception:  # any type of the user's
+        content = cloudpickle.dumps(error)
+        cloudpickle.loads(content)
+    except Exception:  # a custom exception class can fail in any way
         return None
     return content
 
@@ -143,7 +152,7 @@ Call = Callable[[Worker], Any]
 
 
 def capacity(use_gpu: bool) -> int:
-    """How many workers the living nodes could hold, were they idle."""
+    """How many workers the live nodes could hold if they were idle."""
     nodes = (node["Resources"] for node in ray.nodes() if node["Alive"])
     return sum(int(min(node.get(name, 0) for name in _bundle(use_gpu))) for node in nodes)
 
@@ -153,7 +162,7 @@ def free_capacity(use_gpu: bool) -> int:
 
 
 class WorkerGroup:
-    """With `may_shrink`, it has as many of `wanted` as fit. `threads` calls may run at once on a worker."""
+    """`wanted` workers, or with `may_shrink` as many as fit. Each can run `threads` calls at once."""
 
     def __init__(self, wanted: int, use_gpu: bool, may_shrink: bool, threads: int = 1) -> None:
         self._workers: list[Any] = []
@@ -169,15 +178,14 @@ class WorkerGroup:
         return bool(self._workers)
 
     def call(self, function: Call, meanwhile: Callable[[], object] | None = None) -> list[Any]:
-        """On all workers. If some fail and others do not, the group ends: those may wait for ever."""
+        """Run `function` on all workers. If only some fail, the group ends, since the others may hang."""
         try:
             pickled = ray.put(cloudpickle.dumps(function))
         except Exception as error:  # pickling runs the user's code
             raise UserError(f"This cannot be sent to the workers: {first_line(error)}.") from error
         try:
-            results, failures = self._collect(
-                [worker.call.remote(pickled) for worker in self._workers], meanwhile
-            )
+            calls = [worker.call.remote(pickled) for worker in self._workers]
+            results, failures = self._collect(calls, meanwhile)
         except BaseException:
             self.end()
             raise
@@ -188,10 +196,10 @@ class WorkerGroup:
             self.end()
         if not causes:
             raise WorkerLostError("The workers have lost each other.")
-        raise _raised_again(min(causes), causes[min(causes)])
+        raise _rebuild_error(min(causes), causes[min(causes)])
 
     def tell(self, function: Call) -> list[Any]:
-        """Beside a call that is under way, and without waiting."""
+        """Start `function` on all workers without waiting, even while another call is running."""
         return [worker.call.remote(cloudpickle.dumps(function)) for worker in self._workers]
 
     def end(self) -> None:
@@ -200,7 +208,7 @@ class WorkerGroup:
             for worker in workers:
                 ray.kill(worker)
             ray.util.remove_placement_group(self._placement)
-            for worker in workers:  # until it is gone, and has let go of its GPU and of the run's folder
+            for worker in workers:  # wait until each has exited, and released its GPU and the run's folder
                 with suppress(ray.exceptions.RayError):
                     for _ in range(100):
                         ray.get(worker.location.remote(), timeout=_GRACE_SECONDS)
@@ -212,24 +220,23 @@ class WorkerGroup:
             PlacementGroupSchedulingStrategy(self._placement, number) for number in range(self.size)
         )
         self._workers = [actor.options(scheduling_strategy=strategy).remote() for strategy in strategies]
-        found = _get([worker.location.remote() for worker in self._workers])
-        order = sorted(range(self.size), key=lambda number: found[number][0])
-        self._workers, found = (
-            [self._workers[number] for number in order],
-            [found[number] for number in order],
-        )
-        places = (str(Path.home()), str(Path.cwd()), [str(Path(path).absolute()) for path in sys.path])
-        _get(
-            [
-                worker.configure.remote(_environment(rank, found), *places)
-                for rank, worker in enumerate(self._workers)
-            ]
-        )
+        locations = _get([worker.location.remote() for worker in self._workers])
+        order = sorted(range(self.size), key=lambda number: locations[number][0])
+        self._workers = [self._workers[number] for number in order]
+        locations = [locations[number] for number in order]
+        home, folder = str(Path.home()), str(Path.cwd())
+        paths = [str(Path(path).absolute()) for path in sys.path]
+        calls = [
+            worker.configure.remote(_environment(rank, locations), home, folder, paths)
+            for rank, worker in enumerate(self._workers)
+        ]
+        _get(calls)
 
     def _collect(
         self, calls: list[Any], meanwhile: Callable[[], object] | None
     ) -> tuple[dict[int, Any], dict[int, Failure]]:
-        results, failures, waiting, deadline = {}, {}, list(calls), float("inf")
+        results, failures = {}, {}
+        waiting, deadline = list(calls), float("inf")
         while waiting and time.monotonic() < deadline:
             done, waiting = ray.wait(waiting, timeout=0.2)
             for call, result in zip(done, _get(done), strict=True):
@@ -253,11 +260,11 @@ def _place(wanted: int, use_gpu: bool, may_shrink: bool) -> tuple[Any, int]:
             f"{wanted} workers need {each} each, but the Ray cluster has room for {capacity(use_gpu)}. "
             "Ask for fewer, or add nodes."
         )
-    deadline = time.monotonic() + (_PATIENCE_AFTER_A_LOSS_SECONDS if may_shrink else _FIRST_PATIENCE_SECONDS)
+    deadline = time.monotonic() + (_RESTART_TIMEOUT_SECONDS if may_shrink else _START_TIMEOUT_SECONDS)
     count = max(1, min(wanted, capacity(use_gpu)))
     while time.monotonic() < deadline:
         placement = ray.util.placement_group([_bundle(use_gpu)] * count)
-        if placement.wait(_PLACING_SECONDS):
+        if placement.wait(_PLACEMENT_ATTEMPT_SECONDS):
             return placement, count
         ray.util.remove_placement_group(placement)
         log.warning("Waiting for the Ray cluster to have room for %d worker(s).", count)
@@ -270,17 +277,21 @@ def _place(wanted: int, use_gpu: bool, may_shrink: bool) -> tuple[Any, int]:
     )
 
 
-def _environment(rank: int, found: list[Any]) -> dict[str, str]:
-    nodes, addresses, gpus, ports = zip(*found, strict=True)
+def _environment(rank: int, locations: list[Any]) -> dict[str, str]:
+    nodes, addresses, gpus, ports = zip(*locations, strict=True)
     neighbours = [other for other, node in enumerate(nodes) if node == nodes[rank]]
     is_one_machine = len(set(addresses)) == 1
+    forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED_VARIABLES)}
+    if is_one_machine:
+        forwarded.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
     return {
-        **({"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE} if is_one_machine else {}),
-        **{name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)},
+        **forwarded,
         "MASTER_ADDR": LOOPBACK if is_one_machine else addresses[0],
         "MASTER_PORT": str(ports[0]),
-        **{"RANK": str(rank), "WORLD_SIZE": str(len(found)), "LOCAL_RANK": str(neighbours.index(rank))},
-        # NCCL's fast paths between GPUs need each worker to see its neighbours' too.
+        "RANK": str(rank),
+        "WORLD_SIZE": str(len(locations)),
+        "LOCAL_RANK": str(neighbours.index(rank)),
+        # NCCL's fast paths between GPUs need each worker to see all the job's GPUs on its node.
         "CUDA_VISIBLE_DEVICES": ",".join(gpu for other in neighbours for gpu in gpus[other]),
     }
 
@@ -288,12 +299,12 @@ def _environment(rank: int, found: list[Any]) -> dict[str, str]:
 def _get(calls: list[Any]) -> list[Any]:
     try:
         return ray.get(calls)
-    except _LOSSES as error:
+    except _WORKER_LOST_ERRORS as error:
         raise WorkerLostError(f"A worker was lost: {first_line(error)}") from error
 
 
-def _raised_again(rank: int, failure: Failure) -> Exception:
-    """Of its own type, where that can travel."""
+def _rebuild_error(rank: int, failure: Failure) -> Exception:
+    """The worker's exception with its traceback as a note, or a RuntimeError if it could not be pickled."""
     error = cloudpickle.loads(failure.pickled) if failure.pickled else RuntimeError(f"Worker {rank} failed.")
     error.add_note(f"\nOn worker {rank}:\n{failure.text.rstrip()}")
     return error
