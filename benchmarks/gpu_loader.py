@@ -26,7 +26,7 @@ GPU, OUTPUT = torch.device("cuda", 0), OutputSpec(224, dtype=torch.float16)
 
 
 def milliseconds(work: Callable[[], object]) -> float:
-    """Until the GPU has finished too."""
+    """The median time of `work`, including the wait for the GPU."""
     times = []
     for _ in range(ROUNDS + 1):
         started = time.perf_counter()
@@ -57,11 +57,13 @@ def throughput(index: DatasetIndex, threads: int, triton: bool) -> float:
     loader = train_loader(
         index, BATCH, threads=threads, device=GPU, backend="torch", dtype=OUTPUT.dtype, triton=triton
     )
-    rates = []
+    throughputs = []
     for epoch in range(3):
         started = time.perf_counter()
-        rates.append(sum(len(ids) for _, _, ids in loader.epoch(epoch)) / (time.perf_counter() - started))
-    return median(rates)
+        throughputs.append(
+            sum(len(ids) for _, _, ids in loader.epoch(epoch)) / (time.perf_counter() - started)
+        )
+    return median(throughputs)
 
 
 def main(split: str, *threads: str) -> None:

@@ -1,4 +1,4 @@
-"""Two nodes on one machine: network namespaces, joined by a link of their own. It takes root and iproute2."""
+"""Two nodes on one machine: network namespaces, joined by a link of their own. It needs root and iproute2."""
 
 import os
 import shutil
@@ -19,20 +19,20 @@ class Node:
 
     @property
     def prefix(self) -> list[str]:
-        """Of a command that is to run here."""
+        """Put this before a command to run the command on this node."""
         return ["ip", "netns", "exec", self.name, "env", f"GLOO_SOCKET_IFNAME={DEVICE}"]
 
     def run(self, *command: str) -> str:
         return subprocess.run([*self.prefix, *command], check=True, capture_output=True, text=True).stdout
 
-    def limit_to(self, rate: str) -> None:
-        """What it sends, such as to `100mbit`."""
-        self.run(*f"tc qdisc replace dev {DEVICE} root tbf rate {rate} burst 256kb latency 50ms".split())
+    def limit_to(self, bandwidth: str) -> None:
+        """Limit the node's outgoing bandwidth, for example to `100mbit`."""
+        self.run(*f"tc qdisc replace dev {DEVICE} root tbf rate {bandwidth} burst 256kb latency 50ms".split())
 
     def start_rank(self, rank: int, host: "Node", *command: object, **options: Any) -> subprocess.Popen:
-        """One of two, which meet at `host`."""
-        place = f"RANK={rank} LOCAL_RANK=0 WORLD_SIZE=2 MASTER_ADDR={host.address} MASTER_PORT=29500"
-        return subprocess.Popen([*self.prefix, *place.split(), *map(str, command)], **options)
+        """Start one of two ranks on this node. `host` is the node of rank 0."""
+        variables = f"RANK={rank} LOCAL_RANK=0 WORLD_SIZE=2 MASTER_ADDR={host.address} MASTER_PORT=29500"
+        return subprocess.Popen([*self.prefix, *variables.split(), *map(str, command)], **options)
 
     def power_off(self) -> None:
         """Kill every process at once."""
@@ -72,7 +72,13 @@ def elastic_agent(node: Node, host: Node, nodes: str = "1:2") -> list[str]:
     """torchrun's arguments for one worker on `node`, with timers that notice a loss in seconds."""
     timers = "last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=3"
     return [
-        *("-m", "torch.distributed.run", f"--nnodes={nodes}", "--nproc-per-node=1", "--max-restarts=10"),
-        *("--rdzv-backend=c10d", f"--rdzv-endpoint={host.address}:29400", f"--local-addr={node.address}"),
+        "-m",
+        "torch.distributed.run",
+        f"--nnodes={nodes}",
+        "--nproc-per-node=1",
+        "--max-restarts=10",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint={host.address}:29400",
+        f"--local-addr={node.address}",
         f"--rdzv-conf=is_host={int(node == host)},{timers}",
     ]

@@ -27,16 +27,16 @@ def logits_and_labels() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def looped_openmax(model: OpenSetModel, logits: np.ndarray) -> list[float]:
-    """1 - P(unknown), the way that the older scripts get it: every class's distance, image by image."""
+    """1 - P(unknown), as the legacy scripts compute it: every class's distance, image by image."""
     means, fits = model.means.numpy(), list(zip(*(values.tolist() for values in model.weibulls), strict=True))
     results = []
     for row in logits:
-        shares = np.zeros(CLASSES)
-        shares[np.argsort(-row)[: model.alpha]] = 1 - np.arange(model.alpha) / model.alpha
+        rank_weights = np.zeros(CLASSES)
+        rank_weights[np.argsort(-row)[: model.alpha]] = 1 - np.arange(model.alpha) / model.alpha
         revised, unknown = [], 0.0
         for label, (smallest, shape, log_scale) in enumerate(fits):
             position = math.log1p((euclidean(row, means[label]) - smallest) / 10_000) - log_scale
-            lost = row[label] * shares[label] * -math.expm1(-math.exp(min(shape * position, 50)))
+            lost = row[label] * rank_weights[label] * -math.expm1(-math.exp(min(shape * position, 50)))
             revised.append(row[label] - lost)
             unknown += lost
         results.append(1 / (1 + math.exp(unknown) / np.exp(revised).sum()))
@@ -62,7 +62,8 @@ def main(training_images: int) -> None:
     batches = [logits_and_labels()[0] for _ in range(IMAGES // BATCH)]
     started = time.perf_counter()
     decisions = list(map(model.predict, batches))
-    ours, started = time.perf_counter() - started, time.perf_counter()
+    ours = time.perf_counter() - started
+    started = time.perf_counter()
     expected = looped_openmax(model, batches[0][:LOOPED_IMAGES].double().numpy())
     loop = (time.perf_counter() - started) * IMAGES / LOOPED_IMAGES
     np.testing.assert_allclose(decisions[0]["openmax"].score.sigmoid()[:LOOPED_IMAGES], expected, rtol=1e-9)

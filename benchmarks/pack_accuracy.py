@@ -55,10 +55,10 @@ def main(split: str, arch: str = "timm:resnet18.a1_in1k") -> None:
     print(f"{arch} on {len(index)} images")
     report("folders", sum((index.root / index.path(i)).stat().st_size for i in range(len(index))), reference)
     for settings in PACKS:
-        with tempfile.TemporaryDirectory() as scratch:
-            write_packs({Path(scratch): index}, settings, own_cores())
-            size = sum(file.stat().st_size for file in Path(scratch).iterdir())
-            report(settings.flags(), size, score(model, Path(scratch))[0])
+        with tempfile.TemporaryDirectory() as temp_dir:
+            write_packs({Path(temp_dir): index}, settings, own_cores())
+            size = sum(file.stat().st_size for file in Path(temp_dir).iterdir())
+            report(settings.flags(), size, score(model, Path(temp_dir))[0])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Seconds without training after a killed worker, a lost node and a joining one; and what a save stalls.
+"""Seconds without training after a killed worker, a lost node and a joining one; and the stall of a save.
 
 python benchmarks/recovery.py [ROUNDS]    # as root: the nodes are network namespaces
 """
@@ -20,15 +20,15 @@ from dali_imagenet.pipelines.tools.synthetic import draw_dataset
 from dali_imagenet.utils import save_checkpoint
 
 
-def recovery_times(scratch: Path, rounds: int) -> dict[str, list[float]]:
-    draw_dataset(scratch / "data")
-    job = small_job(scratch / "data", "-c", "run", "--epochs", 10_000, "--checkpoint-every", 5)
+def recovery_times(temp_dir: Path, rounds: int) -> dict[str, list[float]]:
+    draw_dataset(temp_dir / "data")
+    job = small_job(temp_dir / "data", "-c", "run", "--epochs", 10_000, "--checkpoint-every", 5)
     seconds = defaultdict(list)
     with two_nodes() as nodes:
 
         def agent(number: int) -> Watched:
             command = [*nodes[number].prefix, sys.executable, *elastic_agent(nodes[number], nodes[0]), *job]
-            return Watched(command, scratch / str(number), TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+            return Watched(command, temp_dir / str(number), TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
 
         def until_training(event: str, ranks: int, since: float) -> None:
             described = first.wait_for(f"Ranks: {ranks} ", since)
@@ -47,8 +47,8 @@ def recovery_times(scratch: Path, rounds: int) -> dict[str, list[float]]:
     return seconds
 
 
-def save_times(scratch: Path) -> tuple[float, float]:
-    """For ResNet-50: the copy that the loop waits for, and the copy with the writing."""
+def save_times(temp_dir: Path) -> tuple[float, float]:
+    """For ResNet-50: the seconds to copy the state, which stalls training, and to copy and write it."""
     model = create_model("resnet50")
     batches = [(torch.randn(2, 3, 64, 64), torch.zeros(2, dtype=torch.int64))]
     trainer = Trainer(model, torch.optim.SGD(model.parameters(), 0.01, 0.9), batches)
@@ -58,15 +58,15 @@ def save_times(scratch: Path) -> tuple[float, float]:
         started = time.perf_counter()
         state = trainer.state_dict()
         copies.append(time.perf_counter() - started)
-        save_checkpoint(state, checkpoint=scratch)
+        save_checkpoint(state, checkpoint=temp_dir)
         wholes.append(time.perf_counter() - started)
     return median(copies), median(wholes)
 
 
-def main(rounds: int, scratch: Path) -> None:
-    copy, whole = save_times(scratch)
+def main(rounds: int, temp_dir: Path) -> None:
+    copy, whole = save_times(temp_dir)
     print(f"A save stalls the loop for {copy:.3f} s, {copy / whole:.2f}x the {whole:.3f} s that it takes.")
-    times = recovery_times(scratch, rounds)
+    times = recovery_times(temp_dir, rounds)
     for event, seconds in times.items():
         ratio = median(seconds) / times["a new job"][0]
         print(f"{event}: {median(seconds):.0f} s ({min(seconds):.0f} to {max(seconds):.0f}), {ratio:.1f}x")

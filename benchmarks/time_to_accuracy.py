@@ -2,7 +2,7 @@
 
 python benchmarks/time_to_accuracy.py [FOLDER OF IDX FILES]
 
-Each tries ever longer schedules, and only its first that reaches the target is timed, up to that epoch.
+Both try longer and longer schedules. The first schedule to reach the target is timed, up to that epoch.
 """
 
 import gzip
@@ -61,10 +61,10 @@ def plain_loop(folder: Path, epochs: int) -> Iterator[float]:
         schedule.step()
         model.eval()
         with torch.no_grad():
-            right = sum(
+            correct = sum(
                 (model(x.to(device)).argmax(1).cpu() == y).sum().item() for x, y in DataLoader(test, 128)
             )
-        yield 100 * right / len(test)
+        yield 100 * correct / len(test)
 
 
 def recipe(pack: Path, epochs: int) -> Iterator[float]:
@@ -92,8 +92,8 @@ def main(folder: Path, pack: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as temp_dir:
         main(
             Path(sys.argv[1] if len(sys.argv) > 1 else "/usr/share/datasets/fashion-mnist"),
-            Path(scratch, "pack"),
+            Path(temp_dir, "pack"),
         )

@@ -1,4 +1,4 @@
-"""A small training job on drawn images, as a process whose lines are noted with their times."""
+"""A small training job on synthetic images, and a subprocess whose output lines get timestamps."""
 
 import os
 import re
@@ -33,13 +33,15 @@ class Watched:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def wait_for(self, pattern: str, after: float = 0.0, seconds: float = 180.0) -> float:
-        """When the first such line came, of those later than `after`."""
+        """Wait for a line that matches `pattern` and is later than `after`. Returns the line's time."""
         deadline = time.monotonic() + seconds
-        while not (times := [at for at, line in self.lines if at > after and re.search(pattern, line)]):
+        while True:
+            for printed_at, line in self.lines:
+                if printed_at > after and re.search(pattern, line):
+                    return printed_at
             if time.monotonic() > deadline or self.process.poll() is not None:
                 raise TimeoutError(f"No line {pattern!r} in:\n{self.text()[-3000:]}")
             time.sleep(0.05)
-        return times[0]
 
     def text(self) -> str:
         return "".join(line for _, line in self.lines)

@@ -14,7 +14,8 @@ from dali_imagenet.models import create_model
 
 
 def model_creator(config: dict) -> torch.nn.Module:
-    return create_model("resnet20", len(datasets.folder.find_classes(config["data"] / "train")[0]))
+    classes, _ = datasets.folder.find_classes(config["data"] / "train")
+    return create_model("resnet20", len(classes))
 
 
 def data_creator(config: dict) -> tuple[datasets.ImageFolder, ...]:
@@ -54,10 +55,11 @@ if __name__ == "__main__":
     parser.add_argument("--replicas", type=int, default=1)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--gpu", action="store_true")
-    given = parser.parse_args()
-    settings = {"data": given.data.absolute(), "lr": 0.02, "epochs": given.epochs}
-    with make_trainer(settings, given.replicas, given.gpu) as trainer:
-        for _ in range(given.epochs):
-            stats, accuracy = trainer.train(max_retries=2), trainer.validate()["mean_accuracy"]
+    args = parser.parse_args()
+    settings = {"data": args.data.absolute(), "lr": 0.02, "epochs": args.epochs}
+    with make_trainer(settings, args.replicas, args.gpu) as trainer:
+        for _ in range(args.epochs):
+            stats = trainer.train(max_retries=2)
+            accuracy = trainer.validate()["mean_accuracy"]
             print(f"epoch {stats['epoch']}: loss {stats['train_loss']:.3f}, accuracy {accuracy:.3f}")
         print("Saved", trainer.save("classifier.pth"))

@@ -1,4 +1,4 @@
-# Up to four pods of eight GPUs. Training goes on while two or more are up, and the first is among them.
+# Up to four pods of eight GPUs. Training continues while the first pod and at least one other are up.
 # Fill in the image and the two claims, then: kubectl apply -f examples/kubernetes.yaml
 apiVersion: v1
 kind: Service

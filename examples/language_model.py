@@ -2,7 +2,7 @@
 
 torchrun --nproc_per_node=2 examples/language_model.py TEXT [--density 0.01]
 
-TEXT is any text file, of which the last tenth validates; or a folder with Penn Treebank's ptb.train.txt
+TEXT is any text file, whose last tenth is for validation; or a folder with Penn Treebank's ptb.train.txt
 and ptb.valid.txt, or train.txt and valid.txt.
 """
 
@@ -22,8 +22,10 @@ from dali_imagenet import Hook, StepResult, Trainer, gradient_sync
 class LanguageModel(nn.Module):
     def __init__(self, words: int, width: int) -> None:
         super().__init__()
-        self.embedding, self.dropout = nn.Embedding(words, width), nn.Dropout(0.2)
-        self.lstm, self.head = nn.LSTM(width, width, 2, batch_first=True), nn.Linear(width, words)
+        self.embedding = nn.Embedding(words, width)
+        self.dropout = nn.Dropout(0.2)
+        self.lstm = nn.LSTM(width, width, 2, batch_first=True)
+        self.head = nn.Linear(width, words)
 
     def forward(self, words: Tensor, hidden: tuple | None) -> tuple[Tensor, tuple]:
         features, hidden = self.lstm(self.dropout(self.embedding(words)), hidden)
@@ -31,14 +33,16 @@ class LanguageModel(nn.Module):
 
 
 class NextWord(Hook):
-    """A task whose hidden state goes on from batch to batch. As a hook, it is reset and checkpointed."""
+    """A task whose hidden state carries over from batch to batch. As a hook, it is reset and checkpointed."""
 
     hidden: tuple | None = None
 
     def step(self, model: nn.Module, batch: Tensor) -> StepResult:
         batch = batch.to(next(model.parameters()).device, non_blocking=True)
-        carried = self.hidden and tuple(state.to(batch.device) for state in self.hidden)
-        logits, hidden = model(batch[:, :-1], carried)
+        hidden = None
+        if self.hidden is not None:
+            hidden = tuple(state.to(batch.device) for state in self.hidden)
+        logits, hidden = model(batch[:, :-1], hidden)
         self.hidden = tuple(state.detach() for state in hidden)
         targets = batch[:, 1:].flatten()
         return StepResult(nn.functional.cross_entropy(logits.flatten(0, 1), targets), len(targets))
@@ -74,50 +78,57 @@ def read_splits(source: Path) -> list[list[str]]:
     return list(map(read_words, paths))
 
 
-def batches_of(numbers: list[int], streams: int, length: int, rank: int, ranks: int) -> list[Tensor]:
-    """The text is cut into streams. Each batch continues those of the last, and overlaps it by a word."""
-    columns = len(numbers) // (streams * ranks)
+def batches_of(tokens: list[int], streams: int, length: int, rank: int, ranks: int) -> list[Tensor]:
+    """Cut the text into parallel streams. Each batch continues the previous one, overlapping by a word."""
+    columns = len(tokens) // (streams * ranks)
     if columns < 2:
         raise SystemExit(
-            f"{len(numbers)} words are too few for {streams * ranks} streams. Lower --batch-size."
+            f"{len(tokens)} words are too few for {streams * ranks} streams. Lower --batch-size."
         )
-    own = torch.tensor(numbers[: columns * streams * ranks]).view(ranks, streams, columns)[rank]
-    return [own[:, start : start + length + 1] for start in range(0, columns - 1, length)]
+    shard = torch.tensor(tokens[: columns * streams * ranks]).view(ranks, streams, columns)[rank]
+    return [shard[:, start : start + length + 1] for start in range(0, columns - 1, length)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("text", type=Path)
-    counts = {"epochs": 6, "batch-size": 10, "length": 35, "width": 200, "words": 10_000, "accumulate": 2}
-    for name, default in {**counts, "lr": 10.0, "clip": 0.25, "density": 0.05}.items():
-        parser.add_argument(f"--{name}", type=type(default), default=default)
-    given = parser.parse_args()
+    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--batch-size", type=int, default=10)
+    parser.add_argument("--length", type=int, default=35, help="words in a sequence")
+    parser.add_argument("--width", type=int, default=200, help="the hidden size")
+    parser.add_argument("--words", type=int, default=10_000, help="the vocabulary size")
+    parser.add_argument("--accumulate", type=int, default=2, help="batches in an optimizer step")
+    parser.add_argument("--lr", type=float, default=10.0)
+    parser.add_argument("--clip", type=float, default=0.25, help="the maximum gradient norm")
+    parser.add_argument("--density", type=float, default=0.05, help="the fraction of gradients to send")
+    args = parser.parse_args()
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
-    splits = read_splits(given.text)
-    number_of = {word: n + 1 for n, (word, _) in enumerate(Counter(splits[0]).most_common(given.words))}
-    loaders = [
-        batches_of([number_of.get(word, 0) for word in words], given.batch_size, given.length, *place)
-        for words in splits
-    ]
+    splits = read_splits(args.text)
+    vocabulary = Counter(splits[0]).most_common(args.words)
+    token_ids = {word: number + 1 for number, (word, _) in enumerate(vocabulary)}  # 0 is any other word
+    train_tokens, val_tokens = ([token_ids.get(word, 0) for word in words] for words in splits)
+    train_loader = batches_of(train_tokens, args.batch_size, args.length, rank, world_size)
+    val_loader = batches_of(val_tokens, args.batch_size, args.length, rank, world_size)
     torch.manual_seed(0)
-    model, task = LanguageModel(len(number_of) + 1, given.width).to(device), NextWord()
+    model, task = LanguageModel(len(token_ids) + 1, args.width).to(device), NextWord()
     Trainer(
         model,
-        torch.optim.SGD(model.parameters(), given.lr),
-        *loaders,
+        torch.optim.SGD(model.parameters(), args.lr),
+        train_loader,
+        val_loader,
         task=task,
         hooks=[task],
-        sync=gradient_sync(density=given.density),
-        schedule=lambda progress: given.lr * (1 - progress / given.epochs),
-        accumulate=given.accumulate,
-        clip_grad=given.clip,
-    ).fit(given.epochs)
+        sync=gradient_sync(density=args.density),
+        schedule=lambda progress: args.lr * (1 - progress / args.epochs),
+        accumulate=args.accumulate,
+        clip_grad=args.clip,
+    ).fit(args.epochs)
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -51,16 +51,14 @@ def main(data: str, crop: int, epochs: int = 2) -> None:
         for batch in val_loader:
             with torch.no_grad():
                 _, logits = model(batch[0]["data"])
-            top1.update(
-                accuracy(logits, batch[0]["label"].squeeze().to(device).long())[0].item(), len(logits)
-            )
+            labels = batch[0]["label"].squeeze().to(device).long()
+            top1.update(accuracy(logits, labels)[0].item(), len(logits))
 
         if rank == 0:
             print(f"epoch {epoch + 1}: loss {loss.item():.3f}, top-1 on rank 0 {top1.avg:.1f}")
             state = {"epoch": epoch + 1, "arch": "old_resnet18", "state_dict": model.state_dict()}
-            save_checkpoint(
-                {**state, "optimizer": optimizer.state_dict()}, checkpoint="checkpoints/older_loop"
-            )
+            state["optimizer"] = optimizer.state_dict()
+            save_checkpoint(state, checkpoint="checkpoints/older_loop")
         train_loader.reset()
         val_loader.reset()
     if world_size > 1:

@@ -22,14 +22,14 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="holds class folders in train/ and val/")
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--rates", type=float, nargs="+", default=[0.001, 0.01, 0.1, 1.0])
-    given = parser.parse_args()
+    args = parser.parse_args()
     ray.init(include_dashboard=False)
     search = tune.Tuner(
         trial,
         param_space={
-            "data": given.data.absolute(),
-            "epochs": given.epochs,
-            "lr": tune.grid_search(given.rates),
+            "data": args.data.absolute(),
+            "epochs": args.epochs,
+            "lr": tune.grid_search(args.rates),
         },
         tune_config=tune.TuneConfig(
             metric="validation_loss", mode="min", scheduler=tune.schedulers.ASHAScheduler(grace_period=4)
@@ -37,4 +37,5 @@ if __name__ == "__main__":
         run_config=tune.RunConfig(storage_path=str(Path("tune").absolute()), verbose=0),
     )
     best = search.fit().get_best_result()
-    print(f"The best rate is {best.config['lr']:g}, with a loss of {best.metrics['validation_loss']:.3f}.")
+    lr, loss = best.config["lr"], best.metrics["validation_loss"]
+    print(f"The best learning rate is {lr:g}, with a loss of {loss:.3f}.")
