@@ -33,28 +33,199 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Graphs are given up after this many changes in a row that each came before a capture had paid off.
-_MOST_CHANGES, _REPLAYS_THAT_PAY = 12, 20
-_MOST_REPLAYS_AHEAD = 4  # or the host would fill the GPU's memory with batches that wait their turn
+# A capture pays off after this many replays.
+_BREAK_EVEN_REPLAYS = 20
+# Training stays eager after more than this many changes in a row, each before a capture had paid off.
+_MAX_CHANGES = 12
+# Without this limit, the host would run ahead and fill the GPU's memory with queued batches.
+_MAX_QUEUED_REPLAYS = 4
 
 Result = TypeVar("Result")
 
 
+class GraphedStep:
+    """Runs a trainer's steps as CUDA graphs when it can, and eagerly otherwise.
+
+    Steps run eagerly until one of them changes nothing that the guards watch. The next step is captured.
+    So every warm-up step is a real training step, and the capture, which runs no kernel, changes no result.
+    """
+
+    def __init__(self, trainer: Trainer, optimizer: torch.optim.Optimizer) -> None:
+        self._trainer: Trainer = weakref.proxy(trainer)  # so that deleting the trainer frees the graphs
+        self._optimizer = optimizer
+        self.refusal: str | None = None  # why all further steps are eager
+        self.warns = True  # whether a refusal is logged
+        self._graphs: list[_BatchGraph] = []  # one for each batch of a step
+        self._ema_graphs: dict[bool, torch.cuda.CUDAGraph] = {}
+        self._guards: Guards | None = None
+        self._learning_rates: fused.LearningRates | None = None
+        self._layouts: dict[int, Any] = {}
+        self._examples: dict[int, Any] = {}  # a batch of each layout, on the meta device
+        self._sums: dict[str, Tensor] = {}
+        self._in_flight: deque[torch.cuda.Event] = deque()
+        self._changes = self._replays = self._pool_bytes = 0
+        self._changed_at: int | None = None
+
+    @property
+    def is_replaying(self) -> bool:
+        return bool(self._graphs)
+
+    def why_not_capturable(self) -> str | None:
+        """Return a reason that is known without trying a capture, or None."""
+        trainer = self._trainer
+        if trainer.device.type != "cuda":
+            return "the model is not on a GPU"
+        return trainer.sync.why_not_capturable() or fused.why_not_capturable(self._optimizer, trainer.model)
+
+    def begin_epoch(self, phase: Phase) -> None:
+        phase.accumulate_in(self._sums)
+        self._communication = _CommunicationSamples()
+
+    def end_epoch(self, phase: Phase) -> None:
+        phase.timer.move(self._communication.total(), REPLAY, COMMUNICATION)
+
+    def run(self, inputs: Any, micro_batch: int, phase: Phase) -> StepResult:
+        """Do the work of `Trainer.train_on`, by a replay if possible."""
+        if self.refusal is None:
+            self._prepare(inputs, micro_batch, phase)
+        if self._learning_rates is None:
+            return self._trainer.train_on(inputs, micro_batch, phase, phase.timer.enter)
+        if micro_batch == 0:
+            self._learning_rates.send()
+        if self._graphs:
+            return self._replay(inputs, micro_batch, phase)
+        # Eager steps also read the learning rates from the device, so that they round as replays do.
+        # A resumed run, which warms up again, then matches an uninterrupted run.
+        with self._learning_rates.installed():
+            result = self._trainer.train_on(inputs, micro_batch, phase, phase.timer.enter)
+        if self.refusal is None and batch_layout(result.output) is None:  # it cannot be copied for hooks
+            self._fall_back_to_eager("the step's output holds other things than tensors, numbers and text")
+        return result.detached()  # a live autograd graph would tie a later capture to this stream
+
+    def replay_ema(self, copy_only: bool) -> None:
+        self._ema_graphs[copy_only].replay()
+
+    def release(self) -> None:
+        """Drop the graphs. They are captured again when they are next needed."""
+        self._graphs, self._ema_graphs = [], {}
+
+    def make_room(self) -> None:
+        """Release the graphs if free GPU memory is short, because validation cannot use their memory pool."""
+        if self._graphs and torch.cuda.mem_get_info(self._trainer.device)[0] < self._pool_bytes:
+            self.release()
+            self._trainer.precision.optimizer.zero_grad()
+            torch.cuda.empty_cache()
+
+    def _prepare(self, inputs: Any, micro_batch: int, phase: Phase) -> None:
+        """Check the guards and the batch's layout. Invalidate the graphs after a change, or capture them."""
+        change = None
+        if micro_batch == 0:
+            change = self._guards.change(self._settings()) if self._guards else "the model"
+        layout = batch_layout(inputs)
+        if layout is None:
+            self._fall_back_to_eager("a batch holds other things than tensors, numbers and text")
+        elif layout != self._layouts.get(micro_batch):
+            self._layouts[micro_batch] = layout
+            self._examples[micro_batch] = _empty_like(inputs, torch.device("meta"))
+            self._invalidate(change or "a shape or a plain value in the batch", micro_batch)
+        elif change:
+            self._invalidate(change, micro_batch)
+        elif micro_batch == 0 and not self._graphs:
+            self._capture(phase)
+
+    def _invalidate(self, change: str, micro_batch: int) -> None:
+        trainer, optimizer = self._trainer, self._optimizer
+        self.release()
+        if self._changed_at != trainer.step:
+            self._changes = 1 if self._replays >= _BREAK_EVEN_REPLAYS else self._changes + 1
+            self._changed_at, self._replays = trainer.step, 0
+        if self._changes > _MAX_CHANGES:
+            self._fall_back_to_eager(f"{change} keeps changing")
+        elif reason := self.why_not_capturable():
+            self._fall_back_to_eager(reason)
+        elif micro_batch == 0:
+            fused.fuse(optimizer)
+            self._learning_rates = fused.LearningRates(optimizer, trainer.device)
+            attributes = [vars(owner) for owner in (trainer.precision.scaler, trainer.ema) if owner]
+            tables = [*attributes, *fused.optimizer_tables(optimizer)]
+            self._guards = Guards([trainer.model, trainer.task], self._settings(), tables)
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("task", "clip_grad", "ema", "loss_weights")
+        settings = {name: getattr(self._trainer, name) for name in names}
+        return {**settings, "state": self._optimizer.state, **fused.group_settings(self._optimizer)}
+
+    def _capture(self, phase: Phase) -> None:
+        assert self._learning_rates is not None
+        # Do this first: inside the capture, its copies would be recorded but not run.
+        self._trainer.precision.adopt_outside_changes()
+        # Live gradients would keep the memory of the eager steps in torch's cache.
+        self._trainer.precision.optimizer.zero_grad()
+        try:
+            with _capture_mode(self._trainer.device), self._learning_rates.installed(capturing=True):
+                reserved = torch.cuda.memory_reserved()
+                self._capture_all(phase)
+                self._pool_bytes = torch.cuda.memory_reserved() - reserved
+        except Exception as error:  # the same code has just run eagerly, so the capture is the cause
+            self._fall_back_to_eager(_describe_failure(error))
+
+    def _capture_all(self, phase: Phase) -> None:
+        """Capture all graphs of a step before any is replayed, so that a failure leaves no half-done step."""
+        trainer, pool = self._trainer, torch.cuda.graph_pool_handle()
+        buffers: dict[str, Any] = {}
+        captured: dict[Any, _BatchGraph] = {}
+        for micro_batch, weight in enumerate(trainer.loss_weights):
+            layout = repr(self._layouts[micro_batch])
+            if layout not in buffers:
+                buffers[layout] = _empty_like(self._examples[micro_batch], trainer.device)
+            kind = (micro_batch == 0, micro_batch == len(trainer.loss_weights) - 1, weight, layout)
+            if kind not in captured:  # the batches in the middle of a step share one graph
+                work = partial(trainer.train_on, micro_batch=micro_batch, phase=phase)
+                captured[kind] = _BatchGraph(work, buffers[layout], trainer.model, pool)
+            self._graphs.append(captured[kind])
+        if trainer.ema:
+            for copy_only in (False, True):
+                self._ema_graphs[copy_only], _ = _capture_graph(partial(trainer.ema.blend, copy_only), pool)
+
+    def _replay(self, inputs: Any, micro_batch: int, phase: Phase) -> StepResult:
+        phase.timer.enter(REPLAY)
+        graph = self._graphs[micro_batch]
+        if micro_batch == 0:
+            self._trainer.precision.adopt_outside_changes()
+            self._replays += 1
+        self._communication.sample()
+        result = graph.replay(inputs)
+        self._in_flight.append(torch.cuda.current_stream(self._trainer.device).record_event())
+        if graph.marks:
+            self._communication.add(graph.marks, self._in_flight[-1])
+        if len(self._in_flight) > _MAX_QUEUED_REPLAYS:
+            oldest = self._in_flight.popleft()
+            if not oldest.query():
+                oldest.synchronize()
+        return result
+
+    def _fall_back_to_eager(self, reason: str) -> None:
+        self.release()
+        self.refusal = reason
+        if self.warns:
+            log.warning("Training without CUDA graphs: %s.", reason)
+
+
 class _BatchGraph:
-    """The work on one batch of a step. It reads `inputs`, into which each batch is copied."""
+    """The graph for one batch of a step. Each new batch is copied into the static tensors `inputs`."""
 
     def __init__(self, work: Callable[..., StepResult], inputs: Any, model: nn.Module, pool: Any) -> None:
-        self.marks: list[torch.cuda.Event] = []  # around the communication, if there is any
+        self.marks: list[torch.cuda.Event] = []  # the start and end of communication, if there is any
         self._inputs = _tensors(inputs)
-        self._graph, result = capture(partial(work, inputs, enter=self._enter), pool)
+        self._graph, result = _capture_graph(partial(work, inputs, enter=self._enter), pool)
         self._result = result.detached()
         self._gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
 
     def replay(self, inputs: Any) -> StepResult:
-        for own, given in zip(self._inputs, _tensors(inputs), strict=True):
-            own.copy_(given.detach(), non_blocking=True)
+        for static, given in zip(self._inputs, _tensors(inputs), strict=True):
+            static.copy_(given.detach(), non_blocking=True)
         self._graph.replay()
-        for parameter, gradient in self._gradients:  # for hooks, and for a step that goes on eagerly
+        for parameter, gradient in self._gradients:  # hooks and later eager batches read `.grad`
             if parameter.grad is not gradient:
                 parameter.grad = gradient
         return self._result
@@ -66,7 +237,10 @@ class _BatchGraph:
 
 
 class _CommunicationSamples:
-    """Each replay records the same two events, so they can be read only when the GPU has caught up."""
+    """Estimates an epoch's communication time from a sample of its replays.
+
+    Every replay records the same two events, so they can be read only when the GPU has caught up.
+    """
 
     def __init__(self) -> None:
         self._seconds: list[float] = []
@@ -89,164 +263,6 @@ class _CommunicationSamples:
         return mean(self._seconds) * self._steps if self._seconds else 0.0
 
 
-class GraphedStep:
-    """Steps run eagerly until one changes nothing that a graph would build in. The next is captured.
-
-    So every warm-up step is a real one, and a capture, which runs no kernel, leaves no trace.
-    """
-
-    def __init__(self, trainer: Trainer, optimizer: torch.optim.Optimizer) -> None:
-        self._trainer: Trainer = weakref.proxy(trainer)  # no cycle, so the graphs' memory goes with it
-        self._optimizer = optimizer
-        self.refusal: str | None = None  # why all further steps are eager
-        self.warns = True  # of a refusal
-        self._graphs: list[_BatchGraph] = []  # by the batch's place in a step
-        self._ema_graphs: dict[bool, torch.cuda.CUDAGraph] = {}
-        self._guards: Guards | None = None
-        self._learning_rates: fused.LearningRates | None = None
-        self._layouts: dict[int, Any] = {}
-        self._examples: dict[int, Any] = {}  # a batch of each layout, on the meta device
-        self._sums: dict[str, Tensor] = {}
-        self._in_flight: deque[torch.cuda.Event] = deque()
-        self._changes = self._replays = self._pool_bytes = 0
-        self._changed_at: int | None = None
-
-    @property
-    def is_replaying(self) -> bool:
-        return bool(self._graphs)
-
-    def why_not_capturable(self) -> str | None:
-        """As far as that is known without trying."""
-        trainer = self._trainer
-        if trainer.device.type != "cuda":
-            return "the model is not on a GPU"
-        return trainer.sync.why_not_capturable() or fused.why_not_capturable(self._optimizer, trainer.model)
-
-    def begin_epoch(self, phase: Phase) -> None:
-        phase.accumulate_in(self._sums)
-        self._communication = _CommunicationSamples()
-
-    def end_epoch(self, phase: Phase) -> None:
-        phase.timer.move(self._communication.total(), REPLAY, COMMUNICATION)
-
-    def run(self, inputs: Any, part: int, phase: Phase) -> StepResult:
-        """The work on a step's batch number `part`."""
-        if self.refusal is None:
-            self._prepare(inputs, part, phase)
-        if self._learning_rates is None:
-            return self._trainer.train_on(inputs, part, phase, phase.timer.enter)
-        if part == 0:
-            self._learning_rates.send()
-        if self._graphs:
-            return self._replay(inputs, part, phase)
-        # Eager steps take the rates from the device too, so that a resumed run rounds as an unbroken one.
-        with self._learning_rates.installed():
-            result = self._trainer.train_on(inputs, part, phase, phase.timer.enter)
-        if self.refusal is None and batch_layout(result.output) is None:  # a hook could not be given a copy
-            self._give_up("the step's output holds other things than tensors, numbers and text")
-        return result.detached()  # a living autograd graph would tie the capture to this stream
-
-    def replay_ema(self, follows: bool) -> None:
-        self._ema_graphs[follows].replay()
-
-    def release(self) -> None:
-        """Drop the graphs. They are captured again when they are next needed."""
-        self._graphs, self._ema_graphs = [], {}
-
-    def make_room(self) -> None:
-        """For validation, which cannot use the graphs' memory."""
-        if self._graphs and torch.cuda.mem_get_info(self._trainer.device)[0] < self._pool_bytes:
-            self.release()
-            self._trainer.precision.optimizer.zero_grad()
-            torch.cuda.empty_cache()
-
-    def _prepare(self, inputs: Any, part: int, phase: Phase) -> None:
-        change = None
-        if part == 0:
-            change = self._guards.change(self._settings()) if self._guards else "the model"
-        if (layout := batch_layout(inputs)) is None:
-            self._give_up("a batch holds other things than tensors, numbers and text")
-        elif layout != self._layouts.get(part):
-            self._layouts[part] = layout
-            self._examples[part] = _empty_like(inputs, torch.device("meta"))
-            self._start_over(change or "a shape or a plain value in the batch", part)
-        elif change:
-            self._start_over(change, part)
-        elif part == 0 and not self._graphs:
-            self._capture(phase)
-
-    def _start_over(self, change: str, part: int) -> None:
-        trainer, optimizer = self._trainer, self._optimizer
-        self.release()
-        if self._changed_at != trainer.step:
-            self._changes = 1 if self._replays >= _REPLAYS_THAT_PAY else self._changes + 1
-            self._changed_at, self._replays = trainer.step, 0
-        if self._changes > _MOST_CHANGES:
-            self._give_up(f"{change} keeps changing")
-        elif reason := self.why_not_capturable():
-            self._give_up(reason)
-        elif part == 0:
-            fused.fuse(optimizer)
-            self._learning_rates = fused.LearningRates(optimizer, trainer.device)
-            ours = [vars(owner) for owner in (trainer.precision.scaler, trainer.ema) if owner]
-            tables = [*ours, *fused.optimizer_tables(optimizer)]
-            self._guards = Guards([trainer.model, trainer.task], self._settings(), tables)
-
-    def _settings(self) -> dict[str, Any]:
-        own = {name: getattr(self._trainer, name) for name in ("task", "clip_grad", "ema", "loss_weights")}
-        return {**own, "state": self._optimizer.state, **fused.group_settings(self._optimizer)}
-
-    def _capture(self, phase: Phase) -> None:
-        assert self._learning_rates is not None
-        self._trainer.precision.adopt_outside_changes()  # within a capture, it would be noted and not done
-        self._trainer.precision.optimizer.zero_grad()  # or they would keep the eager steps' memory cached
-        try:
-            with capturing(self._trainer.device), self._learning_rates.installed(capturing=True):
-                reserved = torch.cuda.memory_reserved()
-                self._capture_all(phase)
-                self._pool_bytes = torch.cuda.memory_reserved() - reserved
-        except Exception as error:  # the same code has just run eagerly, so the capture is the cause
-            self._give_up(why_it_failed(error))
-
-    def _capture_all(self, phase: Phase) -> None:
-        """All of a step's graphs before any runs: after a failure, the step can then start afresh."""
-        trainer, pool = self._trainer, torch.cuda.graph_pool_handle()
-        buffers: dict[str, Any] = {}
-        made: dict[Any, _BatchGraph] = {}
-        for part, weight in enumerate(trainer.loss_weights):
-            if (layout := repr(self._layouts[part])) not in buffers:
-                buffers[layout] = _empty_like(self._examples[part], trainer.device)
-            kind = (part == 0, part == len(trainer.loss_weights) - 1, weight, layout)
-            if kind not in made:  # the batches in the middle of a step share one graph
-                work = partial(trainer.train_on, part=part, phase=phase)
-                made[kind] = _BatchGraph(work, buffers[layout], trainer.model, pool)
-            self._graphs.append(made[kind])
-        if trainer.ema:
-            for follows in (False, True):
-                self._ema_graphs[follows], _ = capture(partial(trainer.ema.blend, follows), pool)
-
-    def _replay(self, inputs: Any, part: int, phase: Phase) -> StepResult:
-        phase.timer.enter(REPLAY)
-        graph = self._graphs[part]
-        if part == 0:
-            self._trainer.precision.adopt_outside_changes()
-            self._replays += 1
-        self._communication.sample()
-        result = graph.replay(inputs)
-        self._in_flight.append(torch.cuda.current_stream(self._trainer.device).record_event())
-        if graph.marks:
-            self._communication.add(graph.marks, self._in_flight[-1])
-        if len(self._in_flight) > _MOST_REPLAYS_AHEAD and not (oldest := self._in_flight.popleft()).query():
-            oldest.synchronize()
-        return result
-
-    def _give_up(self, reason: str) -> None:
-        self.release()
-        self.refusal = reason
-        if self.warns:
-            log.warning("Training without CUDA graphs: %s.", reason)
-
-
 def _tensors(batch: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
 
@@ -256,69 +272,71 @@ def _empty_like(batch: Any, device: torch.device) -> Any:
 
 
 class _HostRandomnessError(Exception):
-    """A replay would repeat whatever was drawn."""
+    """The step drew random numbers on the host, and every replay would reuse the same ones."""
 
 
 @contextmanager
-def capturing(device: torch.device) -> Iterator[None]:
-    """For `capture`. Our loaders pause, and no garbage is collected, since a finaliser may use the GPU."""
-    collects, python_state, numpy_state = gc.isenabled(), random.getstate(), np.random.get_state()
+def _capture_mode(device: torch.device) -> Iterator[None]:
+    """The context for `_capture_graph`.
+
+    Our loaders pause, and garbage collection is off because a finalizer may use the GPU.
+    """
+    gc_was_enabled = gc.isenabled()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     with CAPTURE_LOCK, torch.cuda.device(device), torch.random.fork_rng(devices=[]):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # a graph has its own pool, and cannot use what eager steps have cached
         gc.disable()
         try:
-            before = _host_generators()
+            before = _host_rng_states()
             yield
-            torch.cuda.synchronize()  # torch sets a graph's random state up on the capture's stream
-            if _host_generators() != before:
+            torch.cuda.synchronize()  # torch initializes a graph's random state on the capture stream
+            if _host_rng_states() != before:
                 raise _HostRandomnessError
         except BaseException:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
             raise
         finally:
-            if collects:
+            if gc_was_enabled:
                 gc.enable()
 
 
-def capture(work: Callable[[], Result], pool: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """Python runs, but no kernel does."""
+def _capture_graph(work: Callable[[], Result], pool: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
+    """Record `work` as a graph. Its Python code runs, but its kernels do not."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
-        # By default, CUDA would also forbid what NCCL's and DALI's own threads do meanwhile.
+        # The default error mode would also forbid CUDA calls in NCCL's and DALI's threads.
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             result = work()
         except BaseException:
-            with (
-                suppress(RuntimeError),
-                warnings.catch_warnings(action="ignore"),
-            ):  # the first names the cause
-                _end(graph, pool)
+            # The first error names the cause, so hide any that ending the capture adds.
+            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+                _end_capture(graph, pool)
             raise
-        _end(graph, pool)
+        _end_capture(graph, pool)
     return graph, result
 
 
-def why_it_failed(error: Exception) -> str:
+def _describe_failure(error: Exception) -> str:
     if isinstance(error, _HostRandomnessError):
         return "the step draws random numbers on the host"
     if isinstance(error, torch.OutOfMemoryError):
         return "the capture ran out of GPU memory"
     frames = traceback.extract_tb(error.__traceback__)
-    place = next(frame for frame in reversed(frames) if not frame.filename.startswith(torch.__path__[0]))
+    caller = next(frame for frame in reversed(frames) if not frame.filename.startswith(torch.__path__[0]))
     is_wait = "not permitted when stream is capturing" in str(error) or "between CPU and CUDA" in str(error)
     cause = "the step waits for the GPU" if is_wait else f"the capture failed ({first_line(error)})"
-    return f"{cause} at {place.filename}:{place.lineno}"
+    return f"{cause} at {caller.filename}:{caller.lineno}"
 
 
-def _host_generators() -> tuple[Any, ...]:
+def _host_rng_states() -> tuple[Any, ...]:
     _, keys, *rest = np.random.get_state()
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.asarray(keys).tobytes(), rest
 
 
-def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
     try:
         graph.capture_end()
     except RuntimeError:
@@ -327,7 +345,7 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
 
 
 def _recover(pool: Any) -> None:
-    """After a void capture, torch's allocator and random generator may both believe that it goes on."""
+    """Reset torch's allocator and random generator, which can stay in capture mode after a failed capture."""
     device = torch.cuda.current_device()
     with suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device, pool)
@@ -338,5 +356,5 @@ def _recover(pool: Any) -> None:
 
 @cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
-    """Always the same, since cuBLAS keeps a workspace for each stream."""
+    """One stream for all captures on a device, because cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)

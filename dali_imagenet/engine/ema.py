@@ -1,4 +1,4 @@
-"""An exponential moving average of a model's weights and statistics."""
+"""An exponential moving average (EMA) of a model's weights and buffers."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +10,10 @@ from dali_imagenet.precision.modes import Precision
 
 
 class ModelEma:
-    """Kept in fp32. It equals the weights up to its first update, and until the epoch `start`."""
+    """An fp32 EMA, updated once in `every` steps.
+
+    The first update, and every update before epoch `start`, copies the weights instead of averaging.
+    """
 
     def __init__(self, decay: float, every: int = 1, start: float = 0.0) -> None:
         self._decay, self._every, self._start = decay, every, start
@@ -25,31 +28,34 @@ class ModelEma:
             tensor.copy_(weights[key])
 
     def update(self, step: int, progress: float, blend: Callable[[bool], None] | None = None) -> None:
-        """After the optimizer's step number `step`, from 1. `blend` stands in for the method of that name."""
+        """Call after each optimizer step, counted from 1. A given `blend` replaces `self.blend`."""
         if (step - 1) % self._every == 0:
-            (blend or self.blend)(step == 1 or progress < self._start)
+            blend = blend or self.blend
+            blend(step == 1 or progress < self._start)
 
     @torch.no_grad()
-    def blend(self, follows: bool) -> None:
-        """Move towards the weights, or with `follows`, all the way."""
+    def blend(self, copy_only: bool) -> None:
+        """Move the EMA towards the model's weights. With `copy_only`, set it equal to them."""
         current = self._precision.weights()
-        averaged = [key for key, tensor in self.weights.items() if tensor.is_floating_point() and not follows]
+        floating = [key for key, tensor in self.weights.items() if tensor.is_floating_point()]
+        averaged = [] if copy_only else floating
         if copied := list(self.weights.keys() - averaged):
             torch._foreach_copy_([self.weights[key] for key in copied], [current[key] for key in copied])
         if averaged:
-            own = [self.weights[key] for key in averaged]
+            averages = [self.weights[key] for key in averaged]
             # Not lerp, which would turn an attention mask's infinities into NaN.
-            torch._foreach_mul_(own, self._decay)
-            torch._foreach_add_(own, [current[key] for key in averaged], alpha=1 - self._decay)
+            torch._foreach_mul_(averages, self._decay)
+            torch._foreach_add_(averages, [current[key] for key in averaged], alpha=1 - self._decay)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        own = _copy(self._precision.weights())
+        """Give the model the EMA weights for the duration of the block."""
+        original = _copy(self._precision.weights())
         self._precision.load_weights(self.weights)
         try:
             yield
         finally:
-            self._precision.load_weights(own)
+            self._precision.load_weights(original)
 
 
 def _copy(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""The Hook base class, and the hooks' part of a checkpoint."""
+"""The Hook base class, and how the state of hooks is saved and restored."""
 
 from __future__ import annotations
 
@@ -17,40 +17,83 @@ if TYPE_CHECKING:
 
 
 class Hook:
-    """Override what you need. Hooks run on every rank, in the order given; see `trainer.world.rank`."""
+    """The base class for callbacks of a `Trainer`. Override the methods that you need.
+
+    Hooks run on every rank, in the order given. To act only once, check `trainer.world.rank == 0`.
+    """
 
     def on_start(self, trainer: Trainer) -> None:
-        """Before a run's first step; not again when the run is resumed."""
+        """Called before the first step of a run, but not when the run is resumed.
+
+        Args:
+            trainer: The trainer that calls the hook.
+        """
 
     def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
-        """Before a pass over the training or the validation set."""
+        """Called before a pass over the training set or the validation set.
+
+        Args:
+            trainer: The trainer that calls the hook.
+            phase: The pass. `phase.name` is "train" or "val".
+        """
 
     def on_step(self, trainer: Trainer, phase: Phase) -> None:
-        """After an optimizer step, or a validation batch. Ranks may have unequal numbers of the latter."""
+        """Called after each optimizer step and after each validation batch.
+
+        Ranks may have different numbers of validation batches, so make no collective call in validation.
+
+        Args:
+            trainer: The trainer that calls the hook.
+            phase: The pass. `phase.batch` is the latest batch, and `phase.result` is its `StepResult`.
+        """
 
     def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
-        """After a pass, with `phase.figures` pooled over all ranks."""
+        """Called after a pass over the training set or the validation set.
+
+        Args:
+            trainer: The trainer that calls the hook.
+            phase: The pass. `phase.figures` holds its metrics over all ranks.
+        """
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
-        """After an epoch's training and validation, with its line of metrics.jsonl."""
+        """Called after an epoch's training and validation.
+
+        Args:
+            trainer: The trainer that calls the hook.
+            record: The epoch's metrics, such as `train_loss` and `val_top1`, as in metrics.jsonl.
+        """
 
     def on_end(self, trainer: Trainer) -> None:
-        """After the last epoch."""
+        """Called after the last epoch.
+
+        Args:
+            trainer: The trainer that calls the hook.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint should keep of this hook: tensors, numbers, text, and lists and dicts of them."""
+        """Return what a checkpoint should keep of this hook, for this rank.
+
+        The state may hold tensors, numbers, strings, None, and lists, tuples and dicts of those.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called on a resume, if there was a state; in mid-epoch, once more after `on_phase_start`."""
+        """Restore the hook when a run is resumed, if the hook saved a state.
+
+        In the middle of an epoch, this is called a second time, after `on_phase_start`.
+
+        Args:
+            state: What `state_dict` returned.
+        """
 
 
 def hook_states(hooks: Sequence[Hook]) -> dict[str, Any]:
-    return {name: state for name, hook in _by_name(hooks).items() if (state := hook.state_dict())}
+    states = {name: hook.state_dict() for name, hook in _by_name(hooks).items()}
+    return {name: state for name, state in states.items() if state}
 
 
 def restore_hooks(hooks: Sequence[Hook], ranks: Mapping[int, Any], rank: int) -> None:
-    """A rank that the saved run did not have takes the state of the first."""
+    """Load this rank's saved hook states. A rank that the saved run did not have gets those of rank 0."""
     saved = ranks.get(rank, ranks[min(ranks)])["hooks"] if ranks else {}
     for name, hook in _by_name(hooks).items():
         if name in saved:
@@ -58,9 +101,10 @@ def restore_hooks(hooks: Sequence[Hook], ranks: Mapping[int, Any], rank: int) ->
 
 
 def check_plain(value: Any, owner: str) -> None:
-    """Anything else would make the checkpoint unsafe to load, and so unreadable."""
+    """Refuse hook state that `torch.load(weights_only=True)` could not read back."""
     if type(value) in (dict, list, tuple):
-        for item in value.items() if isinstance(value, dict) else value:
+        items = value.items() if isinstance(value, dict) else value
+        for item in items:
             check_plain(item, owner)
     elif type(value) not in (Tensor, str, int, float, bool, type(None)):
         raise UserError(
@@ -70,7 +114,7 @@ def check_plain(value: Any, owner: str) -> None:
 
 
 def _by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
-    """By class, not by place: rank 0 has more hooks than the others, and a resumed run may have others."""
+    """Name hooks by class, not by position: the list of hooks differs between ranks and between runs."""
     seen: Counter[str] = Counter()
     named = {}
     for hook in hooks:

@@ -1,8 +1,9 @@
-"""One pass over a loader, for training or validation, and its running figures."""
+"""One pass over a loader, for training or validation, and its running metrics."""
 
 import math
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,27 @@ from dali_imagenet.engine.task import StepResult
 from dali_imagenet.engine.timer import HOST, StepTimer, pool_shares
 
 TIMINGS = ("images_per_s", "data_share", "compute_share", "communication_share", "host_share")
-_WITH_LOSS = "samples with a loss"
+_WITH_LOSS = "samples with a loss"  # the key that counts the samples of batches with a finite loss
 
 
 class Phase:
-    """`name` is "train" or "val". `batch` and `result` are the latest; `figures` is filled in at the end."""
+    """One pass over the training set or the validation set, as hooks see it.
+
+    Args:
+        name: "train" or "val".
+        batches: The number of batches that this rank takes in the pass.
+        device: The model's device.
+        skips_overflows: Leave batches with a non-finite loss out of the mean loss.
+
+    Attributes:
+        name: "train" or "val".
+        batch: The latest batch, as the loader gave it. None before the first batch and after the pass.
+        result: The `StepResult` of the latest batch.
+        figures: The metrics over all ranks, such as `loss` and `top1`. Empty until `on_phase_end`.
+        uses_ema: Whether this pass validates the EMA weights.
+        batches_done: The number of batches that this rank has finished.
+        samples: The number of samples in those batches.
+    """
 
     _result: StepResult
 
@@ -29,12 +46,12 @@ class Phase:
         self.batch: Any = None
         self.figures: dict[str, float] = {}
         self.timer = StepTimer(device)
-        self.shares: dict[str, float] = {}  # of this rank's time, by stage
-        self.is_abandoned = False  # a hook's way to end validation early; at the end, true for all ranks
-        self.uses_ema = False  # an epoch's second validation, of the moving average
+        self.shares: dict[str, float] = {}  # each stage's share of this rank's time
+        self.is_abandoned = False  # a hook sets it to end validation early; `finish` tells all ranks
+        self.uses_ema = False
         self._device, self._skips_overflows = device, skips_overflows
         self._sums: dict[str, Tensor] = {}
-        self.is_result_borrowed = False  # from a CUDA graph, whose next replay overwrites it
+        self.is_result_borrowed = False  # if so, the next CUDA graph replay overwrites the result
         self._started = time.perf_counter()
 
     @property
@@ -43,7 +60,7 @@ class Phase:
 
     @property
     def result(self) -> StepResult:
-        if self.is_result_borrowed:  # copied only if a hook asks, which may want to keep it
+        if self.is_result_borrowed:  # a hook may keep the result, so it gets a copy
             self.result = self._result.cloned()
         return self._result
 
@@ -52,23 +69,23 @@ class Phase:
         self._result, self.is_result_borrowed = result, False
 
     def add(self, batch: Any, result: StepResult) -> None:
-        """Count a batch, on the host. `accumulate` is the device's part."""
+        """Count a batch on the host. `accumulate` adds its metrics on the device."""
         self.batch, self.result = batch, result
         self.batches_done += 1
         self.samples += result.samples
 
     def accumulate_in(self, sums: dict[str, Tensor]) -> None:
-        """Keep the sums in an earlier phase's tensors, whose addresses a CUDA graph holds."""
+        """Zero the tensors in `sums` and keep the sums there, because a CUDA graph holds their addresses."""
         for total in sums.values():
             total.zero_()
-        own, self._sums = self._sums, sums
-        self._add_sums(own)
+        so_far, self._sums = self._sums, sums
+        self._add_sums(so_far)
 
     def accumulate(self, result: StepResult) -> None:
-        """The sums stay on the device, in float64: float32 would drift over a million images."""
+        """Add a batch's metrics on the device, in float64: float32 would drift over a million images."""
         loss = result.loss.detach() * result.samples
         sums = {"loss": loss, **result.sums}
-        if self._skips_overflows:  # or one such batch would make the epoch's loss NaN
+        if self._skips_overflows:  # leave out a non-finite loss, which would make the epoch's loss NaN
             is_finite = loss.isfinite()
             sums |= {"loss": loss.where(is_finite, 0), _WITH_LOSS: is_finite * result.samples}
         self._add_sums(sums)
@@ -83,31 +100,28 @@ class Phase:
         return {**sums, _WITH_LOSS: sums.get(_WITH_LOSS, self.samples), "samples": self.samples}
 
     def resume(self, batches_done: int, seconds: float, totals: Iterable[Mapping[str, float]]) -> None:
+        """Continue from a checkpoint. `totals` are those of the saved ranks that this rank replaces."""
         self.batches_done = batches_done
         self._started -= seconds
-        sums = _pooled(totals)
+        sums = _sum_over_ranks(totals)
         self.samples = int(sums.pop("samples", 0))
         if not self._skips_overflows:
             sums.pop(_WITH_LOSS, None)
-        self._add_sums(
-            {
-                name: torch.tensor(total, dtype=torch.float64, device=self._device)
-                for name, total in sums.items()
-            }
-        )
+        as_tensor = partial(torch.tensor, dtype=torch.float64, device=self._device)
+        self._add_sums({name: as_tensor(total) for name, total in sums.items()})
 
     def finish(self, world: World) -> None:
-        """Pool the sums of all ranks, including any that had no batch."""
-        self.shares = ({HOST: 0.0} if self._device.type == "cuda" else {}) | self.timer.finish()
-        totals, seconds, shares, abandoned = zip(
-            *world.gather((self.totals(), self.seconds, self.shares, self.is_abandoned)), strict=True
-        )
-        pooled = _pooled(totals)
+        """Fill in `figures` from the sums of all ranks, including ranks that had no batch."""
+        self.shares = {HOST: 0.0} if self._device.type == "cuda" else {}
+        self.shares.update(self.timer.finish())
+        by_rank = world.gather((self.totals(), self.seconds, self.shares, self.is_abandoned))
+        totals, seconds, shares, abandoned = zip(*by_rank, strict=True)
+        summed = _sum_over_ranks(totals)
         self.is_abandoned = any(abandoned)
         self.figures = {
-            **_means(pooled),
-            "samples": pooled["samples"],
-            "images_per_s": pooled["samples"] / max(seconds),
+            **_means(summed),
+            "samples": summed["samples"],
+            "images_per_s": summed["samples"] / max(seconds),
             **pool_shares(shares),
         }
         self.batch = None
@@ -119,12 +133,12 @@ class Phase:
             self._sums[name] += value.detach()
 
 
-def _pooled(totals: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    pooled: dict[str, float] = {}
-    for one_ranks in totals:
-        for name, total in one_ranks.items():
-            pooled[name] = pooled.get(name, 0) + total
-    return pooled
+def _sum_over_ranks(totals: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    summed: dict[str, float] = {}
+    for rank_totals in totals:
+        for name, total in rank_totals.items():
+            summed[name] = summed.get(name, 0) + total
+    return summed
 
 
 def _means(totals: Mapping[str, float]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""What a batch means: its forward pass, loss and metrics."""
+"""Tasks: the forward pass, the loss and the metrics of a batch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,9 +19,19 @@ _AUXILIARY_WEIGHTS = {"aux_logits": 0.4, "aux_logits1": 0.3, "aux_logits2": 0.3}
 
 @dataclass(frozen=True)
 class StepResult:
-    loss: Tensor  # the mean over the batch
+    """What a task's `step(model, batch)` returns.
+
+    Args:
+        loss: The mean loss over the batch, as a scalar tensor.
+        samples: The number of samples in the batch.
+        sums: Metrics by name, each a scalar tensor that is summed over the batch. The trainer reports
+            each one as a mean over all samples.
+        output: Anything that hooks should see as `phase.result.output`, such as the logits.
+    """
+
+    loss: Tensor
     samples: int
-    sums: dict[str, Tensor] = field(default_factory=dict)  # metrics, each added up over the batch
+    sums: dict[str, Tensor] = field(default_factory=dict)
     output: Any = None
 
     def detached(self) -> "StepResult":
@@ -37,7 +47,7 @@ class StepResult:
 
 class Task(Protocol):
     def step(self, model: nn.Module, batch: Any) -> StepResult:
-        """Run the forward pass. Reading a value from the device here would stall every step."""
+        """Run the forward pass and the loss. Avoid `.item()`: it would wait for the GPU at every step."""
         ...
 
 
@@ -45,18 +55,19 @@ class Task(Protocol):
 class ImageClassification:
     """Batches are (images, labels, ...). Models return logits, (features, logits) or Inception's tuple.
 
-    `criterion` and `mix` are for training. Validation's loss is plain cross-entropy, so that runs compare.
+    `criterion` and `mix` apply to training only. Validation uses plain cross-entropy, so that the
+    validation losses of different runs are comparable.
     """
 
     criterion: Criterion = functional.cross_entropy
-    mix: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # gives each image soft targets
-    flip_average: bool = False  # in validation
+    mix: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None  # mixup or CutMix
+    flip_average: bool = False  # in validation, average the logits of an image and its mirror image
 
     def step(self, model: nn.Module, batch: Sequence[Tensor]) -> StepResult:
         return self.forward(model, self.prepare(model, batch))
 
     def prepare(self, model: nn.Module, batch: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """Images and labels on the device, and any mixed targets. Mixing draws on the host."""
+        """Move images and labels to the device. With `mix`, mix the images and append their soft targets."""
         device = next(model.parameters()).device
         images, labels = (tensor.to(device, non_blocking=True) for tensor in batch[:2])
         if not (self.mix and model.training):
@@ -85,15 +96,17 @@ class ImageClassification:
 
 
 def prepare_batch(task: Task, model: nn.Module, batch: Any) -> Any:
-    """The start of a step, which a CUDA graph must leave to the host. `run_forward` does the rest."""
+    """The start of a step, kept out of CUDA graphs because mixing draws random numbers on the host."""
     return task.prepare(model, batch) if type(task) is ImageClassification else batch
 
 
 def run_forward(task: Task, model: nn.Module, inputs: Any) -> StepResult:
+    """The rest of the task's step, on what `prepare_batch` returned."""
     return task.forward(model, inputs) if type(task) is ImageClassification else task.step(model, inputs)
 
 
 def scores(model: nn.Module, images: Tensor, flip_average: bool) -> Tensor:
+    """The fp32 logits, optionally averaged with those of the horizontally flipped images."""
     logits = logits_of(model(images)).float()
     return (logits + logits_of(model(images.flip(3))).float()) / 2 if flip_average else logits
 

@@ -1,4 +1,4 @@
-"""Where a pass's time goes, measured without ever making the host wait for the device."""
+"""Timing the stages of a step, without making the host wait for the device."""
 
 import math
 import time
@@ -13,31 +13,24 @@ import torch
 Item = TypeVar("Item")
 
 DATA, COMMUNICATION, REPLAY, HOOKS = "data", "communication", "replay", "hooks"
-HOST = "host"  # no stage: the part of the others in which the GPU kept up with the host, and so waited for it
+HOST = "host"  # not a stage: the time within other stages in which the GPU waited for the host
 
-_CAUGHT_UP = 0.1  # at the end of such a stage, the GPU is behind by less than this share of it
-
-
-@dataclass
-class _Mark:
-    stage: str
-    clock: float
-    event: Any = None
-    most_lag: float = math.inf
+# A stage counts as HOST time if the GPU ends it with a lag of less than this share of the stage's duration.
+_HOST_BOUND_LAG = 0.1
 
 
 class StepTimer:
-    """A stopwatch that is always in one named stage. Each is also a range for profilers.
+    """A stopwatch that is always in one named stage. Each stage is also a range for profilers.
 
-    On a GPU the marks are events in its stream. The host runs ahead, so only those show whether the GPU
-    had to wait for a batch. Beside the host's clock, they show how far behind it the GPU is.
+    On a GPU, the stages are timed with CUDA events. The host runs ahead, so only events show whether the GPU
+    had to wait for a batch. Comparing them with the host's clock shows how far the GPU is behind the host.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._marks: deque[_Mark] = deque()
-        self._lag = 0.0  # of the GPU, in seconds, at the oldest mark
+        self._lag = 0.0  # the seconds by which the GPU was behind the host at the oldest mark
         self._ranges = ExitStack()
 
     def enter(self, stage: str) -> None:
@@ -48,6 +41,7 @@ class StepTimer:
             self._ranges.enter_context(torch.cuda.nvtx.range(stage))
 
     def waiting_for(self, batches: Iterable[Item]) -> Iterator[Item]:
+        """Yield the batches, and count the wait for each one as the DATA stage."""
         try:
             self.enter(DATA)
             for batch in batches:
@@ -58,13 +52,13 @@ class StepTimer:
             self._ranges.close()
 
     def move(self, seconds: float, source: str, target: str) -> None:
-        """For a stage that was timed within another."""
+        """Move time from one stage to another, for work that was timed inside the `source` stage."""
         if seconds:
             self._seconds[source] -= seconds
             self._seconds[target] += seconds
 
     def finish(self) -> dict[str, float]:
-        """Each stage's share of the time. This alone waits for the device."""
+        """Return each stage's share of the time. This is the only method that waits for the device."""
         self._mark("end")
         if self._device.type == "cuda":
             self._marks[-1].event.synchronize()
@@ -75,8 +69,9 @@ class StepTimer:
     def _mark(self, stage: str) -> None:
         event = None
         if self._device.type == "cuda":
-            if self._marks and (newest := self._marks[-1]).event.query():
-                newest.most_lag = time.perf_counter() - newest.clock
+            if self._marks and self._marks[-1].event.query():
+                newest = self._marks[-1]
+                newest.max_lag = time.perf_counter() - newest.clock
             event = torch.cuda.Event(enable_timing=True)
             event.record(torch.cuda.current_stream(self._device))
         self._marks.append(_Mark(stage, time.perf_counter(), event))
@@ -89,20 +84,36 @@ class StepTimer:
             on_host = end.clock - start.clock
             seconds = start.event.elapsed_time(end.event) / 1000 if on_gpu else on_host
             self._seconds[start.stage] += seconds
-            # The bounds keep the two clocks from drifting apart.
-            self._lag = max(0.0, min(self._lag, start.most_lag) + seconds - on_host)
-            if on_gpu and start.stage not in (DATA, COMMUNICATION) and self._lag < _CAUGHT_UP * seconds:
+            # Clamping the lag stops drift between the two clocks from adding up.
+            self._lag = max(0.0, min(self._lag, start.max_lag) + seconds - on_host)
+            if on_gpu and start.stage not in (DATA, COMMUNICATION) and self._lag < _HOST_BOUND_LAG * seconds:
                 self._seconds[HOST] += seconds
 
 
 def pool_shares(ranks: Sequence[dict[str, float]]) -> dict[str, float]:
-    """A rank that waits for data or its host makes the others wait in the all-reduce. That counts once."""
+    """Combine the time shares of all ranks.
+
+    A rank that waits for data or for its host makes the other ranks wait in the all-reduce. That time is
+    not counted again as communication.
+    """
     data = max(shares.get(DATA, 0.0) for shares in ranks)
     communication = min(shares.get(COMMUNICATION, 0.0) for shares in ranks)
     host = min(max(shares.get(HOST, 0.0) for shares in ranks), 1 - data - communication)
-    return {
+    pooled = {
         "data_share": data,
         "compute_share": 1 - data - communication - host,
         "communication_share": communication,
-        **({"host_share": host} if HOST in ranks[0] else {}),
     }
+    if HOST in ranks[0]:
+        pooled["host_share"] = host
+    return pooled
+
+
+@dataclass
+class _Mark:
+    """The start of a stage, on the host's clock and, on a GPU, as a CUDA event."""
+
+    stage: str
+    clock: float
+    event: Any = None
+    max_lag: float = math.inf

@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -27,9 +27,37 @@ from dali_imagenet.utils.schedules import Schedule
 
 
 class Trainer:
-    """Trains an fp32 model, already on its device, on every rank of the process group if there is one.
+    """Trains and validates a model, on every rank of the process group if there is one. It writes no files.
 
-    A loader is any sized iterable of batches. One with an `epoch(n)` method is iterated through that.
+    Args:
+        model: An fp32 model that is already on its device. `precision` may convert it in place.
+        optimizer: An optimizer for the model's parameters. Only training needs one.
+        train_loader: A loader from `dali_imagenet.pipelines`, or any sized iterable of batches. If it has
+            an `epoch(n)` method, the batches of epoch `n` come from that method.
+        val_loader: The same, for validation. Without it, `fit` does not validate.
+        task: An object whose `step(model, batch)` returns a `StepResult`. The default is image
+            classification with cross-entropy, for batches of `(images, labels, ...)`.
+        precision: "fp32", "bf16", "amp" (fp16 autocast), "fp16" (a half model with fp32 master weights)
+            or "auto".
+        sync: How gradients are averaged over the ranks; see `gradient_sync`. The default is a dense
+            all-reduce after backward.
+        schedule: A function from progress, in fractional epochs, to the learning rate of all parameter
+            groups. It is called before each step.
+        hooks: `Hook` objects, which are called in this order.
+        seed: Before each step, torch's generator is seeded from this seed, the step and the rank.
+        compile: "off", or the `torch.compile` mode for training: "default", "cudagraphs" or "max-autotune".
+        accumulate: The number of batches in an optimizer step. With a loader from
+            `dali_imagenet.pipelines`, give this to the loader instead.
+        clip_grad: The maximum norm of the gradients. 0 turns clipping off.
+        ema: A `ModelEma`, to keep and validate an exponential moving average of the weights.
+        cuda_graph: Replay the training step as CUDA graphs. If the step cannot be captured, it runs
+            eagerly after a warning.
+
+    Attributes:
+        epoch: The number of finished epochs.
+        step: The number of optimizer steps, including those that were skipped after an overflow.
+        history: The record of each epoch that `fit` has finished.
+        world: Has this process's `rank`, and the number of ranks as `size`.
     """
 
     def __init__(
@@ -66,9 +94,9 @@ class Trainer:
         self.step = 0  # optimizer steps, skipped ones included
         self.history: list[dict[str, Any]] = []
         self._training: Phase | None = None
-        self._position = 0  # in the epoch: samples over all ranks, or for a loader that is not ours, batches
-        self._awaiting_validation: dict[str, float] | None = None  # the training figures
-        self._resumed: dict[str, Any] | None = None  # a loaded state's epoch, until it is taken up
+        self._position = 0  # in the epoch: samples over all ranks for a TrainLoader, otherwise batches
+        self._awaiting_validation: dict[str, float] | None = None  # the training metrics, until validated
+        self._resumed: dict[str, Any] | None = None  # a loaded unfinished epoch, until training resumes
         self.sync.attach(model)  # first, so that master weights are made from rank 0's exact values
         self.precision.attach(model, optimizer)
         self.sync.reducer.loss_scale = self.precision.scaler.scale if self.precision.scaler else None
@@ -76,14 +104,15 @@ class Trainer:
             ema.attach(self.precision)
         self.loss_weights = self._loss_weights()
         self.graphs = GraphedStep(self, optimizer) if cuda_graph and optimizer else None
-        self._is_training = False  # within fit or train_epoch
-        # Validation stays eager: it then gives what --evaluate gives, and its short batch compiles nothing.
-        self._training_model = (
-            model if compile == "off" else Compiled(model, compile, len(self.loss_weights), cuda_graph)
-        )
+        self._is_training = False  # inside `keep_graphs`
+        # Validation is not compiled, so it matches --evaluate and its short last batch needs no recompile.
+        self._training_model = model
+        if compile != "off":
+            self._training_model = Compiled(model, compile, len(self.loss_weights), is_captured=cuda_graph)
 
     @property
     def lr(self) -> float:
+        """The learning rate of the first parameter group, or 0 without an optimizer."""
         return float(self.optimizer.param_groups[0]["lr"]) if self.optimizer else 0.0
 
     @property
@@ -92,7 +121,14 @@ class Trainer:
         return self.graphs is not None and self.graphs.is_replaying
 
     def fit(self, epochs: int) -> list[dict[str, Any]]:
-        """Train and validate until `epochs` epochs are finished. Return a record for each."""
+        """Train and validate until `epochs` epochs are finished.
+
+        Args:
+            epochs: The total number of epochs, including those that are already finished.
+
+        Returns:
+            `history`. Each record has `epoch`, `lr`, and metrics such as `train_loss` and `val_top1`.
+        """
         if self.step == 0:
             self._notify("on_start")
         with self.keep_graphs():
@@ -101,17 +137,25 @@ class Trainer:
                 val = self.validate() if self.val_loader is not None else {}
                 ema = self.validate(use_ema=True) if val and self.ema else {}
                 self._awaiting_validation = None
-                self.history.append(self._record(train, val, ema))
+                self.history.append(self._epoch_record(train, val, ema))
                 self._notify("on_epoch_end", self.history[-1])
         self._notify("on_end")
         return self.history
 
     def train_epoch(self, max_steps: int | None = None) -> dict[str, float]:
-        """Train the next epoch, or only its first `max_steps`. Return its figures over all ranks."""
+        """Train the next epoch, or the rest of a resumed one.
+
+        Args:
+            max_steps: Stop after this many optimizer steps. The epoch still counts as finished.
+
+        Returns:
+            The metrics over all ranks: `loss`, the task's metrics (by default `top1` and `top5`),
+            `samples`, `images_per_s`, and shares of the time such as `data_share`.
+        """
         if self.optimizer is None or self.train_loader is None:
             raise UserError("Training needs an optimizer and a train_loader.")
         resumed, self._resumed, self._awaiting_validation = self._resumed, None, None
-        if resumed and "figures" in resumed["progress"]:
+        if resumed and "figures" in resumed["progress"]:  # saved after training, before validation ended
             self.epoch += 1
             return resumed["progress"]["figures"]
         weights = self.loss_weights = self._loss_weights()
@@ -121,39 +165,42 @@ class Trainer:
         self.model.train()
         phase, batches = self._begin_training(max_steps, resumed)
         with self.keep_graphs():
-            for batch, part in zip(batches, cycle(range(len(weights)))):
-                if part == 0:
+            for batch, micro_batch in zip(batches, cycle(range(len(weights)))):
+                if micro_batch == 0:
                     progress = self.epoch + phase.batches_done // len(weights) / steps
                     self._prepare_step(progress)
                 inputs = prepare_batch(self.task, self.model, batch)
                 if self.graphs:
-                    result = self.graphs.run(inputs, part, phase)
+                    result = self.graphs.run(inputs, micro_batch, phase)
                 else:
-                    result = self.train_on(inputs, part, phase, phase.timer.enter)
+                    result = self.train_on(inputs, micro_batch, phase, phase.timer.enter)
                 phase.add(batch, result)
                 phase.is_result_borrowed = self.is_replaying
-                if part == len(weights) - 1:
+                if micro_batch == len(weights) - 1:
                     self._finish_step(progress, phase)
         if self.graphs:
             self.graphs.end_epoch(phase)
         self.epoch, self._training = self.epoch + 1, None
-        return self._end(phase)
+        return self._end_phase(phase)
 
-    def train_on(self, inputs: Any, part: int, phase: Phase, enter: Callable[[str], None]) -> StepResult:
-        """The device's work on a step's batch number `part`: what a CUDA graph captures.
+    def train_on(
+        self, inputs: Any, micro_batch: int, phase: Phase, enter: Callable[[str], None]
+    ) -> StepResult:
+        """Run forward and backward on one batch, and the optimizer after the last batch of a step.
 
-        `enter` is told of each stage as it begins.
+        This is the work that a CUDA graph captures. `micro_batch` is the batch's index within the step.
+        `enter` is called with the name of each stage as that stage begins.
         """
-        completes_step = part == len(self.loss_weights) - 1
-        if part == 0:
+        completes_step = micro_batch == len(self.loss_weights) - 1
+        if micro_batch == 0:
             self.precision.zero_grad()
         with self.precision.autocast():
             result = run_forward(self.task, self._training_model, inputs)
         enter("backward")
         with self.sync.backward(communicate=completes_step):
-            self.precision.backward(result.loss * self.loss_weights[part])
+            self.precision.backward(result.loss * self.loss_weights[micro_batch])
             if completes_step and self.sync.active:
-                enter(COMMUNICATION)  # what backward has not hidden of it
+                enter(COMMUNICATION)  # the part that did not overlap with backward
         enter("update")
         phase.accumulate(result)
         if completes_step:
@@ -164,11 +211,21 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, max_steps: int | None = None, *, use_ema: bool = False) -> dict[str, float]:
-        """Score the validation set with rank 0's BatchNorm statistics, which a checkpoint would hold."""
+        """Evaluate the model on `val_loader`.
+
+        Every rank first takes the BatchNorm statistics of rank 0, which are those that a checkpoint holds.
+
+        Args:
+            max_steps: Stop after this many batches on each rank.
+            use_ema: Evaluate the EMA weights. The trainer must have an `ema`.
+
+        Returns:
+            The metrics over all ranks, with the same keys as `train_epoch` returns.
+        """
         if self.val_loader is None:
             raise UserError("Validation needs a val_loader.")
         if use_ema and not self.ema:
-            raise UserError("This trainer keeps no moving average.")
+            raise UserError("This trainer keeps no EMA of the weights.")
         ema = self.ema if use_ema else None
         if self.graphs:
             self.graphs.make_room()
@@ -177,10 +234,10 @@ class Trainer:
         phase = Phase("val", min(len(self.val_loader), max_steps or len(self.val_loader)), self.device)
         phase.uses_ema = use_ema
         self._notify("on_phase_start", phase)
-        with ema.swapped_in() if ema else nullcontext():  # not at the phase's end, where hooks may save
-            for batch in phase.timer.waiting_for(
-                islice(batches_from(self.val_loader, self.epoch), max_steps)
-            ):
+        # The model's own weights must be back before `on_phase_end`, where a hook may save a checkpoint.
+        with ema.swapped_in() if ema else nullcontext():
+            batches = islice(_batches_from(self.val_loader, self.epoch), max_steps)
+            for batch in phase.timer.waiting_for(batches):
                 with self.precision.autocast():
                     result = self.task.step(self.model, batch)
                 phase.accumulate(result)
@@ -189,34 +246,41 @@ class Trainer:
                 self._notify("on_step", phase)
                 if phase.is_abandoned:
                     break
-        return self._end(phase)
+        return self._end_phase(phase)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy, on the host, of all that resuming after this step needs. Any precision can load it.
+        """Return a CPU copy of everything that is needed to resume after the current step.
 
-        Of what differs between ranks, it has this rank's. See `rank_state`.
+        A trainer with any precision can load it. Its `ranks` entry maps a rank to that rank's
+        `rank_state()`. The states of other ranks are not gathered.
         """
-        return host_copy(
-            {
-                "epoch": self.epoch - (self._awaiting_validation is not None),
-                "step": self.step,
-                "progress": self._progress(),
-                "ranks": self._resumed["ranks"] if self._resumed else {self.world.rank: self.rank_state()},
-                "state_dict": self.precision.weights(),
-                **({"state_dict_ema": self.ema.weights} if self.ema else {}),
-                "optimizer": self.optimizer.state_dict() if self.optimizer else None,
-                "precision": self.precision.state_dict(),
-                "history": self.history,
-            }
-        )
+        state: dict[str, Any] = {
+            "epoch": self.epoch if self._awaiting_validation is None else self.epoch - 1,
+            "step": self.step,
+            "progress": self._progress(),
+            "ranks": self._resumed["ranks"] if self._resumed else {self.world.rank: self.rank_state()},
+            "state_dict": self.precision.weights(),
+        }
+        if self.ema:
+            state["state_dict_ema"] = self.ema.weights
+        state["optimizer"] = self.optimizer.state_dict() if self.optimizer else None
+        state["precision"] = self.precision.state_dict()
+        state["history"] = self.history
+        return host_copy(state)
 
     def rank_state(self) -> dict[str, Any]:
-        """The state of the running sums, the hooks and the sync. A state's `ranks` maps ranks to these."""
+        """Return a CPU copy of the state that differs between ranks: metric sums, hooks and gradient sync."""
         totals = self._training.totals() if self._training else {}
         return host_copy({"totals": totals, "hooks": hook_states(self.hooks), "sync": self.sync.state_dict()})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The optimizer takes back its momentum, but keeps the settings that it was built with."""
+        """Resume from a saved state, which may be from the middle of an epoch.
+
+        The optimizer gets its state, such as momentum, but keeps the settings that it was built with.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self.precision.load_weights(state["state_dict"])
         self.precision.load_state_dict(state["precision"])
         progress, ranks = state.get("progress"), state.get("ranks", {})
@@ -224,49 +288,21 @@ class Trainer:
             self.ema.load(state.get("state_dict_ema", state["state_dict"]))
         if self.optimizer and state["optimizer"]:
             restore_optimizer(self.optimizer, state["optimizer"])
-            for group in self.optimizer.param_groups if self.schedule and progress else ():
-                group["lr"] = state["progress"]["lr"]  # the epoch may have no step left to set it
+            if self.schedule and progress:  # the epoch may have no step left that would set the learning rate
+                for group in self.optimizer.param_groups:
+                    group["lr"] = progress["lr"]
         self.epoch, self.step, self.history = state["epoch"], state["step"], list(state["history"])
         self._training = self._awaiting_validation = None
         self._resumed = {"progress": progress, "ranks": ranks} if progress else None
         restore_hooks(self.hooks, ranks, self.world.rank)
-        self.sync.load_states({rank: own.get("sync", {}) for rank, own in ranks.items()})
-
-    def _progress(self) -> dict[str, Any] | None:
-        """How far the unfinished epoch has come."""
-        if self._training:
-            return {"position": self._position, "seconds": self._training.seconds, "lr": self.lr}
-        if self._awaiting_validation is not None:
-            return {"figures": self._awaiting_validation, "lr": self.lr}
-        return self._resumed and self._resumed["progress"]
-
-    def _loss_weights(self) -> list[float]:
-        """An optimizer step takes one batch for each."""
-        return getattr(self.train_loader, "loss_weights", [1 / self._accumulate] * self._accumulate)
-
-    def _prepare_step(self, progress: float) -> None:
-        self.sync.reducer.progress = progress
-        if self.schedule and self.optimizer:
-            for group in self.optimizer.param_groups:
-                group["lr"] = self.schedule(progress)
-        # Dropout and its like then need no saved generator state.
-        seed = int(hash_coordinates(self.seed, self.step, self.world.rank)[0] >> 1)
-        torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.default_generators[self.device.index].manual_seed(seed)
-
-    def _finish_step(self, progress: float, phase: Phase) -> None:
-        self.step += 1
-        self._position += step_length(self.train_loader, len(self.loss_weights))
-        if self.ema:
-            blend = self.graphs.replay_ema if self.graphs and self.is_replaying else None
-            self.ema.update(self.step, progress, blend)
-        phase.timer.enter(HOOKS)
-        self._notify("on_step", phase)
+        self.sync.load_states({rank: saved.get("sync", {}) for rank, saved in ranks.items()})
 
     @contextmanager
     def keep_graphs(self) -> Iterator[None]:
-        """Graphs with an all-reduce end with the outermost call: NCCL does not shut down while one exists."""
+        """Keep CUDA graphs that contain an all-reduce until the outermost `keep_graphs` block ends.
+
+        They must be released then, because NCCL cannot shut down while such a graph exists.
+        """
         is_outermost, self._is_training = not self._is_training, True
         try:
             yield
@@ -275,34 +311,70 @@ class Trainer:
             if is_outermost and self.graphs and self.sync.active:
                 self.graphs.release()
 
+    def _progress(self) -> dict[str, Any] | None:
+        """How far the unfinished epoch has come, or None between epochs."""
+        if self._training:
+            return {"position": self._position, "seconds": self._training.seconds, "lr": self.lr}
+        if self._awaiting_validation is not None:
+            return {"figures": self._awaiting_validation, "lr": self.lr}
+        return self._resumed["progress"] if self._resumed else None
+
+    def _loss_weights(self) -> list[float]:
+        """The weight of each batch's loss within an optimizer step."""
+        return getattr(self.train_loader, "loss_weights", [1 / self._accumulate] * self._accumulate)
+
+    def _prepare_step(self, progress: float) -> None:
+        self.sync.reducer.progress = progress
+        if self.schedule and self.optimizer:
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.schedule(progress)
+        # With a seed for each step, dropout is reproducible without saving the generator's state.
+        seed = int(hash_coordinates(self.seed, self.step, self.world.rank)[0] >> 1)
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+    def _finish_step(self, progress: float, phase: Phase) -> None:
+        self.step += 1
+        self._position += _step_length(self.train_loader, len(self.loss_weights))
+        if self.ema:
+            blend = self.graphs.replay_ema if self.graphs and self.is_replaying else None
+            self.ema.update(self.step, progress, blend)
+        phase.timer.enter(HOOKS)
+        self._notify("on_step", phase)
+
     def _begin_training(
         self, max_steps: int | None, resumed: dict[str, Any] | None
     ) -> tuple[Phase, Iterator[Any]]:
-        loader, batches_in_a_step = self.train_loader, len(self.loss_weights)
-        self._position, done = place_in_epoch(loader, resumed["progress"]["position"] if resumed else 0)
-        limit = max_steps and max_steps * batches_in_a_step
-        if left_over := len(loader) % batches_in_a_step:
+        loader, batches_per_step = self.train_loader, len(self.loss_weights)
+        self._position, done = _resume_point(loader, resumed["progress"]["position"] if resumed else 0)
+        limit = None if max_steps is None else max_steps * batches_per_step
+        if left_over := len(loader) % batches_per_step:  # these batches do not fill a step, and are dropped
             limit = min(limit or len(loader), len(loader) - left_over - done)
         batches = min(len(loader), len(loader) if limit is None else done + limit)
-        phase = self._training = Phase("train", batches, self.device, self.precision.scaler is not None)
-        if resumed:  # with another number of ranks, the saved sums are dealt out among them
-            own = [
-                state for rank, state in resumed["ranks"].items() if rank % self.world.size == self.world.rank
+        skips_overflows = self.precision.scaler is not None
+        phase = self._training = Phase("train", batches, self.device, skips_overflows)
+        if resumed:  # the number of ranks may have changed, so the saved sums are assigned round-robin
+            totals = [
+                state["totals"]
+                for rank, state in resumed["ranks"].items()
+                if rank % self.world.size == self.world.rank
             ]
-            phase.resume(done, resumed["progress"]["seconds"], [state["totals"] for state in own])
+            phase.resume(done, resumed["progress"]["seconds"], totals)
         if self.graphs:
             self.graphs.begin_epoch(phase)
         self._notify("on_phase_start", phase)
-        if resumed:  # hooks reset their counters there
+        if resumed:  # again, because hooks reset their counters in `on_phase_start`
             restore_hooks(self.hooks, resumed["ranks"], self.world.rank)
-        return phase, phase.timer.waiting_for(islice(batches_from(loader, self.epoch, self._position), limit))
+        remaining = islice(_batches_from(loader, self.epoch, self._position), limit)
+        return phase, phase.timer.waiting_for(remaining)
 
-    def _end(self, phase: Phase) -> dict[str, float]:
+    def _end_phase(self, phase: Phase) -> dict[str, float]:
         phase.finish(self.world)
         self._notify("on_phase_end", phase)
         return phase.figures
 
-    def _record(
+    def _epoch_record(
         self, train: dict[str, float], val: dict[str, float], ema: dict[str, float]
     ) -> dict[str, Any]:
         return {
@@ -321,20 +393,21 @@ class Trainer:
             getattr(hook, event)(self, *details)
 
 
-def place_in_epoch(loader: Any, position: int) -> tuple[int, int]:
-    """The position, within a dataset that may have shrunk, and how many batches count as done there."""
+def _resume_point(loader: Any, position: int) -> tuple[int, int]:
+    """Return the position, clamped in case the dataset has shrunk, and the number of batches before it."""
     if not isinstance(loader, TrainLoader):
         return position, position
     position = min(position, len(loader.index))
     return position, len(loader) - loader.steps_left(position) * len(loader.loss_weights)
 
 
-def batches_from(loader: Any, epoch: int, position: int = 0) -> Iterable[Any]:
-    """Ours start at a sample. Others make the batches before `position` again, and those are dropped."""
+def _batches_from(loader: Any, epoch: int, position: int = 0) -> Iterable[Any]:
+    """A TrainLoader starts at sample `position`. Other loaders load and drop `position` batches first."""
     if isinstance(loader, TrainLoader):
         return loader.epoch(epoch, position)
     return islice(loader.epoch(epoch) if hasattr(loader, "epoch") else loader, position, None)
 
 
-def step_length(loader: Any, batches_in_a_step: int) -> int:
-    return loader.global_batch if isinstance(loader, TrainLoader) else batches_in_a_step
+def _step_length(loader: Any, batches_per_step: int) -> int:
+    """How far one step moves the position: in samples for a TrainLoader, otherwise in batches."""
+    return loader.global_batch if isinstance(loader, TrainLoader) else batches_per_step
