@@ -1,4 +1,4 @@
-"""Bucket plans: which gradients travel together, and when."""
+"""Bucket plans: which gradients are sent together, and when."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class BucketPlan(Protocol):
     def overlaps_backward(self) -> bool: ...
 
     def group(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
-        """Split the parameters into buckets of one dtype each, in sending order, alike on every rank."""
+        """Split the parameters into buckets of one dtype each, in a sending order that all ranks share."""
         ...
 
 
@@ -29,7 +29,7 @@ class Delayed:
 
 @dataclass(frozen=True)
 class Overlapped:
-    """Last layers first. A bucket is closed at `threshold` elements, and sent while backward goes on."""
+    """Last layers first. A bucket is closed at `threshold` elements, and is sent during backward."""
 
     threshold: int
     overlaps_backward = True
@@ -61,7 +61,7 @@ class Bucket:
         self.views = self.views_of(self.flat)
 
     def views_of(self, flat: Tensor) -> list[Tensor]:
-        """Each keeps its parameter's memory layout: fused optimizers rely on that."""
+        """A view of `flat` for each parameter, with the parameter's strides, which fused optimizers need."""
         pieces = flat.split([parameter.numel() for parameter in self.parameters])
         return [
             piece.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
@@ -70,7 +70,7 @@ class Bucket:
 
     @torch.no_grad()
     def collect(self) -> None:
-        """Move the gradients in. A parameter that this rank did not use contributes zeros."""
+        """Copy the gradients into `flat`. A parameter that this rank did not use contributes zeros."""
         sources, targets = [], []
         for parameter, view in zip(self.parameters, self.views, strict=True):
             if parameter.grad is None:

@@ -1,4 +1,4 @@
-"""apex's DistributedDataParallel, as a face of the gradient sync."""
+"""apex's DistributedDataParallel, as a wrapper around GradientSync."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +12,16 @@ from dali_imagenet.distributed.sync import GradientSync, GradientWatcher
 
 
 class DistributedDataParallel(nn.Module):
-    """Averages the gradients over the ranks by the end of every backward pass.
+    """Averages a module's gradients over the ranks by the end of every backward pass.
 
-    Parameters are broadcast from rank 0 once, and buffers never. `delay_allreduce` makes one flat
-    all-reduce for each dtype after backward; otherwise buckets of `message_size` elements overlap with it.
+    Parameters are broadcast from rank 0 once, by the constructor. Buffers are never broadcast. A trainable
+    parameter that a rank did not use counts as a zero gradient.
+
+    Args:
+        module: The model, already on its device. It is kept as the attribute `module`.
+        message_size: The number of elements at which a bucket of gradients is closed. Buckets are
+            all-reduced during backward.
+        delay_allreduce: Instead, make one flat all-reduce for each dtype after backward.
     """
 
     def __init__(
@@ -31,6 +37,12 @@ class DistributedDataParallel(nn.Module):
         self._watcher.refresh()
 
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
+        """Call the wrapped module and return its output.
+
+        Args:
+            *inputs: The module's positional arguments.
+            **named_inputs: The module's keyword arguments.
+        """
         if self._in_backward:  # the last backward pass ended in an exception
             self._in_backward = False
             self._sync.abandon()
@@ -38,14 +50,16 @@ class DistributedDataParallel(nn.Module):
         return self.module(*inputs, **named_inputs)
 
     def disable_allreduce(self) -> None:
+        """Make backward passes only accumulate gradients, until `enable_allreduce` is called."""
         self._communicate = False
 
     def enable_allreduce(self) -> None:
+        """Average gradients again. The next backward pass includes those that have accumulated."""
         self._communicate = True
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes in here only accumulate; the first one after averages the sum."""
+        """Only accumulate gradients in this block. The first backward pass after it averages their sum."""
         before, self._communicate = self._communicate, False
         try:
             yield

@@ -14,32 +14,32 @@ Wait = Callable[[], object]
 
 
 class Channel:
-    """With `is_silent`, or on one rank, nothing travels: what is left is the reducer's own work."""
+    """Asynchronous collectives. With `dry_run`, or on one rank, nothing is sent."""
 
-    def __init__(self, is_silent: bool = False) -> None:
-        self._is_silent = is_silent
+    def __init__(self, dry_run: bool = False) -> None:
+        self._dry_run = dry_run
 
     @property
     def size(self) -> int:
         return World.current().size
 
     def all_reduce(self, tensor: Tensor) -> Wait:
-        """In place."""
-        if self._is_silent or self.size == 1:
+        """Start to sum `tensor` over the ranks, in place."""
+        if self._dry_run or self.size == 1:
             return lambda: None
         return dist.all_reduce(tensor, async_op=True).wait
 
     def all_gather(self, tensor: Tensor) -> tuple[Tensor, Wait]:
-        """A row for each rank."""
-        if self._is_silent or self.size == 1:
+        """Start to gather `tensor` into a matrix with a row for each rank."""
+        if self._dry_run or self.size == 1:
             return tensor.expand(self.size, -1), lambda: None
         rows = tensor.new_empty(self.size, len(tensor))
         return rows, dist.all_gather(list(rows), tensor, async_op=True).wait
 
 
 class Reducer:
-    has_memory = False  # then it changes the result, and so runs on one rank too
-    rounds = 1  # of messages, for each bucket
+    has_memory = False  # keeps residuals; such a reducer changes the gradients, so it runs on one rank too
+    rounds = 1  # collective calls for each bucket
 
     def __init__(self) -> None:
         self.channel = Channel()
@@ -47,27 +47,30 @@ class Reducer:
         self.progress = 0.0  # in epochs
 
     def start(self, bucket: Bucket) -> Wait:
-        """Begin to replace `bucket.flat` with its mean over the ranks. Return what completes that.
+        """Start to replace `bucket.flat` with its mean over the ranks. Return a function that completes it.
 
-        A value that is not finite on one rank must leave every rank with one: it is how they all learn
-        of an overflow.
+        A non-finite value on one rank must give every rank a non-finite value, because that is how all
+        ranks learn of an overflow.
         """
         raise NotImplementedError
 
     def end_step(self, buckets: Sequence[Bucket]) -> None:
-        """After all buckets are complete."""
+        """Called after all buckets of a step are complete."""
 
     def traffic(self, parameter: Tensor, density: float | None) -> tuple[float, float]:
-        """The bytes that it adds to a bucket's all-reduce, and to its all-gather."""
+        """The bytes that `parameter` adds to a bucket's all-reduce, and to its all-gather."""
         return parameter.nbytes, 0
 
     def state_dict(self, names: Mapping[Tensor, str]) -> dict[str, Any]:
         return {}
 
     def load(
-        self, parameters: Mapping[str, Tensor], states: Sequence[Mapping[str, Any]], first: Mapping[str, Any]
+        self,
+        parameters: Mapping[str, Tensor],
+        states: Sequence[Mapping[str, Any]],
+        rank0_state: Mapping[str, Any],
     ) -> None:
-        """`states` are those of the saved ranks that this one stands for, and `first` is rank 0's."""
+        """Restore from a checkpoint. `states` are those of the saved ranks that this rank replaces."""
 
 
 class Dense(Reducer):
@@ -77,7 +80,7 @@ class Dense(Reducer):
 
 
 class CastReducer(Reducer):
-    """Gradients travel as fp16 or bf16."""
+    """Sends gradients as fp16 or bf16."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -87,7 +90,12 @@ class CastReducer(Reducer):
         flat = bucket.flat.div_(self.channel.size)
         message = flat.to(self._dtype) if flat.element_size() > 2 else flat
         wait = self.channel.all_reduce(message)
-        return lambda: (wait(), flat.copy_(message))
+
+        def complete() -> None:
+            wait()
+            flat.copy_(message)
+
+        return complete
 
     def traffic(self, parameter: Tensor, density: float | None) -> tuple[float, float]:
         return 2 * parameter.numel(), 0

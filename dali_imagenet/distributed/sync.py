@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class GradientSync:
-    """Keeps the replicas equal. On one rank it does nothing, unless its reducer has a memory."""
+    """Averages gradients over the ranks. On one rank it does nothing, unless its reducer keeps residuals."""
 
     def __init__(self, plan: BucketPlan | None = None, reducer: Reducer | None = None) -> None:
         self.plan = plan or Delayed()
@@ -26,7 +26,8 @@ class GradientSync:
         self._layout: list[tuple[int, torch.dtype]] = []
         self._buckets: list[Bucket] = []
         self._bucket_number: dict[Tensor, int] = {}
-        self._awaited: list[set[Tensor]] = []  # by bucket; empty unless buckets may leave during this pass
+        # The gradients that each bucket still waits for. Empty unless buckets are sent during this backward.
+        self._awaited: list[set[Tensor]] = []
         self._in_flight: list[Callable[[], object]] = []
 
     def attach(self, model: nn.Module) -> None:
@@ -34,21 +35,22 @@ class GradientSync:
         self._model = model
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         self._parameters = list(self._names)
-        self._watcher = GradientWatcher(self._parameters if self._watches() else [], self.note_gradient)
+        watched = self._parameters if self._needs_gradient_hooks() else []
+        self._watcher = GradientWatcher(watched, self.note_gradient)
         self._has_peers = World.current().size > 1
         self.active = self._has_peers or self.reducer.has_memory
         self._broadcast(self._parameters)
 
     def share_buffers(self, state: Mapping[str, Tensor] | None = None) -> None:
-        """Give every rank the buffers of rank 0, such as its BatchNorm statistics; or those in `state`."""
-        named = self._model.named_buffers()
-        self._broadcast(
-            self._model.buffers() if state is None else [state[key] for key, _ in named if key in state]
-        )
+        """Broadcast rank 0's buffers, such as BatchNorm statistics, or their copies in `state`."""
+        if state is None:
+            self._broadcast(self._model.buffers())
+        else:
+            self._broadcast(state[key] for key, _ in self._model.named_buffers() if key in state)
 
     @contextmanager
     def backward(self, communicate: bool = True) -> Iterator[None]:
-        """Wrap a backward pass. Afterwards the gradients are averaged, unless they are only accumulating."""
+        """Wrap a backward pass. Gradients are averaged if `communicate`, and otherwise only accumulate."""
         if not (communicate and self.active):
             yield
             return
@@ -62,7 +64,10 @@ class GradientSync:
         self.finish()
 
     def begin(self) -> None:
-        """With `note_gradient` and `finish`, for a caller that cannot wrap the backward pass."""
+        """Start a backward pass.
+
+        A caller that cannot use `backward` calls this, then `note_gradient` for each gradient, then `finish`.
+        """
         self._update_buckets()
         if self.plan.overlaps_backward:
             self._awaited = [set(bucket.parameters) for bucket in self._buckets]
@@ -86,32 +91,38 @@ class GradientSync:
         if not self._awaited:
             return
         self._awaited[self._bucket_number[parameter]].discard(parameter)
-        while (number := len(self._in_flight)) < len(self._buckets) and not self._awaited[number]:
+        for number in range(len(self._in_flight), len(self._buckets)):
+            if self._awaited[number]:
+                break
             self._send(self._buckets[number])
 
     def why_not_capturable(self) -> str | None:
-        """In a CUDA graph."""
+        """Return the reason why a CUDA graph cannot hold this sync, or None."""
         if self.reducer.has_memory:
             return "top-k and PowerSGD gradients make the host wait for the GPU"
         if self._has_peers and "nccl" not in dist.get_backend_config():
-            return "gradients travel through the host, not through NCCL"
+            return "gradients are sent through the host, not through NCCL"
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's, not copied."""
+        """This rank's state. The tensors are not copied."""
         return self.reducer.state_dict(self._names)
 
     def load_states(self, states: Mapping[int, Mapping[str, Any]]) -> None:
-        """By saved rank. On another number of ranks they are dealt out, so that the residuals' sum stays."""
-        world, first = World.current(), states[min(states)] if states else {}
-        own = [state for rank, state in states.items() if rank % world.size == world.rank]
-        if first.get("residuals") and not self.reducer.has_memory:
+        """Load the states of all saved ranks.
+
+        They are assigned round-robin, so that the sum of the residuals is kept on any number of ranks.
+        """
+        world = World.current()
+        rank0_state = states[min(states)] if states else {}
+        assigned = [state for rank, state in states.items() if rank % world.size == world.rank]
+        if rank0_state.get("residuals") and not self.reducer.has_memory:
             log.warning(
                 "The checkpoint holds gradients that were not yet sent. This --compressor drops them."
             )
-        self.reducer.load({name: parameter for parameter, name in self._names.items()}, own, first)
+        self.reducer.load({name: parameter for parameter, name in self._names.items()}, assigned, rank0_state)
 
-    def _watches(self) -> bool:
+    def _needs_gradient_hooks(self) -> bool:
         return self.plan.overlaps_backward
 
     def _make_buckets(self, trainable: Sequence[Tensor]) -> list[Bucket]:
@@ -123,7 +134,7 @@ class GradientSync:
         self._in_flight.append(self.reducer.start(bucket))
 
     def _update_buckets(self) -> None:
-        """Plan again if parameters were frozen, thawed or converted since the last step."""
+        """Rebuild the buckets if parameters were frozen, unfrozen or converted since the last step."""
         trainable = [parameter for parameter in self._parameters if parameter.requires_grad]
         layout = [(id(parameter), parameter.dtype) for parameter in trainable]
         if layout == self._layout:
@@ -136,20 +147,24 @@ class GradientSync:
 
     @torch.no_grad()
     def _broadcast(self, tensors: Iterable[Tensor]) -> None:
-        for group in by_dtype(list(tensors)) if self._has_peers else []:
+        if not self._has_peers:
+            return
+        for group in by_dtype(list(tensors)):
             flat = torch.cat([tensor.reshape(-1) for tensor in group])
-            dist.broadcast(flat.view(torch.uint8), src=0)  # as bytes: backends differ in their dtypes
+            dist.broadcast(flat.view(torch.uint8), src=0)  # as bytes, which every backend supports
             for tensor, piece in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
                 tensor.copy_(piece.view(tensor.shape))
 
 
 class GradientWatcher:
+    """Calls `on_gradient(parameter)` when backward has accumulated that parameter's gradient."""
+
     def __init__(self, parameters: Iterable[Tensor], on_gradient: Callable[[Tensor], None]) -> None:
         self._unwatched = list(parameters)
         self._on_gradient = on_gradient
 
     def refresh(self) -> None:
-        """Call this before each backward pass: a frozen parameter takes no hook until it thaws."""
+        """Call before each backward pass, because a frozen parameter can get its hook only once unfrozen."""
         for parameter in self._unwatched:
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(self._on_gradient)

@@ -13,8 +13,8 @@ from dali_imagenet.utils.errors import UserError
 
 T = TypeVar("T")
 
-_SECONDS_BETWEEN_VOTES = 0.1
-_MOST_STEPS_BETWEEN_VOTES = 20
+_SECONDS_BETWEEN_FLAG_EXCHANGES = 0.1
+_MAX_STEPS_BETWEEN_FLAG_EXCHANGES = 20
 
 
 class SharedError(UserError):
@@ -23,10 +23,12 @@ class SharedError(UserError):
 
 @dataclass(frozen=True)
 class World:
+    """This process's place among the ranks, with collectives for Python objects."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    group: Any = None  # carries this class's messages; None is the default group
+    group: Any = None  # the process group for this class's messages; None is the default group
 
     @classmethod
     def current(cls) -> Self:
@@ -39,7 +41,7 @@ class World:
 
     @property
     def is_local_main(self) -> bool:
-        """One rank of each node does, and the leader always."""
+        """True for one rank on each node, and always for rank 0."""
         return self.local_rank == 0 or self.is_main
 
     def gather(self, value: T) -> list[T]:
@@ -47,7 +49,7 @@ class World:
         return self._exchange(value, None)
 
     def gather_at(self, value: T, wants: bool) -> list[T]:
-        """For large values: the ranks that do not want them get none."""
+        """Like `gather`, for large values: only ranks that pass `wants` receive them. Others get []."""
         gathered: list[Any] = [value]
         for rank, is_wanted in enumerate(self.gather(wants)):
             if is_wanted and self.size > 1:
@@ -72,9 +74,10 @@ class World:
 
     @contextmanager
     def share_errors(self) -> Iterator[None]:
-        """A UserError on any rank becomes a SharedError on all. Inside, talk only through this object.
+        """Turn a UserError on any rank into a SharedError on all ranks.
 
-        Every message carries an error slot, so a failed rank's report meets whichever one its peers are in.
+        Inside the block, communicate only through this object. Each of its exchanges has a slot for an
+        error, so a failed rank's report reaches the others in whichever exchange they are waiting.
         """
         try:
             yield
@@ -96,38 +99,45 @@ class World:
 
 
 class StopFlags:
-    """Votes travel between hosts while the next steps run, so no GPU waits for them.
+    """Shares integer flags between ranks. The all-reduce overlaps with later steps, so no GPU waits for it.
 
-    With fast steps, few take part: the ranks also agree on how many steps to leave between votes.
+    When steps are fast, the ranks agree to exchange flags only once in several steps.
     """
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._under_way: tuple[torch.Tensor, Any] | None = None
+        self._pending: tuple[torch.Tensor, Any] | None = None
         self._stride = self._steps_left = 1
-        self._last_vote = time.monotonic()
+        self._last_exchange = time.monotonic()
 
-    def step(self, votes: Sequence[int]) -> list[int] | None:
-        """Call at every step, on every rank. Now and then, returns each question's highest earlier vote."""
+    def step(self, flags: Sequence[int]) -> list[int] | None:
+        """Call at every step, on every rank.
+
+        Return each flag's maximum over the ranks in the previous exchange, or None at a step without a
+        result. A single rank gets its own flags back at once.
+        """
         if self._world.size == 1:
-            return list(votes)
+            return list(flags)
         self._steps_left -= 1
         if self._steps_left:
             return None
         now = time.monotonic()
-        stride = _SECONDS_BETWEEN_VOTES * self._stride / max(now - self._last_vote, 1e-6)
+        stride = _SECONDS_BETWEEN_FLAG_EXCHANGES * self._stride / max(now - self._last_exchange, 1e-6)
         result = self.flush()
         if result is not None:
             self._stride = -result.pop()
-        cast = torch.tensor([*votes, -max(1, min(int(stride), _MOST_STEPS_BETWEEN_VOTES))])
-        self._under_way = cast, dist.all_reduce(cast, dist.ReduceOp.MAX, self._world.group, async_op=True)
-        self._steps_left, self._last_vote = self._stride, now
+        proposed_stride = max(1, min(int(stride), _MAX_STEPS_BETWEEN_FLAG_EXCHANGES))
+        message = torch.tensor([*flags, -proposed_stride])  # negated, so that MAX picks the smallest stride
+        work = dist.all_reduce(message, dist.ReduceOp.MAX, self._world.group, async_op=True)
+        self._pending = message, work
+        self._steps_left, self._last_exchange = self._stride, now
         return result
 
     def flush(self) -> list[int] | None:
-        """Wait for the vote that is under way, and withdraw it."""
-        if self._under_way is None:
+        """Wait for the pending exchange, if there is one, and return its result."""
+        if self._pending is None:
             return None
-        (cast, work), self._under_way = self._under_way, None
+        message, work = self._pending
+        self._pending = None
         work.wait()
-        return cast.tolist()
+        return message.tolist()
