@@ -1,4 +1,4 @@
-"""The names that the older scripts took from NVIDIA apex, on plain torch."""
+"""Replacements, in plain PyTorch, for the parts of NVIDIA apex that legacy training scripts import."""
 
 from dali_imagenet.distributed.ddp import DistributedDataParallel
 from dali_imagenet.precision import amp

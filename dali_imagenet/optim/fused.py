@@ -12,7 +12,7 @@ from dali_imagenet.optim.lars_lamb import Lamb, Lars
 
 
 def step_unless(found_inf: Tensor, optimizer: Any) -> None:
-    """Step if `found_inf` is zero. A fused optimizer decides that on the device; others make the host ask."""
+    """Step if `found_inf` is zero. A fused optimizer checks on the device; others make the host wait."""
     # With dampening, SGD's first step differs from a step with zero momentum.
     if not all(group.get("fused") and not group.get("dampening") for group in optimizer.param_groups):
         if not found_inf:
@@ -27,11 +27,11 @@ def step_unless(found_inf: Tensor, optimizer: Any) -> None:
 
 
 def restore_optimizer(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
-    """It takes back its state, but keeps the settings that it was built with."""
+    """Load the optimizer's saved state, but keep the settings that it was built with."""
     groups = optimizer.state_dict()["param_groups"]
-    for group, earlier in zip(groups, saved.get("param_groups", ()), strict=False):
-        if "step" in earlier:  # LAMB counts its steps there
-            group["step"] = earlier["step"]
+    for group, saved_group in zip(groups, saved.get("param_groups", ()), strict=False):
+        if "step" in saved_group:  # LAMB keeps its step count in the group
+            group["step"] = saved_group["step"]
     optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
     match_state_layout(optimizer)
 
@@ -45,46 +45,58 @@ def match_state_layout(optimizer: torch.optim.Optimizer) -> None:
 
 
 def create_momentum(optimizer: torch.optim.Optimizer) -> None:
-    """Fused SGD keeps uncleared momentum if its first step is skipped, and fails if a layer thaws later."""
-    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
-        needs_it = group["momentum"] and group.get("fused") and not group["dampening"]
-        for parameter in group["params"] if needs_it else ():
+    """Give fused SGD zeroed momentum buffers before it steps.
+
+    Without them, it keeps uninitialized momentum if its first step is skipped, and fails if a layer is
+    unfrozen later.
+    """
+    if not isinstance(optimizer, SGD):
+        return
+    for group in optimizer.param_groups:
+        if not group["momentum"] or not group.get("fused") or group["dampening"]:
+            continue
+        for parameter in group["params"]:
             if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def why_not_capturable(optimizer: Optimizer, model: nn.Module) -> str | None:
-    """Others keep step counts on the host, where a replay would not advance them."""
+    """Return the reason why a CUDA graph cannot hold this optimizer's step, or None.
+
+    An unknown optimizer may keep its step count on the host, where a replay would not advance it.
+    """
     if all(group.get("capturable") for group in optimizer.param_groups):
         return None
     if type(optimizer) not in (SGD, Adam, AdamW, Lars, Lamb):
         name = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
-        return (
-            f"{name} is not torch's SGD, Adam or AdamW, or the Lars or Lamb of dali_imagenet.optim.lars_lamb"
-        )
+        return f"{name} is not torch's SGD, Adam or AdamW, or the Lars or Lamb of dali_imagenet.optim"
     if any(getattr(module, "sparse", None) is True for module in model.modules()):
         return "fused optimizers take no sparse gradients"
     if any(group.get("dampening") for group in optimizer.param_groups):
-        return "with dampening, SGD treats a parameter's first step apart"
+        return "with dampening, SGD treats a parameter's first step differently"
     return None
 
 
 def fuse(optimizer: Optimizer) -> None:
-    """Only in their fused form do these take a learning rate, and skip a step, on the device."""
-    for group in optimizer.param_groups if type(optimizer) in (SGD, Adam, AdamW) else ():
+    """Switch SGD, Adam or AdamW to fused kernels, which read `lr` and skip steps on the device."""
+    if type(optimizer) not in (SGD, Adam, AdamW):
+        return
+    for group in optimizer.param_groups:
         group.update(fused=True, foreach=None)
         for parameter in group["params"]:
-            if "step" in (state := optimizer.state.get(parameter, {})):
+            state = optimizer.state.get(parameter, {})
+            if "step" in state:
                 state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
 
 
 def optimizer_tables(optimizer: Any) -> list[dict[Any, Any]]:
+    """The optimizer's dicts of state and hooks, for the CUDA graph guards to watch."""
     hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     return [optimizer.state, *optimizer.state.values(), *hooks]
 
 
 def group_settings(optimizer: Optimizer) -> dict[str, Any]:
-    """All but the learning rates, which a replay follows."""
+    """The settings of all parameter groups, except the learning rates, which may change between replays."""
     return {
         f"param_groups[{number}][{name!r}]": tuple(value) if name == "params" else value
         for number, group in enumerate(optimizer.param_groups)
@@ -94,7 +106,10 @@ def group_settings(optimizer: Optimizer) -> dict[str, Any]:
 
 
 class LearningRates:
-    """Outside `installed`, the groups keep plain numbers, for hooks, schedulers and checkpoints."""
+    """The learning rates as a tensor on the device, where a CUDA graph can read them.
+
+    Outside `installed`, the parameter groups keep plain numbers, for hooks, schedulers and checkpoints.
+    """
 
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         self._optimizer = optimizer
@@ -102,29 +117,30 @@ class LearningRates:
         self._sent: list[float] = []
 
     def send(self) -> None:
-        """A fill carries its value with it, so no host memory has to outlast the call."""
-        rates = [float(group["lr"]) for group in self._optimizer.param_groups]
-        if len(rates) != len(self._on_device):  # in eager steps only: a new group ends the graphs
-            self._on_device = self._on_device.new_zeros(len(rates))
-        if rates != self._sent and len(set(rates)) == 1:
-            self._on_device.fill_(rates[0])
-        elif rates != self._sent:
-            torch._foreach_zero_(slots := list(self._on_device))
-            torch._foreach_add_(slots, rates)
-        self._sent = rates
+        """Update the tensor. The values go as kernel arguments, so no host buffer has to outlive the call."""
+        lrs = [float(group["lr"]) for group in self._optimizer.param_groups]
+        if len(lrs) != len(self._on_device):  # a new group, which has also invalidated the graphs
+            self._on_device = self._on_device.new_zeros(len(lrs))
+        if lrs != self._sent and len(set(lrs)) == 1:
+            self._on_device.fill_(lrs[0])
+        elif lrs != self._sent:
+            slots = list(self._on_device)
+            torch._foreach_zero_(slots)
+            torch._foreach_add_(slots, lrs)
+        self._sent = lrs
 
     @contextmanager
     def installed(self, capturing: bool = False) -> Iterator[None]:
         groups = self._optimizer.param_groups
-        own: list[dict[str, Any]] = [
+        originals: list[dict[str, Any]] = [
             {name: group[name] for name in ("lr", "capturable") if name in group} for group in groups
         ]
-        for group, rate in zip(groups, self._on_device, strict=True):
-            group["lr"] = rate
+        for group, lr in zip(groups, self._on_device, strict=True):
+            group["lr"] = lr
             if capturing and "capturable" in group:  # torch warns of this flag outside a capture
                 group["capturable"] = True
         try:
             yield
         finally:
-            for group, settings in zip(groups, own, strict=True):
+            for group, settings in zip(groups, originals, strict=True):
                 group.update(settings)

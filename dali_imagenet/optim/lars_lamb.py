@@ -4,6 +4,7 @@ They read nothing back from the device. Like torch's fused optimizers, they take
 tensor too, and skip a step on the device if the attribute `found_inf` is set and not zero.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,16 +15,19 @@ from torch.optim.optimizer import ParamsT
 
 from dali_imagenet.utils.errors import UserError
 
-_ROW = 1024
+_ROW_LENGTH = 1024
 
 
 class _Updates:
-    """One buffer with a view for each parameter. No row holds two, so one kernel scales each by its own."""
+    """One buffer with a view for each parameter.
+
+    Each row belongs to a single parameter, so one kernel can scale every parameter by its own factor.
+    """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.parameters = list(parameters)
-        counts = [-(-parameter.numel() // _ROW) for parameter in parameters]
-        self.rows = parameters[0].new_zeros(sum(counts), _ROW)
+        counts = [math.ceil(parameter.numel() / _ROW_LENGTH) for parameter in parameters]
+        self.rows = parameters[0].new_zeros(sum(counts), _ROW_LENGTH)
         self._owners = torch.repeat_interleave(torch.tensor(counts)).to(self.rows.device)
         self.views = [
             rows.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
@@ -43,6 +47,14 @@ class _Layerwise(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters.
+
+        Args:
+            closure: An optional function that computes the gradients and returns the loss.
+
+        Returns:
+            The closure's loss, or None.
+        """
         with torch.enable_grad():
             loss = closure() if closure else None
         self._update(getattr(self, "found_inf", None))
@@ -76,9 +88,18 @@ class _Layerwise(torch.optim.Optimizer):
 
 
 class Lars(_Layerwise):
-    """SGD with each layer's step in proportion to its weights (You et al., 2017).
+    """LARS: SGD in which each layer's step is proportional to the norm of its weights (You et al., 2017).
 
-    A group without weight decay is not adapted.
+    The parameters of a group must share a device and a dtype.
+
+    Args:
+        params: Parameters, or dicts that define parameter groups.
+        lr: The learning rate.
+        momentum: The momentum factor.
+        weight_decay: The L2 penalty. A group without weight decay takes plain SGD steps.
+        nesterov: Use Nesterov momentum.
+        trust_coeff: The coefficient of the trust ratio, which scales each layer's gradient.
+        eps: Added to the denominator of the trust ratio.
     """
 
     def __init__(
@@ -92,18 +113,22 @@ class Lars(_Layerwise):
         trust_coeff: float = 0.001,
         eps: float = 1e-8,
     ) -> None:
-        settings = {"momentum": momentum, "nesterov": nesterov, "trust_coeff": trust_coeff, "eps": eps}
-        super().__init__(params, lr=lr, weight_decay=weight_decay, **settings)
+        super().__init__(
+            params,
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            nesterov=nesterov,
+            trust_coeff=trust_coeff,
+            eps=eps,
+        )
 
     def _update(self, found_inf: Tensor | None) -> None:
         for group, parameters, gradients in self._groups():
             if decay := group["weight_decay"]:
                 weight_norms, gradient_norms = _norms(parameters), _norms(gradients)
-                trust = (
-                    group["trust_coeff"]
-                    * weight_norms
-                    / (gradient_norms + decay * weight_norms + group["eps"])
-                )
+                denominator = gradient_norms + decay * weight_norms + group["eps"]
+                trust = group["trust_coeff"] * weight_norms / denominator
                 updates = self._updates_for(group, parameters)
                 torch._foreach_copy_(updates.views, gradients)
                 torch._foreach_add_(updates.views, parameters, alpha=decay)
@@ -125,9 +150,18 @@ class Lars(_Layerwise):
 
 
 class Lamb(_Layerwise):
-    """Adam with each layer's step in proportion to its weights (You et al., 2019).
+    """LAMB: Adam in which each layer's step is proportional to the norm of its weights (You et al., 2019).
 
-    It first clips the gradients in place, at `max_grad_norm`. A group without weight decay is not adapted.
+    The parameters of a group must share a device and a dtype.
+
+    Args:
+        params: Parameters, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: The decay factors of the running averages of the gradient and of its square.
+        eps: Added to the denominator of Adam's update.
+        weight_decay: Decoupled weight decay. A group without weight decay takes plain Adam steps.
+        max_grad_norm: The gradients of all groups together are first clipped, in place, to this norm.
+            None turns clipping off.
     """
 
     def __init__(
@@ -145,19 +179,21 @@ class Lamb(_Layerwise):
         )
 
     def _update(self, found_inf: Tensor | None) -> None:
-        groups, excess = list(self._groups()), None
-        if groups and (limit := self.defaults["max_grad_norm"]) is not None:
+        groups = list(self._groups())
+        limit = self.defaults["max_grad_norm"]
+        clip_divisor = None
+        if groups and limit is not None:
             norm = _norms([gradient for _, _, gradients in groups for gradient in gradients]).norm()
-            excess = (norm / limit).clamp_(min=1.0).float()
-        counts = 1.0 if found_inf is None else 1 - found_inf
+            clip_divisor = (norm / limit).clamp_(min=1.0).float()
+        stepped = 1.0 if found_inf is None else 1 - found_inf  # 0 if this step is skipped
         for group in self.param_groups:
             device = group["params"][0].device
             group["step"] = torch.as_tensor(group.get("step", 0), dtype=torch.float32, device=device)
-            group["step"] += counts
+            group["step"] += stepped
         for group, parameters, gradients in groups:
             updates = self._updates_for(group, parameters)
             updates.rows.zero_()
-            # A step of length 1 from zero leaves Adam's direction there, or zero if the step is skipped.
+            # Adam with lr=1 on zeros writes its update into the buffer. A skipped step leaves the zeros.
             torch._fused_adam_(
                 updates.views,
                 gradients,
@@ -172,14 +208,14 @@ class Lamb(_Layerwise):
                 eps=group["eps"],
                 amsgrad=False,
                 maximize=False,
-                grad_scale=excess,
+                grad_scale=clip_divisor,
                 found_inf=found_inf,
             )
             if decay := group["weight_decay"]:
                 torch._foreach_add_(updates.views, parameters, alpha=-decay)
                 weight_norms, update_norms = _norms(parameters), _norms(updates.views)
                 trust = (weight_norms / update_norms).where((weight_norms > 0) & (update_norms > 0), 1.0)
-                updates.scale(trust * group["lr"] * counts)
+                updates.scale(trust * group["lr"] * stepped)
             else:
                 updates.rows.mul_(group["lr"])
             torch._foreach_add_(parameters, updates.views)

@@ -1,1 +1,1 @@
-"""Number formats: the precision object, and the apex-style classes that it is made of."""
+"""Mixed precision: the trainer's precision modes, and the apex-style classes that they use."""

@@ -11,13 +11,37 @@ from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.loss_scaler import LossScaler
 
 
+@contextmanager
+def scale_loss(loss: Tensor, optimizer: Any, loss_id: int = 0) -> Iterator[Tensor]:
+    """Scale the loss for a backward pass, and unscale the gradients when the block ends.
+
+    Use it as `with amp.scale_loss(loss, optimizer) as scaled: scaled.backward()`.
+
+    Args:
+        loss: The loss to scale.
+        optimizer: An `FP16_Optimizer`, or the optimizer that `PyTorchTrainer` passes to a `train_function`.
+        loss_id: Ignored. It is accepted for compatibility with apex.
+
+    Yields:
+        The scaled loss, or `loss` itself if the optimizer has no loss scale.
+    """
+    if not isinstance(optimizer, FP16_Optimizer):
+        yield loss
+        return
+    yield optimizer.scaled(loss)
+    optimizer.update_master_grads()
+
+
 class AmpOptimizer(FP16_Optimizer):
-    """After a plain `loss.backward()` the gradients carry no scale, and must not be divided by one."""
+    """Unscales only in steps that used `scale_loss`, so that a plain `loss.backward()` works too."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, static_loss_scale: float | None) -> None:
-        super().__init__(optimizer, static_loss_scale or 1.0, static_loss_scale is None, verbose=False)
+        is_dynamic = static_loss_scale is None
+        super().__init__(optimizer, static_loss_scale or 1.0, dynamic_loss_scale=is_dynamic, verbose=False)
         self.scaler = self.loss_scaler
-        self.loss_scaler = self._unit = LossScaler(self.scaler.scale.device, False, 1.0)
+        self.loss_scaler = self._unit_scaler = LossScaler(
+            self.scaler.scale.device, dynamic=False, init_scale=1.0
+        )
 
     def scaled(self, loss: Tensor) -> Tensor:
         self.loss_scaler = self.scaler
@@ -27,14 +51,4 @@ class AmpOptimizer(FP16_Optimizer):
         try:
             return super().step(closure)
         finally:
-            self.loss_scaler = self._unit
-
-
-@contextmanager
-def scale_loss(loss: Tensor, optimizer: Any, loss_id: int = 0) -> Iterator[Tensor]:
-    """Call `backward` on what this yields. Without a loss scale, that is the loss itself."""
-    if not isinstance(optimizer, FP16_Optimizer):
-        yield loss
-        return
-    yield optimizer.scaled(loss)
-    optimizer.update_master_grads()
+            self.loss_scaler = self._unit_scaler

@@ -18,8 +18,17 @@ log = logging.getLogger(__name__)
 class FP16_Optimizer:
     """Wraps an optimizer with fp32 master weights and a loss scale. Call `backward(loss)`, then `step()`.
 
-    A step whose gradients overflow is skipped, with a static scale too. The check follows the gradient
-    all-reduce, which carries one rank's overflow to all, so the ranks agree with no further message.
+    A step whose gradients overflow is skipped, also with a static scale. The check comes after the gradient
+    all-reduce, which spreads one rank's overflow to all ranks, so they agree without another message.
+
+    Args:
+        optimizer: The optimizer to wrap. Its half-precision parameters are replaced by fp32 masters. It is
+            kept as the attribute `optimizer`, which is what a torch scheduler needs.
+        static_loss_scale: The fixed loss scale. Ignored with `dynamic_loss_scale`.
+        dynamic_loss_scale: Lower the scale after an overflow, and raise it after many steps without one.
+        dynamic_loss_args: Settings for the dynamic scale: `init_scale` (2**16), `scale_factor` (2) and
+            `scale_window` (2000 steps).
+        verbose: Log the numbers of half and fp32 parameters.
     """
 
     def __init__(
@@ -39,11 +48,12 @@ class FP16_Optimizer:
         if device.type == "cpu" and self.masters.master_of:
             warn_once_of_slow_cpu()
         if verbose:
-            counts = len(self.masters.master_of), len(self.masters.own_masters)
+            counts = len(self.masters.master_of), len(self.masters.fp32_parameters)
             log.info("FP16_Optimizer holds %d half parameters with fp32 masters, and %d in fp32.", *counts)
 
     @property
     def loss_scale(self) -> float:
+        """The current loss scale, which can also be set. Reading it waits for the device."""
         return self.loss_scaler.scale.item()
 
     @loss_scale.setter
@@ -52,15 +62,17 @@ class FP16_Optimizer:
 
     @property
     def dynamic_loss_scale(self) -> bool:
+        """Whether the loss scale is dynamic."""
         return self.loss_scaler.dynamic
 
     @property
     def overflow(self) -> bool:
-        """Whether the latest gradients overflowed."""
+        """Whether the latest gradients overflowed. Reading it waits for the device."""
         return bool(self.loss_scaler.found_inf)
 
     @property
     def state(self) -> Any:
+        """The wrapped optimizer's `state`."""
         return self.optimizer.state
 
     @state.setter
@@ -69,6 +81,7 @@ class FP16_Optimizer:
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The wrapped optimizer's `param_groups`, which hold the masters."""
         return self.optimizer.param_groups
 
     @param_groups.setter
@@ -76,45 +89,82 @@ class FP16_Optimizer:
         self.optimizer.param_groups = value
 
     def zero_grad(self, set_grads_to_None: bool = True, *, set_to_none: bool = True) -> None:
-        drop = set_grads_to_None and set_to_none  # apex's name for it, and torch's
+        """Clear the gradients of the model and of the masters.
+
+        Args:
+            set_grads_to_None: apex's name for `set_to_none`.
+            set_to_none: Set the gradients to None. If either argument is false, fill them with zeros.
+        """
+        drop = set_grads_to_None and set_to_none
         self.optimizer.zero_grad(set_to_none=drop)
         for parameter in self.masters.master_of:
-            parameter.grad = None if drop or parameter.grad is None else parameter.grad.zero_()
+            if drop:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad.zero_()
         self._unscaled = False
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
-        """Several calls before a step add up."""
+        """Scale the loss and run backward. The gradients of several calls before a step add up.
+
+        Args:
+            loss: The unscaled loss.
+            update_master_grads: Also call `update_master_grads`. Pass False to accumulate or all-reduce
+                the model's gradients first.
+            retain_graph: Passed to `Tensor.backward`.
+        """
         self.scaled(loss).backward(retain_graph=retain_graph)
         if update_master_grads:
             self.update_master_grads()
 
     def scaled(self, loss: Tensor) -> Tensor:
-        """For a backward pass that follows at once."""
+        """Return the loss times the loss scale, in fp32. Call `backward` on the result right away.
+
+        Args:
+            loss: The unscaled loss.
+        """
         self._restore_scale()
         return loss.float() * self.loss_scaler.scale
 
     def update_master_grads(self) -> None:
-        """Give the masters the model's gradients, unscaled, and check them for overflow."""
+        """Copy the model's gradients to the masters, unscale them, and check them for overflow."""
         self._restore_scale()
         self.masters.take_gradients()
         self.loss_scaler.unscale([master.grad for master in self._all_masters() if master.grad is not None])
         self._unscaled = True
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
-        """Return the gradients' norm before clipping, or -1 after an overflow."""
+        """Clip the masters' unscaled gradients. This waits for the device.
+
+        Args:
+            max_norm: The maximum norm of all gradients together.
+            norm_type: The `p` of the p-norm.
+
+        Returns:
+            The norm before clipping, or -1 after an overflow.
+        """
         self._ensure_master_grads()
         if self.overflow:
             return -1
         return torch.nn.utils.clip_grad_norm_(self._all_masters(), max_norm, norm_type).item()
 
     def inspect_master_grad_data(self) -> list[list[Tensor | None]] | None:
-        """The masters' gradients by parameter group, or None after an overflow."""
+        """Return the masters' gradients by parameter group, or None after an overflow."""
         if self.overflow:
             return None
         return [[master.grad for master in group["params"]] for group in self.param_groups]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """A closure must call `zero_grad` and this object's `backward`, and return the loss."""
+        """Update the masters unless the gradients overflowed, and copy them to the model.
+
+        Args:
+            closure: A function that calls this object's `zero_grad` and `backward`, and returns the loss.
+                After an overflow it is called again with a lower scale. If the scale cannot be lowered,
+                `UserError` is raised.
+
+        Returns:
+            With a closure, what the wrapped optimizer's `step` returns. Otherwise None.
+        """
         self.masters.adopt_outside_changes()
         loss = None
         if closure is None:
@@ -128,7 +178,7 @@ class FP16_Optimizer:
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """apex's keys. The loss scaler is a plain dict, so the state loads with `weights_only=True`."""
+        """Return the state under apex's keys. It can be loaded with `weights_only=True`."""
         self.masters.adopt_outside_changes()
         return {
             "loss_scaler": self.loss_scaler.state_dict(),
@@ -140,6 +190,11 @@ class FP16_Optimizer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the optimizer, the loss scale and the masters, and copy the masters to the model.
+
+        Args:
+            state: What `state_dict` returned, here or in apex.
+        """
         saved = state["fp32_from_fp16"]
         if _shapes(saved) != _shapes(self.masters.groups):
             raise UserError("The saved master weights do not fit this optimizer's half parameters.")
@@ -158,8 +213,10 @@ class FP16_Optimizer:
             self.update_master_grads()
 
     def _restore_scale(self) -> None:
-        """fp32 parameters are unscaled in place, so that must be undone before more is added to them."""
-        gradients = [p.grad for p in self.masters.own_masters if p.grad is not None] if self._unscaled else []
+        """Scale the gradients of fp32 parameters again before adding to them: they were unscaled in place."""
+        if not self._unscaled:
+            return
+        gradients = [p.grad for p in self.masters.fp32_parameters if p.grad is not None]
         if gradients:
             torch._foreach_mul_(gradients, self.loss_scaler.scale)
         self._unscaled = False
@@ -177,24 +234,20 @@ class FP16_Optimizer:
             self.loss_scaler.update()
 
 
-def _shapes(groups: list[list[Tensor]]) -> list[list[torch.Size]]:
-    return [[tensor.shape for tensor in group] for group in groups]
-
-
 class MasterWeights:
     """Swaps each half parameter of `optimizer` for an fp32 master, and moves values between the two."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.master_of: dict[Tensor, Tensor] = {}
         self.groups: list[list[Tensor]] = []
-        self.own_masters: list[Tensor] = []  # the parameters that are fp32 already
+        self.fp32_parameters: list[Tensor] = []  # these need no separate master
         for group in optimizer.param_groups:
             self.groups.append([])
             for position, parameter in enumerate(group["params"]):
                 if parameter.dtype == torch.float32:
-                    self.own_masters.append(parameter)
+                    self.fp32_parameters.append(parameter)
                     continue
-                master = self.master_of[parameter] = _master(parameter, optimizer)
+                master = self.master_of[parameter] = _make_master(parameter, optimizer)
                 group["params"][position] = master
                 self.groups[-1].append(master)
         self._note_versions()
@@ -218,24 +271,26 @@ class MasterWeights:
 
     @torch.no_grad()
     def adopt_outside_changes(self) -> None:
-        """Follow a load_state_dict or a broadcast made after the masters were, instead of undoing it."""
+        """Copy to the masters any weights that other code changed, such as a load or a broadcast."""
         for (parameter, master), version in zip(self.master_of.items(), self._versions, strict=True):
             if parameter._version != version:
                 master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
         self._note_versions()
 
     def load(self, groups: Sequence[Sequence[Tensor]]) -> None:
-        _copy(
-            [master for group in self.groups for master in group],
-            [saved for group in groups for saved in group],
-        )
+        masters = [master for group in self.groups for master in group]
+        _copy(masters, [saved for group in groups for saved in group])
         self.write_to_model()
 
     def _note_versions(self) -> None:
         self._versions = [parameter._version for parameter in self.master_of]
 
 
-def _master(parameter: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
+def _shapes(groups: list[list[Tensor]]) -> list[list[torch.Size]]:
+    return [[tensor.shape for tensor in group] for group in groups]
+
+
+def _make_master(parameter: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
     if parameter.dtype not in (torch.float16, torch.bfloat16):
         raise UserError(f"FP16_Optimizer takes half and float32 parameters, not {parameter.dtype}.")
     master = parameter.detach().float().requires_grad_()

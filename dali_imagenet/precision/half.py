@@ -12,13 +12,21 @@ log = logging.getLogger(__name__)
 
 
 def network_to_half(network: nn.Module) -> nn.Sequential:
-    """Convert `network` in place and put an input cast before it, so that its keys start with `1.`."""
+    """Convert a model to fp16 in place, except for its BatchNorm layers, which stay in fp32.
+
+    Args:
+        network: The model to convert.
+
+    Returns:
+        An `nn.Sequential` of a layer that casts the input to fp16, and `network`. So the keys of its
+        state dict start with `1.`.
+    """
     convert_to_half(network)
     return nn.Sequential(_HalfInput(), network)
 
 
 def convert_to_half(model: nn.Module) -> None:
-    """BatchNorm never passes through half: its small updates and large variances would not survive."""
+    """Convert in place. BatchNorm is never cast to fp16, which loses small updates and large variances."""
     for module in model.modules():
         dtype = torch.float32 if isinstance(module, _BatchNorm) else torch.float16
         for parameter in module.parameters(recurse=False):

@@ -1,4 +1,4 @@
-"""The loss scale. It lives on the device, so that neither using nor updating it makes the host wait."""
+"""The loss scale. It is stored on the device, so that using and updating it never makes the host wait."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from dali_imagenet.utils.errors import UserError
 
-_FIELD_NAMES = {
+# Each key of our state, and its names in apex's scalers and in torch's GradScaler.
+_STATE_ALIASES = {
     "cur_scale": ("_loss_scale", "loss_scale", "scale"),
     "clean_steps": ("_unskipped", "unskipped", "_growth_tracker"),
     "skipped_steps": (),
@@ -18,7 +19,11 @@ _FIELD_NAMES = {
 
 
 class LossScaler:
-    """Static, or dynamic: divided by `scale_factor` at an overflow, multiplied after a window without."""
+    """A static or dynamic loss scale.
+
+    A dynamic scale is divided by `scale_factor` after an overflow, and is multiplied by it after
+    `scale_window` steps without an overflow.
+    """
 
     def __init__(
         self,
@@ -46,7 +51,7 @@ class LossScaler:
         self.skipped_in_a_row = torch.zeros((), dtype=torch.float32, device=device)
 
     def unscale(self, gradients: Sequence[Tensor]) -> None:
-        """Divide in place, and note in `found_inf` whether any value is not finite."""
+        """Divide the gradients by the scale in place, and set `found_inf` if any value is not finite."""
         self.found_inf.zero_()
         if gradients:
             torch._amp_foreach_non_finite_check_and_unscale_(
@@ -77,7 +82,7 @@ class LossScaler:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Ours, or the fields of one of apex's scalers."""
+        """Load any state that `scaler_state` understands."""
         state = {**self.state_dict(), **scaler_state(state)}
         self.scale.fill_(state["cur_scale"])
         self.clean_steps.fill_(state["clean_steps"])
@@ -86,18 +91,16 @@ class LossScaler:
 
 
 def scaler_state(saved: Any) -> dict[str, Any]:
-    """In our names, from the state of our scaler, of apex's three or of torch's GradScaler."""
+    """Convert the state of a LossScaler, of apex's three scalers or of torch's GradScaler to our keys."""
     fields = dict(saved if isinstance(saved, Mapping) else vars(saved))
     if "cur_iter" in fields:
         since_overflow = fields["cur_iter"] - fields.get("last_overflow_iter", -1) - 1
         fields["clean_steps"] = since_overflow % fields.get("scale_window", 1000)
     state = {"clean_steps": 0, "skipped_steps": 0}
-    state |= {
-        ours: fields[name]
-        for ours, names in _FIELD_NAMES.items()
-        for name in (*names, ours)
-        if name in fields
-    }
+    for key, aliases in _STATE_ALIASES.items():
+        for name in (*aliases, key):
+            if name in fields:
+                state[key] = fields[name]
     if "cur_scale" not in state:
         raise UserError("The saved loss scaler has no scale.")
     return {**state, "cur_scale": float(state["cur_scale"])}

@@ -1,4 +1,4 @@
-"""The precision object: all that the training loop knows about number formats."""
+"""The precision modes. They hold all that the training loop knows about number formats."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -15,7 +15,7 @@ from dali_imagenet.precision.half import as_half, convert_to_half, warn_once_of_
 from dali_imagenet.precision.loss_scaler import LossScaler
 from dali_imagenet.utils.errors import UserError
 
-_STATISTICS = ("running_mean", "running_var")
+_RUNNING_STATS = ("running_mean", "running_var")
 
 
 class Precision:
@@ -23,7 +23,7 @@ class Precision:
 
     name = "fp32"
     input_dtype = torch.float32
-    scaler: LossScaler | None = None  # in the modes that skip a step when it overflows
+    scaler: LossScaler | None = None  # set in the modes that skip a step after an overflow
 
     def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         """Take an fp32 model, already on its device, and its optimizer. Either may be changed in place."""
@@ -33,11 +33,11 @@ class Precision:
 
     @property
     def optimizer(self) -> Any:
-        """The attached one, or with a loss scale, the FP16_Optimizer around it."""
+        """The attached optimizer, or in a mode with a loss scale, the FP16_Optimizer that wraps it."""
         return self._optimizer
 
     def use_low_precision_inputs(self, device: torch.device) -> None:
-        """Ask for batches in the arithmetic's type. Not for users' code: NumPy, for one, has no bfloat16."""
+        """Ask for batches in the compute dtype. Not if user code sees them: NumPy has no bfloat16."""
 
     def autocast(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -57,7 +57,7 @@ class Precision:
         self._optimizer.zero_grad()
 
     def adopt_outside_changes(self) -> None:
-        """Follow what a hook has done to the model's weights. `step` does so too, but not its replay."""
+        """Copy a hook's weight changes to the masters. `step` does too, but a CUDA graph replay cannot."""
 
     def weights(self) -> dict[str, Any]:
         """The model's state in fp32."""
@@ -67,7 +67,7 @@ class Precision:
         self._model.load_state_dict(weights)
 
     def metrics(self) -> dict[str, float]:
-        """What an epoch's record should say about this mode."""
+        """The entries that this mode adds to an epoch's record."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -109,20 +109,23 @@ class _LossScaled(Precision):
             warn_once_of_slow_cpu()
         if optimizer is not None:
             static = self._static_loss_scale
-            self._optimizer = FP16_Optimizer(optimizer, static or 1.0, static is None, verbose=False)
-            self.scaler, self._statistics = self._optimizer.loss_scaler, BatchNormGuard(model)
+            self._optimizer = FP16_Optimizer(
+                optimizer, static or 1.0, dynamic_loss_scale=static is None, verbose=False
+            )
+            self.scaler = self._optimizer.loss_scaler
+            self._batch_norm_guard = _BatchNormGuard(model)
 
     def zero_grad(self) -> None:
         super().zero_grad()
-        self._statistics.remember()
+        self._batch_norm_guard.remember()
 
     def clip(self, max_norm: float) -> None:
         self._optimizer.update_master_grads()
-        super().clip(max_norm)  # after an overflow this leaves NaN, in a step that is skipped
+        super().clip(max_norm)  # after an overflow this gives NaN, but that step is skipped
 
     def step(self) -> None:
         super().step()
-        self._statistics.undo_overflow()
+        self._batch_norm_guard.undo_overflow()
 
     def backward(self, loss: Tensor) -> None:
         self._optimizer.backward(loss, update_master_grads=False)
@@ -156,11 +159,11 @@ class Half(_LossScaled):
     name = "fp16"
 
     def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
-        exact = model.state_dict()
+        fp32_weights = model.state_dict()
         convert_to_half(model)
         model.register_forward_pre_hook(_cast_inputs)
         super().attach(model, optimizer)
-        self.load_weights(exact)
+        self.load_weights(fp32_weights)
 
     def adopt_outside_changes(self) -> None:
         if self._optimizer:
@@ -191,15 +194,15 @@ def choose_precision(
     static_loss_scale: float | None = None,
     eager_model: nn.Module | None = None,
 ) -> Precision:
-    """`auto` is the fastest mode for the hardware, and for a model that is given and will not be compiled.
+    """Return the mode with this name. Without `static_loss_scale`, a loss scale is dynamic.
 
-    Without a static loss scale, the scale is dynamic.
+    "auto" is the fastest mode for the device. Pass a model that will not be compiled as `eager_model`,
+    so that its layers are considered too.
     """
     if name == "auto":
         name = _fastest_mode(device, eager_model)
-    modes = {
-        mode.name: mode for mode in (Precision(), BFloat16(), Amp(static_loss_scale), Half(static_loss_scale))
-    }
+    choices = (Precision(), BFloat16(), Amp(static_loss_scale), Half(static_loss_scale))
+    modes = {mode.name: mode for mode in choices}
     if name not in modes:
         raise UserError(f"Unknown precision {name!r}. Use one of {', '.join(modes)} or auto.")
     return modes[name]
@@ -227,8 +230,8 @@ def _as_float(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
 
 
-class BatchNormGuard:
-    """Takes back a step's updates if any made a statistic infinite or NaN. The host reads nothing."""
+class _BatchNormGuard:
+    """Undoes a step's updates of the running statistics if any became non-finite, without a host sync."""
 
     def __init__(self, model: nn.Module) -> None:
         self._layers = [m for m in model.modules() if isinstance(m, _NormBase) and m.running_mean is not None]
@@ -237,7 +240,7 @@ class BatchNormGuard:
 
     @torch.no_grad()
     def remember(self) -> None:
-        self._live = [getattr(layer, name) for layer in self._layers for name in _STATISTICS]
+        self._live = [getattr(layer, name) for layer in self._layers for name in _RUNNING_STATS]
         if not self._live:
             return
         if not self._views:
