@@ -1,1 +1,1 @@
-"""RaySGD's PyTorchTrainer: any model, from creator functions, on the one Trainer."""
+"""RaySGD's PyTorchTrainer, which trains any model from creator functions. It is built on Trainer."""

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from dali_imagenet.distributed.world import World
 from dali_imagenet.utils.errors import UserError
 
-_PRECISIONS = {"O0": "fp32", "O1": "amp", "O2": "fp16"}
+_OPT_LEVELS = {"O0": "fp32", "O1": "amp", "O2": "fp16"}
 
 
 @dataclass(frozen=True)
@@ -35,33 +35,38 @@ class Creators:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
+            if not name.endswith(("_creator", "_function")):
+                continue
             is_optional = name.endswith("_function") or name == "scheduler_creator"
-            is_function = name.endswith(("_creator", "_function"))
-            is_made_already = isinstance(value, nn.Module)
-            if is_function and (is_made_already or not (callable(value) or (is_optional and not value))):
+            is_allowed = callable(value) or (is_optional and not value)
+            if not is_allowed or isinstance(value, nn.Module):  # a module is callable, but is not a creator
                 raise UserError(f"{name} must be a function or a class, not {_kind(value)}.")
         if self.scheduler_step_freq not in ("batch", "epoch", None):
             raise UserError(
                 f"scheduler_step_freq must be 'batch', 'epoch' or None, not {self.scheduler_step_freq!r}."
             )
-        if taken := self.dataloader_config.keys() & {"batch_size", "batch_sampler", "dataset"}:
+        if reserved := self.dataloader_config.keys() & {"batch_size", "batch_sampler", "dataset"}:
             raise UserError(
-                f"dataloader_config cannot set {', '.join(taken)}. Give batch_size to the trainer."
+                f"dataloader_config cannot set {', '.join(reserved)}. Give batch_size to the trainer."
             )
 
     def models(self) -> list[nn.Module]:
-        made = self.model_creator(self.config)
-        return _several(made, "model_creator", "a torch.nn.Module", lambda one: isinstance(one, nn.Module))
+        created = self.model_creator(self.config)
+        return _checked_list(
+            created, "model_creator", "a torch.nn.Module", lambda item: isinstance(item, nn.Module)
+        )
 
     def optimizers(self, models: list[nn.Module]) -> list[Optimizer]:
-        made = self.optimizer_creator(one_or_all(models), self.config)
-        return _several(made, "optimizer_creator", "an optimizer", lambda one: isinstance(one, Optimizer))
+        created = self.optimizer_creator(one_or_all(models), self.config)
+        return _checked_list(
+            created, "optimizer_creator", "an optimizer", lambda item: isinstance(item, Optimizer)
+        )
 
     def schedulers(self, optimizers: list[Optimizer]) -> list[Any]:
         if not self.scheduler_creator:
             return []
-        made = self.scheduler_creator(one_or_all(optimizers), self.config)
-        return _several(made, "scheduler_creator", "a scheduler", lambda one: hasattr(one, "step"))
+        created = self.scheduler_creator(one_or_all(optimizers), self.config)
+        return _checked_list(created, "scheduler_creator", "a scheduler", lambda item: hasattr(item, "step"))
 
     def criterion(self) -> Any:
         is_class = inspect.isclass(self.loss_creator) and issubclass(self.loss_creator, nn.Module)
@@ -71,12 +76,13 @@ class Creators:
         return criterion
 
     def datasets(self) -> tuple[Any, Any]:
-        made = self.data_creator(self.config)
-        is_pair = isinstance(made, tuple | list) and len(made) == 2 and _is_dataset(made[0])
-        train, val = made if is_pair else (made, None)
-        for dataset in [train] if val is None else [train, val]:
+        created = self.data_creator(self.config)
+        is_pair = isinstance(created, tuple | list) and len(created) == 2 and _is_dataset(created[0])
+        train, val = created if is_pair else (created, None)
+        datasets = [train] if val is None else [train, val]
+        for dataset in datasets:
             if not _is_dataset(dataset):
-                hint = " The trainer makes the loaders itself." * isinstance(dataset, DataLoader)
+                hint = " The trainer makes the loaders itself." if isinstance(dataset, DataLoader) else ""
                 raise UserError(
                     f"data_creator must return a Dataset with a length, or two, not {_kind(dataset)}.{hint}"
                 )
@@ -85,32 +91,63 @@ class Creators:
         return train, val
 
 
+def make_loaders(
+    creators: Creators, batch_size: int, shuffle: bool, world: World
+) -> tuple[DataLoader, DataLoader | None]:
+    # The first rank of each node goes before the others, so that a node downloads a dataset only once.
+    for is_my_turn in (world.local_rank == 0, world.local_rank > 0):
+        if is_my_turn:
+            train, val = creators.datasets()
+        world.barrier()
+    options = dict(creators.dataloader_config)
+    shuffle = options.pop("shuffle", shuffle)
+    is_stream = isinstance(train, IterableDataset) or isinstance(val, IterableDataset)
+    if "sampler" not in options and not is_stream:
+        options["sampler"] = DistributedSampler(train, world.size, world.rank, shuffle=shuffle)
+    elif world.size > 1:
+        raise UserError("Several replicas need datasets that can be indexed, and no custom sampler.")
+    training = DataLoader(train, batch_size, **options)
+    if val is None:
+        return training, None
+    # Not a DistributedSampler, whose padding would count some validation samples twice.
+    val_sampler = None if isinstance(val, IterableDataset) else range(world.rank, len(val), world.size)
+    options.update(sampler=val_sampler, drop_last=False)
+    return training, DataLoader(val, batch_size, **options)
+
+
+def samples_on_rank(loader: Any) -> int:
+    return len(loader.sampler if hasattr(loader.sampler, "__len__") else loader.dataset)
+
+
 def read_apex_args(use_fp16: bool, apex_args: Mapping[str, Any] | None) -> tuple[str, float | None]:
-    """The precision, and a static loss scale."""
+    """Return the precision mode and the static loss scale, which is None for a dynamic scale."""
     given = dict(apex_args or {})
     level, scale = given.pop("opt_level", "O1"), given.pop("loss_scale", None)
     if unknown := given.keys() - {"verbosity", "num_losses"}:
         raise UserError(f"apex_args takes opt_level and loss_scale, not {', '.join(sorted(unknown))}.")
-    if level not in _PRECISIONS:
+    if level not in _OPT_LEVELS:
         raise UserError(
-            f"opt_level must be one of {', '.join(_PRECISIONS)}, with the letter O; not {level!r}."
+            f"opt_level must be one of {', '.join(_OPT_LEVELS)}, with the letter O; not {level!r}."
         )
+    precision = _OPT_LEVELS[level] if use_fp16 else "fp32"
     try:
-        return _PRECISIONS[level] if use_fp16 else "fp32", None if scale in (None, "dynamic") else float(
-            scale
-        )
+        static_scale = None if scale in (None, "dynamic") else float(scale)
     except (TypeError, ValueError):
         raise UserError(f"loss_scale must be a number or 'dynamic', not {scale!r}.") from None
+    return precision, static_scale
 
 
 def one_or_all(items: list[Any]) -> Any:
-    return items[0] if len(items) == 1 else items or None
+    """Return the list as user functions expect it: None if it is empty, and a single item unwrapped."""
+    if not items:
+        return None
+    return items[0] if len(items) == 1 else items
 
 
-def _several(made: Any, creator: str, wanted: str, fits: Callable[[Any], bool]) -> list[Any]:
-    items = list(made) if isinstance(made, list | tuple) and made else [made]
+def _checked_list(created: Any, creator: str, wanted: str, is_valid: Callable[[Any], bool]) -> list[Any]:
+    items = list(created) if isinstance(created, list | tuple) and created else [created]
     for item in items:
-        if not fits(item):
+        if not is_valid(item):
             raise UserError(f"{creator} must return {wanted} or a list of them, not {_kind(item)}.")
     return items
 
@@ -126,29 +163,3 @@ def _is_dataset(value: Any) -> bool:
 
 def _kind(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
-
-
-def make_loaders(
-    creators: Creators, batch_size: int, shuffles: bool, world: World
-) -> tuple[DataLoader, DataLoader | None]:
-    for has_its_turn in (world.local_rank == 0, world.local_rank > 0):  # so that a node downloads once
-        if has_its_turn:
-            train, val = creators.datasets()
-        world.barrier()
-    options = dict(creators.dataloader_config)
-    shuffles = options.pop("shuffle", shuffles)
-    is_stream = isinstance(train, IterableDataset) or isinstance(val, IterableDataset)
-    if "sampler" not in options and not is_stream:
-        options["sampler"] = DistributedSampler(train, world.size, world.rank, shuffles)
-    elif world.size > 1:
-        raise UserError("Several replicas need datasets that can be indexed, and no sampler of your own.")
-    training = DataLoader(train, batch_size, **options)
-    if val is None:
-        return training, None
-    each_once = None if isinstance(val, IterableDataset) else range(world.rank, len(val), world.size)
-    options.update(sampler=each_once, drop_last=False)
-    return training, DataLoader(val, batch_size, **options)
-
-
-def own_samples(loader: Any) -> int:
-    return len(loader.sampler if hasattr(loader.sampler, "__len__") else loader.dataset)

@@ -27,10 +27,11 @@ from dali_imagenet.precision.amp import AmpOptimizer
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.loss_scaler import LossScaler
 from dali_imagenet.precision.modes import Precision, choose_precision
-from dali_imagenet.raysgd.creators import Creators, make_loaders, one_or_all, own_samples
+from dali_imagenet.raysgd.creators import Creators, make_loaders, one_or_all, samples_on_rank
 from dali_imagenet.utils.device import host_copy
 from dali_imagenet.utils.errors import UserError
 
+# RaySGD's timer names, and the StepTimer stages that each one covers.
 _TIMERS = {
     "data_time": [DATA],
     "d2h": ["transfer"],
@@ -40,14 +41,172 @@ _TIMERS = {
 }
 
 
+class Replica:
+    """Trains and validates with the user's functions where they are given, and otherwise with a Trainer."""
+
+    def __init__(self, creators: Creators, batch_size: int, shuffle: bool) -> None:
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self._creators = creators
+        self._world = replace(World.current(), local_rank=local_rank)
+        self.epoch = 0
+        device = select_device("cuda" if creators.use_gpu else "cpu", World(local_rank=local_rank))
+        self.models = [model.to(device) for model in creators.models()]
+        self._optimizers = creators.optimizers(self.models)
+        self.schedulers = creators.schedulers(self._optimizers)
+        criterion = creators.criterion()
+        self._criterion = criterion.to(device) if isinstance(criterion, nn.Module) else criterion
+        if not creators.train_function and max(len(self.models), len(self._optimizers)) > 1:
+            raise UserError("Several models or optimizers need a train_function.")
+        self._task = SupervisedTask(self._criterion, self.schedulers, creators.scheduler_step_freq)
+        self._train_loader, self._val_loader = make_loaders(creators, batch_size, shuffle, self._world)
+        self._attach(device)
+
+    def train(self) -> dict[str, Any]:
+        if isinstance(self._train_loader.sampler, DistributedSampler):
+            self._train_loader.sampler.set_epoch(self.epoch)
+        if function := self._creators.train_function:
+            optimizers = one_or_all(self._wrapped_optimizers)
+            stats = self._call_user_function(function, "train_function", self._train_loader, optimizers)
+        else:
+            metrics = self._trainer.train_epoch()
+            stats = {"train_loss": metrics["loss"], "num_samples": metrics["samples"], **self._task.timings}
+        self.epoch += 1
+        return {**stats, "epoch": self.epoch}
+
+    def validate(self) -> dict[str, Any]:
+        if self._val_loader is None:
+            raise UserError("There is nothing to validate on: data_creator returns only one dataset.")
+        if function := self._creators.validation_function:
+            for sync in self._syncs:
+                sync.share_buffers()
+            stats = self._call_user_function(function, "validation_function", self._val_loader)
+            return {**stats, "epoch": self.epoch}
+        if len(self.models) > 1:
+            raise UserError("Several models need a validation_function.")
+        metrics = self._trainer.validate()
+        return {
+            "validation_loss": metrics["loss"],
+            "mean_loss": metrics["loss"],
+            "mean_accuracy": metrics.get("accuracy", math.nan),
+            "num_samples": metrics["samples"],
+            "batch_processed": self._task.timings["batch_processed"],
+            "batch_time": self._task.timings["batch_time"],
+            "epoch": self.epoch,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state under RaySGD's keys. Weights are fp32: with opt_level O2, they are the master weights."""
+        masters = self._masters()
+
+        def fp32_weights(model: nn.Module) -> dict[str, Any]:
+            weights = model.state_dict(keep_vars=True)
+            return {key: _as_float(masters.get(value, value)) for key, value in weights.items()}
+
+        state = {
+            "epoch": self.epoch,
+            "step": self._trainer.step,
+            "models": [fp32_weights(model) for model in self.models],
+            "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
+            "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
+            "amp": {f"loss_scaler{i}": scaler.state_dict() for i, scaler in enumerate(self._scalers())},
+        }
+        return host_copy(state)
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        parts: dict[str, list[Any]] = {
+            "models": self.models,
+            "optimizers": self._optimizers,
+            "schedulers": self.schedulers,
+        }
+        for name, objects in parts.items():
+            if len(state.get(name, [])) != len(objects):
+                raise UserError(
+                    f"The checkpoint has {len(state.get(name, []))} {name}, and this trainer {len(objects)}."
+                )
+        masters = self._masters()
+        for name, objects in parts.items():
+            for part, saved in zip(objects, state.get(name, []), strict=True):
+                part.load_state_dict(host_copy(saved))
+        for model, weights in zip(self.models, state["models"], strict=True):
+            for key, parameter in model.named_parameters():
+                masters.get(parameter, parameter).copy_(weights[key])
+        for optimizer in self._optimizers:
+            match_state_layout(optimizer)
+        for scaler, saved in zip(self._scalers(), state.get("amp", {}).values(), strict=False):
+            if scaler.dynamic:
+                scaler.load_state_dict(saved)
+        self.epoch = self._trainer.epoch = state["epoch"]
+        self._trainer.step = state.get("step", self.epoch * len(self._train_loader))
+
+    def _attach(self, device: torch.device) -> None:
+        creators, is_custom = self._creators, bool(self._creators.train_function)
+        self._wrapped_models: list[Any] = self.models  # what the user's functions receive
+        if self._world.size > 1:  # wrap first, so that master weights are made from rank 0's values
+            self._wrapped_models = [DistributedDataParallel(model) for model in self.models]
+            if not is_custom:  # the Trainer averages the gradients itself
+                for wrapper in self._wrapped_models:
+                    wrapper.disable_allreduce()
+        precisions = [choose_precision(creators.precision, device, creators.loss_scale) for _ in self.models]
+        self._trainer = Trainer(
+            self.models[0],
+            None if is_custom else self._optimizers[0],
+            self._train_loader,
+            self._val_loader,
+            task=self._task,
+            precision=precisions[0],
+            hooks=[self._task],
+        )
+        self._syncs = [self._trainer.sync]
+        for model, precision in zip(self.models[1:], precisions[1:], strict=True):
+            sync = GradientSync()
+            sync.attach(model)
+            precision.attach(model, None)
+            self._syncs.append(sync)
+        self._wrapped_optimizers: list[Any] = (
+            list(self._optimizers) if is_custom else [precisions[0].optimizer]
+        )
+        if creators.precision != "fp32":
+            for model, precision in zip(self.models, precisions, strict=True):
+                model.forward = partial(_autocast_forward, precision, model.forward)  # type: ignore[method-assign]
+            if is_custom:
+                self._wrapped_optimizers = [
+                    AmpOptimizer(optimizer, creators.loss_scale) for optimizer in self._optimizers
+                ]
+
+    def _call_user_function(
+        self, function: Callable[..., Any], name: str, loader: DataLoader, *optimizers: Any
+    ) -> dict[str, Any]:
+        creators, samples = self._creators, samples_on_rank(loader)
+        config = {
+            **creators.config,
+            "scheduler_step": creators.scheduler_step_freq,
+            "__use_fp16__": creators.precision != "fp32",
+        }
+        models, schedulers = one_or_all(self._wrapped_models), one_or_all(self.schedulers)
+        stats = function(config, models, loader, self._criterion, *optimizers, schedulers) if samples else {}
+        if not isinstance(stats, Mapping):
+            raise UserError(f"{name} must return a dict, not {type(stats).__name__}.")
+        return _average_metrics(stats, samples, self._world)
+
+    def _masters(self) -> dict[Tensor, Tensor]:
+        wrapped = [one.masters for one in self._wrapped_optimizers if isinstance(one, FP16_Optimizer)]
+        for masters in wrapped:
+            masters.adopt_outside_changes()
+        return {parameter: master for masters in wrapped for parameter, master in masters.master_of.items()}
+
+    def _scalers(self) -> list[LossScaler]:
+        wrapped = (one for one in self._wrapped_optimizers if isinstance(one, FP16_Optimizer))
+        return [one.scaler if isinstance(one, AmpOptimizer) else one.loss_scaler for one in wrapped]
+
+
 class SupervisedTask(Hook):
-    """A task and a hook. Batches are (features..., target)."""
+    """The task for batches of (features..., target). As a hook, it steps schedulers and keeps timings."""
 
     def __init__(self, criterion: Any, schedulers: Sequence[Any], step_freq: str | None) -> None:
         self._criterion, self._step_freq = criterion, step_freq
-        self._schedulers = [
-            one for one in schedulers if not isinstance(one, ReduceLROnPlateau)
-        ]  # needs a metric
+        # ReduceLROnPlateau needs a metric, so only `update_scheduler` steps it.
+        self._schedulers = [one for one in schedulers if not isinstance(one, ReduceLROnPlateau)]
 
     def step(self, model: nn.Module, batch: Sequence[Any]) -> StepResult:
         self._phase.timer.enter("transfer")
@@ -65,188 +224,32 @@ class SupervisedTask(Hook):
 
     def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
         self._step_schedulers(phase, "epoch")
-        each = phase.seconds / max(phase.batches_done, 1)
+        batch_time = phase.seconds / max(phase.batches_done, 1)
         timers = {
-            name: each * sum(phase.shares.get(stage, 0) for stage in stages)
+            name: batch_time * sum(phase.shares.get(stage, 0) for stage in stages)
             for name, stages in _TIMERS.items()
         }
-        self.timings = {"batch_processed": phase.batches_done, "batch_time": each, **timers}
+        self.timings = {"batch_processed": phase.batches_done, "batch_time": batch_time, **timers}
 
-    def _step_schedulers(self, phase: Phase, occasion: str) -> None:
-        for scheduler in self._schedulers if phase.name == "train" and occasion == self._step_freq else ():
-            scheduler.step()
+    def _step_schedulers(self, phase: Phase, frequency: str) -> None:
+        if phase.name == "train" and frequency == self._step_freq:
+            for scheduler in self._schedulers:
+                scheduler.step()
 
 
 def _accuracy(output: Any, target: Any) -> dict[str, Tensor]:
     if not isinstance(target, Tensor) or target.is_floating_point() or not isinstance(output, Tensor | tuple):
         return {}
     logits = logits_of(output)
-    if (
-        not isinstance(logits, Tensor)
-        or logits.dim() < 2
-        or logits.shape[:1] + logits.shape[2:] != target.shape
-    ):
+    if not isinstance(logits, Tensor) or logits.dim() < 2:
+        return {}
+    if logits.shape[:1] + logits.shape[2:] != target.shape:
         return {}
     return {"accuracy": (logits.argmax(1) == target).float().mean() * len(target)}
 
 
-class Replica:
-    """The Trainer does whatever the user has given no function for."""
-
-    def __init__(self, creators: Creators, batch_size: int, shuffles: bool) -> None:
-        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        self._creators, self._world, self.epoch = creators, replace(World.current(), local_rank=local_rank), 0
-        device = select_device("cuda" if creators.use_gpu else "cpu", World(local_rank=local_rank))
-        self.models = [model.to(device) for model in creators.models()]
-        self._optimizers = creators.optimizers(self.models)
-        self.schedulers = creators.schedulers(self._optimizers)
-        criterion = creators.criterion()
-        self._criterion = criterion.to(device) if isinstance(criterion, nn.Module) else criterion
-        if not creators.train_function and max(len(self.models), len(self._optimizers)) > 1:
-            raise UserError("Several models or optimizers need a train_function.")
-        self._steps = SupervisedTask(self._criterion, self.schedulers, creators.scheduler_step_freq)
-        self._train_loader, self._val_loader = make_loaders(creators, batch_size, shuffles, self._world)
-        self._attach(device)
-
-    def train(self) -> dict[str, Any]:
-        if isinstance(self._train_loader.sampler, DistributedSampler):
-            self._train_loader.sampler.set_epoch(self.epoch)
-        if function := self._creators.train_function:
-            stats = self._run(function, "train_function", self._train_loader, one_or_all(self._stepping))
-        else:
-            figures = self._trainer.train_epoch()
-            stats = {"train_loss": figures["loss"], "num_samples": figures["samples"], **self._steps.timings}
-        self.epoch += 1
-        return {**stats, "epoch": self.epoch}
-
-    def validate(self) -> dict[str, Any]:
-        if self._val_loader is None:
-            raise UserError("There is nothing to validate on: data_creator returns only one dataset.")
-        if function := self._creators.validation_function:
-            for sync in self._buffer_sharers:
-                sync.share_buffers()
-            return {**self._run(function, "validation_function", self._val_loader), "epoch": self.epoch}
-        if len(self.models) > 1:
-            raise UserError("Several models need a validation_function.")
-        figures = self._trainer.validate()
-        return {
-            **dict.fromkeys(("validation_loss", "mean_loss"), figures["loss"]),
-            "mean_accuracy": figures.get("accuracy", math.nan),
-            "num_samples": figures["samples"],
-            **{name: self._steps.timings[name] for name in ("batch_processed", "batch_time")},
-            "epoch": self.epoch,
-        }
-
-    def state_dict(self) -> dict[str, Any]:
-        """RaySGD's keys. Weights are fp32: under O2, the masters."""
-        masters = self._masters()
-        return host_copy(
-            {
-                "epoch": self.epoch,
-                "step": self._trainer.step,
-                "models": [
-                    {
-                        key: _as_float(masters.get(value, value))
-                        for key, value in model.state_dict(keep_vars=True).items()
-                    }
-                    for model in self.models
-                ],
-                "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
-                "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
-                "amp": {
-                    f"loss_scaler{number}": one.state_dict() for number, one in enumerate(self._scalers())
-                },
-            }
-        )
-
-    @torch.no_grad()
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        parts: dict[str, list[Any]] = {
-            "models": self.models,
-            "optimizers": self._optimizers,
-            "schedulers": self.schedulers,
-        }
-        for name, own in parts.items():
-            if len(state.get(name, [])) != len(own):
-                raise UserError(
-                    f"The checkpoint has {len(state.get(name, []))} {name}, and this trainer {len(own)}."
-                )
-        masters = self._masters()
-        for name, own in parts.items():
-            for part, saved in zip(own, state.get(name, []), strict=True):
-                part.load_state_dict(host_copy(saved))
-        for model, weights in zip(self.models, state["models"], strict=True):
-            for key, parameter in model.named_parameters():
-                masters.get(parameter, parameter).copy_(weights[key])
-        for optimizer in self._optimizers:
-            match_state_layout(optimizer)
-        for scaler, saved in zip(self._scalers(), state.get("amp", {}).values(), strict=False):
-            if scaler.dynamic:
-                scaler.load_state_dict(saved)
-        self.epoch = self._trainer.epoch = state["epoch"]
-        self._trainer.step = state.get("step", self.epoch * len(self._train_loader))
-
-    def _attach(self, device: torch.device) -> None:
-        creators, is_custom = self._creators, bool(self._creators.train_function)
-        # Wrapping comes first, so that masters are made from rank 0's values.
-        self._given = (
-            [DistributedDataParallel(model) for model in self.models] if self._world.size > 1 else self.models
-        )
-        for wrapper in self._given if self._world.size > 1 and not is_custom else ():
-            wrapper.disable_allreduce()  # type: ignore[operator]
-        precisions = [choose_precision(creators.precision, device, creators.loss_scale) for _ in self.models]
-        self._trainer = Trainer(
-            self.models[0],
-            None if is_custom else self._optimizers[0],
-            self._train_loader,
-            self._val_loader,
-            task=self._steps,
-            precision=precisions[0],
-            hooks=[self._steps],
-        )
-        self._buffer_sharers = [self._trainer.sync, *(GradientSync() for _ in self.models[1:])]
-        for model, precision, sync in list(zip(self.models, precisions, self._buffer_sharers, strict=True))[
-            1:
-        ]:
-            sync.attach(model)
-            precision.attach(model, None)
-        self._stepping: list[Any] = list(self._optimizers) if is_custom else [precisions[0].optimizer]
-        if creators.precision != "fp32":
-            for model, precision in zip(self.models, precisions, strict=True):
-                model.forward = partial(_in_precision, precision, model.forward)  # type: ignore[method-assign]
-            if is_custom:
-                self._stepping = [
-                    AmpOptimizer(optimizer, creators.loss_scale) for optimizer in self._optimizers
-                ]
-
-    def _run(
-        self, function: Callable[..., Any], name: str, loader: DataLoader, *optimizers: Any
-    ) -> dict[str, Any]:
-        creators, samples = self._creators, own_samples(loader)
-        config = {
-            **creators.config,
-            "scheduler_step": creators.scheduler_step_freq,
-            "__use_fp16__": creators.precision != "fp32",
-        }
-        parts = (one_or_all(self._given), loader, self._criterion, *optimizers, one_or_all(self.schedulers))
-        stats = function(config, *parts) if samples else {}
-        if not isinstance(stats, Mapping):
-            raise UserError(f"{name} must return a dict, not {type(stats).__name__}.")
-        return average_metrics(stats, samples, self._world)
-
-    def _masters(self) -> dict[Tensor, Tensor]:
-        wrapped = [one.masters for one in self._stepping if isinstance(one, FP16_Optimizer)]
-        for masters in wrapped:
-            masters.adopt_outside_changes()
-        return {parameter: master for masters in wrapped for parameter, master in masters.master_of.items()}
-
-    def _scalers(self) -> list[LossScaler]:
-        wrapped = (one for one in self._stepping if isinstance(one, FP16_Optimizer))
-        return [one.scaler if isinstance(one, AmpOptimizer) else one.loss_scaler for one in wrapped]
-
-
-def _in_precision(precision: Precision, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
-    """Around each call: around the user's loop, autocast would keep its half weights across updates."""
+def _autocast_forward(precision: Precision, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+    """Autocast one forward call. Around the user's whole loop, autocast would reuse stale fp16 weights."""
     with precision.autocast():
         return _as_float(forward(*inputs, **named))
 
@@ -257,13 +260,13 @@ def _as_float(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
 
 
-def average_metrics(stats: Mapping[str, Any], samples: int, world: World) -> dict[str, Any]:
-    """Numbers are weighted by samples. Anything else is rank 0's."""
+def _average_metrics(stats: Mapping[str, Any], samples: int, world: World) -> dict[str, Any]:
+    """Average numbers over the ranks, weighted by samples. Other values are taken from rank 0."""
     plain = {key: v.item() if isinstance(v, Tensor) and v.numel() == 1 else v for key, v in stats.items()}
     ranks = world.gather({"num_samples": samples, **host_copy(plain)})
-    result = {key: value for own in reversed(ranks) for key, value in own.items()}
+    result = {key: value for rank in reversed(ranks) for key, value in rank.items()}
     for key in result:
-        pairs = [(own[key], own["num_samples"]) for own in ranks if isinstance(own.get(key), Real)]
+        pairs = [(rank[key], rank["num_samples"]) for rank in ranks if isinstance(rank.get(key), Real)]
         if len({value for value, count in pairs if count}) > 1:
             result[key] = sum(value * count for value, count in pairs) / sum(count for _, count in pairs)
-    return {**result, "num_samples": sum(own["num_samples"] for own in ranks)}
+    return {**result, "num_samples": sum(rank["num_samples"] for rank in ranks)}

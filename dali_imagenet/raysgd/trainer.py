@@ -26,137 +26,38 @@ Action = Callable[[Replica], Any]
 State = dict[str, Any]
 
 
-class LocalReplica:
-    size = 1
-
-    def __init__(self, creators: Creators, batch_size: int, hook: Callable[[], object] | None) -> None:
-        if hook:
-            hook()
-        self._replica = Replica(creators, batch_size, shuffles=False)
-
-    def call(self, action: Action, changes: bool = False) -> list[Any]:
-        return [action(self._replica)]
-
-    def train(self, max_retries: int, restored: Callable[[], State] | None) -> dict[str, Any]:
-        return self._replica.train()
-
-    def state(self) -> State:
-        return self._replica.state_dict()
-
-    def end(self) -> None:
-        del self._replica
-
-
-class RayReplicas:
-    """The driver keeps the latest state, so a worker that is lost between two calls costs nothing."""
-
-    def __init__(
-        self,
-        creators: Creators,
-        batch_size: int,
-        hook: Callable[[], object] | None,
-        wanted: int,
-        backend: str,
-    ) -> None:
-        require("ray", "More than one replica", "ray")
-        from dali_imagenet.ray_backend.cluster import connect_to_ray
-
-        self._set_up = partial(_set_up, creators, hook, backend)
-        self._batch_size, self._wanted, self._use_gpu = batch_size, wanted, creators.use_gpu
-        self._group: Any = None
-        self._state: State = {}
-        self._held = ExitStack()
-        self._held.enter_context(connect_to_ray())
-        try:
-            self._start(may_shrink=False)
-            self.call(lambda replica: None, changes=True)
-        except BaseException:
-            self.end()
-            raise
-
-    @property
-    def size(self) -> int:
-        return self._group.size
-
-    def call(self, action: Action, changes: bool = False) -> list[Any]:
-        if not self._group.is_running:
-            self._start(may_shrink=True)
-        results, states = zip(*self._group.call(partial(_act, action, changes)), strict=True)
-        self._state = states[0] or self._state
-        return list(results)
-
-    def train(self, max_retries: int, restored: Callable[[], State] | None) -> dict[str, Any]:
-        from dali_imagenet.ray_backend.cluster import free_capacity
-
-        if self._group.is_running and self.size < self._wanted and free_capacity(self._use_gpu):
-            self._group.end()
-        for retries_left in reversed(range(max_retries + 1)):
-            try:
-                return self.call(Replica.train, changes=True)[0]
-            except WorkerLostError as error:
-                if not retries_left:
-                    error.add_note("Give train() a larger max_retries, or call it again.")
-                    raise
-                log.warning("%s The epoch starts again.", error)
-                self._state = restored() if restored else self._state
-        raise AssertionError
-
-    def state(self) -> State:
-        return self._state
-
-    def end(self) -> None:
-        if self._group is not None:
-            self._group.end()
-        self._held.close()
-
-    def _start(self, may_shrink: bool) -> None:
-        from dali_imagenet.ray_backend.cluster import WorkerGroup
-
-        self._group = WorkerGroup(self._wanted, self._use_gpu, may_shrink)
-        each = self._batch_size // self.size
-        if self.size < self._wanted:
-            log.warning("Going on with %d of %d replicas.", self.size, self._wanted)
-        if each * self.size != self._batch_size:
-            rounded = f"batch_size {self._batch_size} is rounded down to {each * self.size}"
-            warnings.warn(f"{rounded}, for {self.size} replicas.", stacklevel=4)
-        try:
-            self._group.call(partial(self._set_up, each, self._state))
-        except BaseException:
-            self._group.end()
-            raise
-
-
-def choose_backend(backend: str, use_gpu: bool) -> str:
-    if backend not in ("auto", "gloo", "nccl") or (backend == "nccl" and not use_gpu):
-        raise UserError(f"backend must be 'auto', 'gloo', or with use_gpu, 'nccl'; not {backend!r}.")
-    return "cpu:gloo,cuda:nccl" if use_gpu and backend != "gloo" else "gloo"
-
-
-def _set_up(
-    creators: Creators,
-    hook: Callable[[], object] | None,
-    backend: str,
-    batch_size: int,
-    state: State,
-    worker: Any,
-) -> None:
-    if hook:  # first, since it may set NCCL's variables
-        hook()
-    if creators.use_gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(backend)
-    worker.held = Replica(creators, batch_size, shuffles=True)
-    if state:
-        worker.held.load_state_dict(state)
-
-
-def _act(action: Action, changes: bool, worker: Any) -> tuple[Any, State | None]:
-    result = action(worker.held)
-    return result, worker.held.state_dict() if changes and dist.get_rank() == 0 else None
-
-
 class PyTorchTrainer:
-    """Trains what the creators make, an epoch at a call. `batch_size` is over all replicas."""
+    """Trains any model from creator functions, with the interface of RaySGD's PyTorchTrainer.
+
+    One replica runs in this process, and several run on Ray. Call `shutdown` at the end, or use the
+    trainer in a `with` block.
+
+    Args:
+        model_creator: `model_creator(config)` returns a module, or a list of modules.
+        data_creator: `data_creator(config)` returns a dataset of `(features..., target)`, or a pair of
+            datasets for training and validation.
+        optimizer_creator: `optimizer_creator(model, config)` returns an optimizer, or a list of them.
+        loss_creator: A loss class such as `nn.CrossEntropyLoss`, or a function of `config` that returns
+            the loss function.
+        scheduler_creator: `scheduler_creator(optimizer, config)` returns a scheduler, or a list of them.
+        train_function: A custom epoch, which steps its schedulers itself and returns a dict of metrics:
+            `train_function(config, model, iterator, criterion, optimizer, scheduler)`. Several models or
+            optimizers need one.
+        validation_function: The same for validation, without `optimizer`. False turns validation off.
+        initialization_hook: Called first on every worker, including workers that replace lost ones.
+        config: A dict that is passed to the creators and to the custom functions.
+        dataloader_config: Keyword arguments for `DataLoader`. By default, the training set is shuffled
+            only with several replicas; set `shuffle` here to change that.
+        num_replicas: The number of data-parallel replicas.
+        use_gpu: Give each replica a GPU.
+        batch_size: The batch size over all replicas. It is rounded down to a multiple of their number.
+        backend: "gloo", "nccl", or "auto" for NCCL with GPUs and gloo without.
+        use_fp16: Train in mixed precision, as `apex_args` describes.
+        apex_args: `opt_level` is "O0" (fp32), "O1" (autocast, the default) or "O2" (a half model with
+            master weights). `loss_scale` is a number or "dynamic" (the default).
+        scheduler_step_freq: When schedulers are stepped: "batch", "epoch" or None (never). A
+            `ReduceLROnPlateau` is stepped only by `update_scheduler`.
+    """
 
     def __init__(
         self,
@@ -181,19 +82,30 @@ class PyTorchTrainer:
         if not 1 <= num_replicas <= batch_size:
             raise UserError(f"num_replicas ({num_replicas}) must be from 1 to batch_size ({batch_size}).")
         self.config = dict(config or {})
+        precision, loss_scale = read_apex_args(use_fp16, apex_args)
         self._creators = Creators(
-            *(model_creator, data_creator, optimizer_creator, loss_creator, scheduler_creator),
-            *(train_function, validation_function, self.config, dict(dataloader_config or {}), use_gpu),
-            *read_apex_args(use_fp16, apex_args),
-            scheduler_step_freq,
+            model_creator=model_creator,
+            data_creator=data_creator,
+            optimizer_creator=optimizer_creator,
+            loss_creator=loss_creator,
+            scheduler_creator=scheduler_creator,
+            train_function=train_function,
+            validation_function=validation_function,
+            config=self.config,
+            dataloader_config=dict(dataloader_config or {}),
+            use_gpu=use_gpu,
+            precision=precision,
+            loss_scale=loss_scale,
+            scheduler_step_freq=scheduler_step_freq,
         )
-        arguments, backend = (
-            (self._creators, batch_size, initialization_hook),
-            choose_backend(backend, use_gpu),
-        )
-        self._running: LocalReplica | RayReplicas | None = (
-            LocalReplica(*arguments) if num_replicas == 1 else RayReplicas(*arguments, num_replicas, backend)
-        )
+        backend = choose_backend(backend, use_gpu)
+        self._running: LocalReplica | RayReplicas | None
+        if num_replicas == 1:
+            self._running = LocalReplica(self._creators, batch_size, initialization_hook)
+        else:
+            self._running = RayReplicas(
+                self._creators, batch_size, initialization_hook, num_replicas, backend
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -203,67 +115,246 @@ class PyTorchTrainer:
 
     @property
     def num_replicas(self) -> int:
-        """At present: fewer than asked for, while the cluster lacks room."""
+        """The current number of replicas. It can be below the requested number after workers were lost."""
         return self._replicas.size
 
     def train(self, max_retries: int = 0, checkpoint: PathLike | None = "auto") -> dict[str, Any]:
-        """One epoch. After a lost worker it starts again, from the file `checkpoint` if one is named."""
+        """Train for one epoch.
+
+        Args:
+            max_retries: How many times the epoch may be restarted after a worker is lost.
+            checkpoint: Where a restart begins: "auto" for the latest state in memory, or a file from `save`.
+
+        Returns:
+            `epoch`, `num_samples`, and what the `train_function` returned. Without that function:
+            `train_loss`, `batch_processed` and timings such as `batch_time`.
+        """
         if max_retries < 0 or (max_retries and not checkpoint):
             raise UserError("max_retries must be 0, or above that with a checkpoint or 'auto'.")
-        return self._replicas.train(
-            max_retries, None if checkpoint in ("auto", None) else lambda: _read(checkpoint)
-        )
+        load_state = None if checkpoint in ("auto", None) else partial(_read_checkpoint, checkpoint)
+        return self._replicas.train(max_retries, load_state)
 
     def validate(self) -> dict[str, Any]:
+        """Evaluate on the validation set.
+
+        Returns:
+            `epoch`, `num_samples`, and what the `validation_function` returned. Without that function:
+            `validation_loss`, `mean_loss` (the same value), `batch_processed`, `batch_time` and
+            `mean_accuracy`, which is a fraction, or NaN if the targets are not classes.
+        """
         if self._creators.validation_function is False:  # type: ignore[comparison-overlap]
             return {}
-        return self._replicas.call(Replica.validate, changes=bool(self._creators.validation_function))[0]
+        is_custom = bool(self._creators.validation_function)  # the user's function may change the state
+        return self._replicas.call(Replica.validate, changes_state=is_custom)[0]
 
     def update_scheduler(self, metric: float) -> None:
-        """Step every scheduler. Those that follow a metric get it."""
+        """Step every scheduler once.
+
+        Args:
+            metric: Passed to `ReduceLROnPlateau`, and to schedulers that are not from torch.
+        """
 
         def update(replica: Replica) -> None:
             for scheduler in replica.schedulers:
-                is_torchs = type(scheduler).__module__.startswith("torch.")
-                scheduler.step(*[metric] * (isinstance(scheduler, ReduceLROnPlateau) or not is_torchs))
+                is_from_torch = type(scheduler).__module__.startswith("torch.")
+                if isinstance(scheduler, ReduceLROnPlateau) or not is_from_torch:
+                    scheduler.step(metric)
+                else:
+                    scheduler.step()
 
-        self._replicas.call(update, changes=True)
+        self._replicas.call(update, changes_state=True)
 
     def get_model(self) -> Any:
-        """A copy in fp32 on the host, or a list of them."""
+        """Return a new model from `model_creator` with the trained fp32 weights, or a list of such models."""
         models = self._creators.models()
         for model, weights in zip(models, self._replicas.state()["models"], strict=True):
             model.load_state_dict(weights)
         return one_or_all(models)
 
     def save(self, checkpoint: PathLike) -> PathLike:
-        save_checkpoint(
-            self._replicas.state(), checkpoint=Path(checkpoint).parent, filename=Path(checkpoint).name
-        )
+        """Save the models, optimizers, schedulers and loss scales.
+
+        Args:
+            checkpoint: The file to write.
+
+        Returns:
+            `checkpoint`, unchanged.
+        """
+        path = Path(checkpoint)
+        save_checkpoint(self._replicas.state(), checkpoint=path.parent, filename=path.name)
         return checkpoint
 
     def restore(self, checkpoint: PathLike) -> None:
-        state = _read(checkpoint)
-        self._replicas.call(lambda replica: replica.load_state_dict(state), changes=True)
+        """Load a saved state into every replica.
+
+        Args:
+            checkpoint: A file that `save` wrote.
+        """
+        state = _read_checkpoint(checkpoint)
+        self._replicas.call(lambda replica: replica.load_state_dict(state), changes_state=True)
 
     def apply_all_workers(self, fn: Callable[[], Any]) -> list[Any]:
+        """Call a function on every worker.
+
+        Args:
+            fn: A function without arguments.
+
+        Returns:
+            The list of its results, one for each worker.
+        """
         return self._replicas.call(lambda _: fn())
 
     def shutdown(self, force: bool = False) -> None:
-        """End the workers, and a Ray that was started for them."""
+        """Stop the workers, and Ray too if it was started for them.
+
+        Args:
+            force: Ignored. It is accepted for compatibility with RaySGD.
+        """
         running, self._running = self._running, None
         if running:
             running.end()
 
     @property
-    def _replicas(self) -> LocalReplica | RayReplicas:
+    def _replicas(self) -> "LocalReplica | RayReplicas":
         if self._running is None:
             raise UserError("This trainer has been shut down.")
         return self._running
 
 
-def _read(path: Any) -> State:
+class LocalReplica:
+    """A single replica in this process, with the interface of RayReplicas."""
+
+    size = 1
+
+    def __init__(self, creators: Creators, batch_size: int, hook: Callable[[], object] | None) -> None:
+        if hook:
+            hook()
+        self._replica = Replica(creators, batch_size, shuffle=False)
+
+    def call(self, action: Action, changes_state: bool = False) -> list[Any]:
+        return [action(self._replica)]
+
+    def train(self, max_retries: int, load_state: Callable[[], State] | None) -> dict[str, Any]:
+        return self._replica.train()
+
+    def state(self) -> State:
+        return self._replica.state_dict()
+
+    def end(self) -> None:
+        del self._replica
+
+
+class RayReplicas:
+    """Replicas on Ray workers. The driver keeps the latest state, so it can replace lost workers."""
+
+    def __init__(
+        self,
+        creators: Creators,
+        batch_size: int,
+        hook: Callable[[], object] | None,
+        wanted: int,
+        backend: str,
+    ) -> None:
+        require("ray", "More than one replica", "ray")
+        from dali_imagenet.ray_backend.cluster import connect_to_ray
+
+        self._set_up = partial(_set_up, creators, hook, backend)
+        self._batch_size, self._wanted, self._use_gpu = batch_size, wanted, creators.use_gpu
+        self._group: Any = None
+        self._state: State = {}
+        self._ray_connection = ExitStack()
+        self._ray_connection.enter_context(connect_to_ray())
+        try:
+            self._start(may_shrink=False)
+            self.call(lambda replica: None, changes_state=True)  # fetches the initial state
+        except BaseException:
+            self.end()
+            raise
+
+    @property
+    def size(self) -> int:
+        return self._group.size
+
+    def call(self, action: Action, changes_state: bool = False) -> list[Any]:
+        """Run `action` on every replica. With `changes_state`, also fetch rank 0's new state."""
+        if not self._group.is_running:
+            self._start(may_shrink=True)
+        results, states = zip(*self._group.call(partial(_run_action, action, changes_state)), strict=True)
+        self._state = states[0] or self._state
+        return list(results)
+
+    def train(self, max_retries: int, load_state: Callable[[], State] | None) -> dict[str, Any]:
+        from dali_imagenet.ray_backend.cluster import free_capacity
+
+        if self._group.is_running and self.size < self._wanted and free_capacity(self._use_gpu):
+            self._group.end()  # the next call starts a larger group
+        for retries_left in reversed(range(max_retries + 1)):
+            try:
+                return self.call(Replica.train, changes_state=True)[0]
+            except WorkerLostError as error:
+                if not retries_left:
+                    error.add_note("Give train() a larger max_retries, or call it again.")
+                    raise
+                log.warning("%s The epoch starts again.", error)
+                self._state = load_state() if load_state else self._state
+        raise AssertionError
+
+    def state(self) -> State:
+        return self._state
+
+    def end(self) -> None:
+        if self._group is not None:
+            self._group.end()
+        self._ray_connection.close()
+
+    def _start(self, may_shrink: bool) -> None:
+        from dali_imagenet.ray_backend.cluster import WorkerGroup
+
+        self._group = WorkerGroup(self._wanted, self._use_gpu, may_shrink)
+        per_replica = self._batch_size // self.size
+        if self.size < self._wanted:
+            log.warning("Continuing with %d of %d replicas.", self.size, self._wanted)
+        if per_replica * self.size != self._batch_size:
+            rounded = f"batch_size {self._batch_size} is rounded down to {per_replica * self.size}"
+            warnings.warn(f"{rounded}, for {self.size} replicas.", stacklevel=4)
+        try:
+            self._group.call(partial(self._set_up, per_replica, self._state))
+        except BaseException:
+            self._group.end()
+            raise
+
+
+def choose_backend(backend: str, use_gpu: bool) -> str:
+    if backend not in ("auto", "gloo", "nccl") or (backend == "nccl" and not use_gpu):
+        raise UserError(f"backend must be 'auto', 'gloo', or with use_gpu, 'nccl'; not {backend!r}.")
+    return "cpu:gloo,cuda:nccl" if use_gpu and backend != "gloo" else "gloo"
+
+
+def _set_up(
+    creators: Creators,
+    hook: Callable[[], object] | None,
+    backend: str,
+    batch_size: int,
+    state: State,
+    worker: Any,
+) -> None:
+    if hook:  # first, because it may set NCCL's environment variables
+        hook()
+    if creators.use_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(backend)
+    worker.held = Replica(creators, batch_size, shuffle=True)
+    if state:
+        worker.held.load_state_dict(state)
+
+
+def _run_action(action: Action, changes_state: bool, worker: Any) -> tuple[Any, State | None]:
+    result = action(worker.held)
+    return result, worker.held.state_dict() if changes_state and dist.get_rank() == 0 else None
+
+
+def _read_checkpoint(path: Any) -> State:
     state = load_checkpoint(path)
     if not isinstance(state, dict) or not state.keys() >= {"models", "optimizers", "epoch"}:
-        raise UserError(f"{path} is not a file of PyTorchTrainer.save.")
+        raise UserError(f"{path} was not written by PyTorchTrainer.save.")
     return state
