@@ -8,5 +8,5 @@ from dali_imagenet.models.registry import create_model, register_model
 
 __all__ = ["Network", "create_model", "register_model"]
 
-# A model that was pickled whole, by `torch.save(model)`, may name its module so.
+# A model pickled whole by `torch.save(model)` may refer to this legacy module name.
 sys.modules["dali_imagenet.models.small_resnet"] = cifar_resnet

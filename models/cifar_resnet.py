@@ -10,7 +10,7 @@ class SmallResNet(nn.Module):
     def __init__(self, depth: int, num_classes: int) -> None:
         super().__init__()
         widths = [width for width in (16, 32, 64) for _ in range((depth - 2) // 6)]
-        self.stem = nn.Sequential(*_normalised_convolution(3, 16, stride=1), nn.ReLU(inplace=True))
+        self.stem = nn.Sequential(*_conv_bn(3, 16, stride=1), nn.ReLU(inplace=True))
         self.blocks = nn.Sequential(*map(_Block, [16, *widths], widths))
         self.classifier = nn.Linear(64, num_classes)
 
@@ -23,13 +23,13 @@ class _Block(nn.Module):
         super().__init__()
         self.new_channels = width - width_in
         self.residual = nn.Sequential(
-            *_normalised_convolution(width_in, width, stride=2 if self.new_channels else 1),
+            *_conv_bn(width_in, width, stride=2 if self.new_channels else 1),
             nn.ReLU(inplace=True),
-            *_normalised_convolution(width, width, stride=1),
+            *_conv_bn(width, width, stride=1),
         )
 
     def zero_init_last(self) -> None:
-        """timm's name for it."""
+        """Zero the last BatchNorm's weight. timm's blocks have a method of the same name."""
         nn.init.zeros_(self.residual.get_parameter("4.weight"))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class _Block(nn.Module):
         return functional.relu(self.residual(features) + shortcut, inplace=True)
 
 
-def _normalised_convolution(width_in: int, width: int, stride: int) -> tuple[nn.Module, nn.Module]:
+def _conv_bn(width_in: int, width: int, stride: int) -> tuple[nn.Module, nn.Module]:
     convolution = nn.Conv2d(width_in, width, kernel_size=3, stride=stride, padding=1, bias=False)
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
     return convolution, nn.BatchNorm2d(width)

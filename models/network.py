@@ -1,4 +1,4 @@
-"""The `Network` of the older scripts."""
+"""`Network`, the model class of the legacy scripts."""
 
 from collections import OrderedDict
 
@@ -11,7 +11,14 @@ BACKBONES = {f"old_resnet{depth}": f"resnet{depth}" for depth in (18, 34, 50, 10
 
 
 class Network(nn.Module):
-    """A torchvision ResNet without its head, global pooling and a linear layer."""
+    """A torchvision ResNet backbone, followed by global pooling and a linear classifier.
+
+    Its state dict's keys start with `backbone.` and `classifier.`.
+
+    Args:
+        backbone: "old_resnet18", "old_resnet34", "old_resnet50", "old_resnet101" or "old_resnet152".
+        num_classes: The number of logits.
+    """
 
     def __init__(self, backbone: str = "old_resnet18", num_classes: int = 1000) -> None:
         super().__init__()
@@ -24,13 +31,20 @@ class Network(nn.Module):
         self.classifier = resnet.fc
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Return (features, logits)."""
+        """Compute the pooled features and the logits.
+
+        Args:
+            images: A normalized batch, N x 3 x H x W.
+
+        Returns:
+            `(features, logits)`, each with a row for each image.
+        """
         features = self.pool(self.backbone(images)).flatten(1)
         return features, self.classifier(features)
 
 
 def network_key(key: str) -> str:
-    """Where a torchvision ResNet's tensor lives in a `Network`."""
+    """Translate a torchvision ResNet's state dict key to that of a `Network`."""
     module, _, rest = key.partition(".")
     return f"classifier.{rest}" if module == "fc" else f"backbone.{key}"
 

@@ -1,4 +1,4 @@
-"""Changes that recipes make to a stock model."""
+"""Changes that recipes make to a standard model: weight initialization and BlurPool."""
 
 from collections.abc import Mapping
 
@@ -10,40 +10,45 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 from dali_imagenet.utils.errors import UserError
 
 _BLUR = "blur_filter"
-_FEWEST_BLURRED_CHANNELS = 16  # which spares the stem
+_MIN_BLURRED_CHANNELS = 16  # so that the stem is not blurred
 
 
 def zero_init_residual(model: nn.Module, arch: str) -> None:
-    """Each residual block then starts as the identity."""
-    kinds = (BasicBlock, Bottleneck)
+    """Zero each residual block's last BatchNorm weight, so that the block starts as the identity."""
+    torchvision_blocks = (BasicBlock, Bottleneck)
     blocks = [
-        block for block in model.modules() if isinstance(block, kinds) or hasattr(block, "zero_init_last")
+        block
+        for block in model.modules()
+        if isinstance(block, torchvision_blocks) or hasattr(block, "zero_init_last")
     ]
     if not blocks:
         raise UserError(f"{arch} has no ResNet blocks to start at zero. Give --no-zero-init-residual.")
     for block in blocks:
-        if isinstance(block, kinds):
+        if isinstance(block, torchvision_blocks):
             nn.init.zeros_((block.bn3 if isinstance(block, Bottleneck) else block.bn2).weight)
         else:
             block.zero_init_last()  # type: ignore[operator]
 
 
-def init_linear_layers(model: nn.Module, deviation: float) -> None:
+def init_linear_layers(model: nn.Module, std: float) -> None:
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
-            nn.init.normal_(layer.weight, std=deviation)
+            nn.init.normal_(layer.weight, std=std)
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
 
 
 def add_blurpool(model: nn.Module) -> None:
-    """As FFCV does. The filters are saved with the weights, so that a model without them refuses those."""
+    """Blur the input of each strided convolution, as FFCV does.
+
+    The filters are saved in the state dict, so loading it into a model without BlurPool fails.
+    """
     taps = torch.tensor([0.25, 0.5, 0.25])
     for layer in model.modules():
         if (
             isinstance(layer, nn.Conv2d)
             and max(layer.stride) > 1
-            and layer.in_channels >= _FEWEST_BLURRED_CHANNELS
+            and layer.in_channels >= _MIN_BLURRED_CHANNELS
         ):
             layer.register_buffer(_BLUR, torch.outer(taps, taps).repeat(layer.in_channels, 1, 1, 1))
             layer.register_forward_pre_hook(_blur)

@@ -1,4 +1,4 @@
-"""Putting saved weights into a model, whatever wrappers they were saved from."""
+"""Loading saved weights into a model, whichever wrappers they were saved from."""
 
 import logging
 import re
@@ -15,13 +15,13 @@ log = logging.getLogger(__name__)
 
 Weights = dict[str, Tensor]
 
-_WRAPPERS_ANYWHERE = ("module", "_orig_mod")  # DataParallel and its kin; torch.compile
+_WRAPPERS_ANYWHERE = ("module", "_orig_mod")  # DataParallel and DistributedDataParallel; torch.compile
 _WRAPPERS_IN_FRONT = ("1.", "network.")  # network_to_half; FP16Model
 _HEAD_WEIGHT = re.compile(r"(^|\.)(fc|head|classifier)(\.\d+)?\.weight$")
 
 
 class OtherClassCountError(UserError):
-    """The weights fit but for the width of the head."""
+    """The weights fit the model, except for the head's number of classes."""
 
 
 class Head(NamedTuple):
@@ -32,7 +32,7 @@ class Head(NamedTuple):
 
 
 def head_width(weights: Weights) -> int | None:
-    """The rows of a classifier's last layer. A safetensors file has its keys in no such order."""
+    """The rows of a classifier's last layer, found by name if possible: safetensors reorders the keys."""
     shapes = {str(key): shape for key, value in weights.items() if (shape := _shape(value))}
     named = [shape for key, shape in shapes.items() if len(shape) > 1 and _HEAD_WEIGHT.search(key)]
     return (named or list(shapes.values()))[-1][0] if shapes else None
@@ -47,7 +47,7 @@ def load_weights(
     may_replace_head: bool,
     head: Head | None = None,
 ) -> None:
-    """Load every tensor, or change nothing and say what does not fit."""
+    """Load every tensor, or change nothing and raise an error that says what does not fit."""
     wanted = model.state_dict()
     weights = with_model_keys(source.weights, wanted)
     if (
@@ -59,30 +59,46 @@ def load_weights(
     # BatchNorm had no step counter before torch 0.4.1.
     missing = [key for key in wanted if key not in weights and not key.endswith("num_batches_tracked")]
     extra = [key for key in weights if key not in wanted]
-    misshapen = [key for key in weights if key in wanted and _shape(weights[key]) != _shape(wanted[key])]
+    mismatched = [key for key in weights if key in wanted and _shape(weights[key]) != _shape(wanted[key])]
 
-    saved_classes = None if missing or extra else _head_width(misshapen, weights, wanted, num_classes)
+    saved_classes = None if missing or extra else _saved_class_count(mismatched, weights, wanted, num_classes)
     if saved_classes and not may_replace_head:
         raise OtherClassCountError(
             f"The head of {source.origin} has {saved_classes} classes, "
             f"which does not fit this run's {num_classes}."
         )
     if saved_classes:
-        _say_replaced(saved_classes, source.origin, num_classes)
-        weights = {key: tensor for key, tensor in weights.items() if key not in misshapen}
-    elif missing or extra or misshapen:
-        shapes = [f"{key} ({_shape(weights[key])}, not {_shape(wanted[key])})" for key in misshapen]
+        _log_replaced_head(saved_classes, source.origin, num_classes)
+        weights = {key: tensor for key, tensor in weights.items() if key not in mismatched}
+    elif missing or extra or mismatched:
+        shapes = [f"{key} ({_shape(weights[key])}, not {_shape(wanted[key])})" for key in mismatched]
         kinds = {"it lacks": missing, "it has no place for": extra, "wrong shape": shapes}
-        faults = "; ".join(f"{kind}: {first_few(keys, 2)}" for kind, keys in kinds.items() if keys)
+        problems = "; ".join(f"{kind}: {first_few(keys, 2)}" for kind, keys in kinds.items() if keys)
         saved_arch = source.settings.get("arch", arch)
         advice = (
             f"It was saved from {saved_arch}: use -a {saved_arch}." if saved_arch != arch else "Check -a."
         )
-        raise UserError(f"{source.origin} does not fit the model {arch} ({faults}). {advice}")
+        raise UserError(f"{source.origin} does not fit the model {arch} ({problems}). {advice}")
     model.load_state_dict({**wanted, **weights})
 
 
+def with_model_keys(weights: Weights, wanted: Weights) -> Weights:
+    """Rename the saved keys, in the way that matches the most keys of the model."""
+    keys = [str(key) for key in weights]
+    candidates = [
+        keys,
+        [".".join(part for part in key.split(".") if part not in _WRAPPERS_ANYWHERE) for key in keys],
+    ]
+    for prefix in _WRAPPERS_IN_FRONT:
+        if all(key.startswith(prefix) for key in candidates[-1]):
+            candidates.append([key.removeprefix(prefix) for key in candidates[-1]])
+    candidates.append([network_key(key) for key in candidates[-1]])
+    best = max(candidates, key=lambda candidate: len(wanted.keys() & set(candidate)))
+    return dict(zip(best, weights.values(), strict=True))
+
+
 def _with_head(weights: Weights, wanted: Weights, head: Head, origin: str) -> Weights:
+    """Keep the saved rows that `head` names, and take the other rows from the model's own head."""
     saved_classes, num_classes = len(weights[head.keys[-1]]), len(wanted[head.keys[-1]])
     if head.rows:
         log.info(
@@ -92,14 +108,14 @@ def _with_head(weights: Weights, wanted: Weights, head: Head, origin: str) -> We
             origin,
         )
     else:
-        _say_replaced(saved_classes, origin, num_classes)
+        _log_replaced_head(saved_classes, origin, num_classes)
     kept = {
         key: torch.cat([weights[key][head.rows].float(), wanted[key][len(head.rows) :]]) for key in head.keys
     }
     return {**weights, **kept}
 
 
-def _say_replaced(saved_classes: int, origin: str, num_classes: int) -> None:
+def _log_replaced_head(saved_classes: int, origin: str, num_classes: int) -> None:
     log.info("Replaced the %d-class head of %s with a new one for %d.", saved_classes, origin, num_classes)
 
 
@@ -107,25 +123,12 @@ def _shape(value: object) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, Tensor) else None
 
 
-def with_model_keys(weights: Weights, wanted: Weights) -> Weights:
-    """Of the ways to read the saved keys, the one that matches the most keys of the model."""
-    keys = [str(key) for key in weights]
-    readings = [
-        keys,
-        [".".join(part for part in key.split(".") if part not in _WRAPPERS_ANYWHERE) for key in keys],
-    ]
-    for prefix in _WRAPPERS_IN_FRONT:
-        if all(key.startswith(prefix) for key in readings[-1]):
-            readings.append([key.removeprefix(prefix) for key in readings[-1]])
-    readings.append([network_key(key) for key in readings[-1]])
-    best = max(readings, key=lambda reading: len(wanted.keys() & set(reading)))
-    return dict(zip(best, weights.values(), strict=True))
-
-
-def _head_width(misshapen: list[str], weights: Weights, wanted: Weights, num_classes: int) -> int | None:
+def _saved_class_count(
+    mismatched: list[str], weights: Weights, wanted: Weights, num_classes: int
+) -> int | None:
     """The saved number of classes, if that alone explains every difference in shape."""
     widths = set()
-    for key in misshapen:
+    for key in mismatched:
         saved = _shape(weights[key])
         if not saved or _shape(wanted[key]) != (num_classes, *saved[1:]):
             return None

@@ -14,14 +14,17 @@ CAPTURE_LOCK = threading.Lock()
 
 
 def upload(values: NDArray, device: torch.device) -> Tensor:
-    """Through pinned memory, since a copy from pageable memory could make the host wait."""
+    """Copy an array to the device through pinned memory, so that the host does not wait."""
     tensor = torch.from_numpy(np.ascontiguousarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def host_copy(value: Any) -> Any:
+    """Copy a tensor, or nested dicts, lists and tuples of tensors, to the CPU."""
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     if isinstance(value, dict):
         return {key: host_copy(item) for key, item in value.items()}
-    return type(value)(map(host_copy, value)) if type(value) in (list, tuple) else copy.copy(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(host_copy, value))
+    return copy.copy(value)

@@ -5,11 +5,15 @@ from collections.abc import Iterable, Sequence
 
 
 class UserError(ValueError):
-    """A fault in the input. Commands print its message, with no traceback, and exit with status 2."""
+    """Bad input, such as a wrong argument or a damaged file.
+
+    Like any `ValueError`, it takes the message as its argument. Commands print that message with no
+    traceback, and exit with status 2.
+    """
 
 
 class WorkerLostError(RuntimeError):
-    """A worker's process or machine has gone. Unlike an exception in its code, that is worth a retry."""
+    """A worker's process or machine has died. Unlike an exception in its code, this is worth a retry."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

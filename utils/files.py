@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files whole or not at all."""
+"""File helpers: atomic writes, retries, clear messages for OS errors, and text in common encodings."""
 
 import codecs
 import errno
@@ -21,12 +21,12 @@ Result = TypeVar("Result")
 _PARTIAL_SUFFIX = ".partial"
 _SPACE_MARGIN = 1.05
 _RETRY_SECONDS = (0.05, 0.2, 1.0, 4.0, 15.0)
-_PASSING_ERRORS = {
-    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.EMFILE, errno.ENFILE),
-    *(errno.ENOTCONN, errno.ECONNRESET, errno.ECONNABORTED, errno.ECONNREFUSED, errno.ESHUTDOWN),
-    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
-}
-_SHORTAGES = {
+_TRANSIENT_ERRORS = {
+    errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.EMFILE, errno.ENFILE,
+    errno.ENOTCONN, errno.ECONNRESET, errno.ECONNABORTED, errno.ECONNREFUSED, errno.ESHUTDOWN,
+    errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH,
+}  # fmt: skip
+_EXHAUSTION_ADVICE = {
     errno.EMFILE: "Raise `ulimit -n`.",
     errno.ENFILE: "The whole system has too many open files (fs.file-max).",
     errno.ENOMEM: "Free some memory, or lower -b or -j.",
@@ -34,18 +34,18 @@ _SHORTAGES = {
 
 
 def raise_if_exhausted(error: OSError, attempt: str) -> None:
-    """Raises if the machine has run out of descriptors or memory. That is no fault of the file at hand."""
-    if error.errno in _SHORTAGES:
-        raise UserError(f"Cannot {attempt}: {error.strerror}. {_SHORTAGES[error.errno]}") from error
+    """Raise UserError if file descriptors or memory ran out, so that the file itself is not blamed."""
+    if error.errno in _EXHAUSTION_ADVICE:
+        raise UserError(f"Cannot {attempt}: {error.strerror}. {_EXHAUSTION_ADVICE[error.errno]}") from error
 
 
 def retry(attempt: Callable[[], Result]) -> Result:
-    """Try again, for 20 seconds in all, after the errors that a network file system gets over."""
+    """Call `attempt`, and retry for 20 seconds in all after a network file system's transient errors."""
     for seconds in _RETRY_SECONDS:
         try:
             return attempt()
         except OSError as error:
-            if error.errno not in _PASSING_ERRORS:
+            if error.errno not in _TRANSIENT_ERRORS:
                 raise
             time.sleep(seconds)
     return attempt()
@@ -60,6 +60,7 @@ def check_free_space(folder: Path, needed: int, what: str, advice: str) -> None:
 
 @contextmanager
 def explain_os_errors(attempt: str) -> Iterator[None]:
+    """Turn an OSError into a UserError that says "Cannot <attempt>: <reason>"."""
     try:
         yield
     except OSError as error:
@@ -69,26 +70,26 @@ def explain_os_errors(attempt: str) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a scratch path to fill. It takes the place of `path` once it is complete and on disk."""
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}")
+    """Yield a temporary path to write. It replaces `path` once it is complete and on disk."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}")
     try:
         with explain_os_errors(f"write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
-            yield scratch
-            _sync(scratch)
-            scratch.replace(path)
+            yield temporary
+            _sync(temporary)
+            temporary.replace(path)
         with suppress(OSError):  # some file systems cannot sync a folder
             _sync(path.parent)
     finally:
         with suppress(OSError):
-            scratch.unlink()
+            temporary.unlink()
 
 
 def write_atomic(path: Path, content: bytes | memoryview | str) -> None:
     if isinstance(content, str):
         content = content.encode(errors="surrogateescape")  # file names need not be valid UTF-8
-    with atomic_write(path) as scratch:
-        scratch.write_bytes(content)
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(content)
 
 
 def cache_folder(given: PathLike | None = None) -> Path:

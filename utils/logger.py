@@ -1,4 +1,4 @@
-"""The tab-separated log of the older scripts."""
+"""`Logger`, the tab-separated log of the legacy scripts."""
 
 from __future__ import annotations
 
@@ -14,19 +14,34 @@ if TYPE_CHECKING:
 
 
 class Logger:
-    """A table with a header row. `resume=True` reads the rows back into `numbers` and appends to them."""
+    """A tab-separated table of numbers with a header row, such as log.txt. It is also a context manager.
+
+    Args:
+        path: The file to write.
+        title: A prefix for the labels in `plot`.
+        resume: Load the file's rows and append to them, instead of overwriting the file.
+
+    Attributes:
+        names: The column names.
+        numbers: Each column's values, by name.
+    """
 
     def __init__(self, path: PathLike, title: str | None = None, resume: bool = False) -> None:
         self.path = Path(path)
         self.title = title or ""
         self.names: list[str] = []
         self.numbers: dict[str, list[float]] = {}
-        unfinished_line = self._read_back() if resume and self.path.exists() else False
+        unfinished_line = self._load_rows() if resume and self.path.exists() else False
         self.file = self.path.open("a" if resume else "w", encoding="utf-8")
         if unfinished_line:
             self.file.write("\n")
 
     def set_names(self, names: Sequence[str]) -> None:
+        """Write the header row. Setting the same names again, as after a resume, does nothing.
+
+        Args:
+            names: The column names. Different names from those already set raise `UserError`.
+        """
         if list(names) == self.names:
             return
         if self.names:
@@ -35,14 +50,26 @@ class Logger:
         self._write_row(names)
 
     def append(self, numbers: Sequence[SupportsFloat]) -> None:
+        """Write a row and flush the file.
+
+        Args:
+            numbers: A value for each column.
+        """
         if len(numbers) != len(self.names):
             raise UserError(f"Got {len(numbers)} values for the {len(self.names)} columns of {self.path}.")
         values = [float(number) for number in numbers]
-        self._remember(values)
+        self._store_row(values)
         self._write_row(values)
 
     def plot(self, names: Sequence[str] | None = None) -> Figure:
-        """Draw the columns on pyplot's current figure, ready for `pyplot.savefig`."""
+        """Draw columns on pyplot's current figure, ready for `pyplot.savefig`.
+
+        Args:
+            names: The columns to draw; by default, all.
+
+        Returns:
+            The figure.
+        """
         from matplotlib import pyplot
 
         for name in names or self.names:
@@ -52,6 +79,7 @@ class Logger:
         return pyplot.gcf()
 
     def close(self) -> None:
+        """Close the file."""
         self.file.close()
 
     def __enter__(self) -> Self:
@@ -60,7 +88,7 @@ class Logger:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read_back(self) -> bool:
+    def _load_rows(self) -> bool:
         """Load the file's rows. Return whether its last line lacks a line end."""
         text = read_text(self.path, "log")
         for number, line in enumerate(text.split("\n"), start=1):
@@ -71,11 +99,11 @@ class Logger:
                 self._start_columns(cells)
                 continue
             try:
-                self._remember([float(cell) for cell in cells])
+                self._store_row([float(cell) for cell in cells])
             except ValueError:
                 raise UserError(
                     f"Line {number} of {self.path} is not a row of {len(self.names)} numbers. "
-                    "Mend or delete that line."
+                    "Fix or delete that line."
                 ) from None
         return bool(text) and not text.endswith("\n")
 
@@ -83,7 +111,7 @@ class Logger:
         self.names = list(names)
         self.numbers = {name: [] for name in names}
 
-    def _remember(self, values: Sequence[float]) -> None:
+    def _store_row(self, values: Sequence[float]) -> None:
         for name, value in zip(self.names, values, strict=True):
             self.numbers[name].append(value)
 

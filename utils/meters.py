@@ -10,18 +10,32 @@ if TYPE_CHECKING:
 
 
 class AverageMeter:
-    """The latest value and the weighted mean. Tensors stay on their device."""
+    """Tracks the latest value and the weighted mean. Tensors stay on their device.
+
+    Attributes:
+        val: The latest value.
+        sum: The weighted sum of all values.
+        count: The sum of the weights.
+        avg: The weighted mean.
+    """
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
+        """Forget all values."""
         self.val: Any = 0
         self.sum: Any = 0
         self.avg: Any = 0
         self.count = 0
 
     def update(self, val: Any, n: int = 1) -> None:
+        """Add a value.
+
+        Args:
+            val: A number or a tensor, such as a batch's mean loss.
+            n: Its weight, such as the batch size.
+        """
         if hasattr(val, "detach"):
             val = val.detach().double()  # a half-precision sum would overflow within an epoch
         self.val = val
@@ -29,6 +43,20 @@ class AverageMeter:
         self.count += n
         if self.count:
             self.avg = self.sum / self.count
+
+
+def accuracy(output: Tensor, target: Tensor, topk: Sequence[int] = (1,)) -> list[Tensor]:
+    """Compute top-k accuracy. A row with NaN scores counts as wrong.
+
+    Args:
+        output: Scores or logits, N x classes.
+        target: The N true labels.
+        topk: The values of k.
+
+    Returns:
+        For each k, a one-element tensor with the accuracy in percent.
+    """
+    return [correct.reshape(1) * 100.0 / len(output) for correct in count_correct(output, target, topk)]
 
 
 def top_classes(output: Tensor, count: int) -> Tensor:
@@ -42,8 +70,3 @@ def count_correct(output: Tensor, target: Tensor, topk: Sequence[int]) -> list[T
     ranked = top_classes(output, max(topk))
     hits = (ranked == target.reshape(-1, 1)) & (ranked >= 0)
     return [hits[:, :k].sum() for k in topk]
-
-
-def accuracy(output: Tensor, target: Tensor, topk: Sequence[int] = (1,)) -> list[Tensor]:
-    """Top-k accuracy in per cent, as a one-element tensor for each k."""
-    return [correct.reshape(1) * 100.0 / len(output) for correct in count_correct(output, target, topk)]

@@ -1,4 +1,4 @@
-"""How an image becomes a model's input. Models state it and pipelines apply it."""
+"""The preprocessing settings that a model expects and a loader applies."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,7 @@
-"""Random numbers as pure functions of their coordinates, the same under every NumPy version."""
+"""Counter-based random numbers: pure functions of coordinates such as (seed, epoch, position).
+
+They are the same under every NumPy version.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +13,8 @@ def hash_coordinates(*coordinates: int | NDArray[np.integer]) -> NDArray[np.uint
     """64 random bits for each combination of the coordinates, which broadcast against each other."""
     bits = np.zeros(1, np.uint64)
     for coordinate in coordinates:
-        bits = _splitmix64(
-            bits + (np.atleast_1d(coordinate).astype(np.uint64) + np.uint64(1)) * _GOLDEN_RATIO
-        )
+        counter = np.atleast_1d(coordinate).astype(np.uint64) + np.uint64(1)
+        bits = _splitmix64(bits + counter * _GOLDEN_RATIO)
     return bits
 
 
@@ -22,7 +24,7 @@ def uniform(*coordinates: int | NDArray[np.integer]) -> NDArray[np.float64]:
 
 
 def permutation(count: int, *coordinates: int) -> NDArray[np.int64]:
-    # Each item's number rides in the low bits of its sort key. That leaves no ties for the sorting
+    # Each item's number is stored in the low bits of its sort key. That leaves no ties for the sorting
     # algorithm to decide, and is several times faster than argsort.
     item_mask = np.uint64(2 ** count.bit_length() - 1)
     items = np.arange(count, dtype=np.uint64)

@@ -1,10 +1,32 @@
-"""Schedules of the rate and the image size: plain functions of progress, measured in epochs."""
+"""Schedules of the learning rate and the image size: functions of progress, measured in epochs."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 Schedule = Callable[[float], float]
+
+
+def adjust_learning_rate(
+    optimizer: Any, epoch: int, base_lr: float | None = None, *, step_size: int = 30, gamma: float = 0.1
+) -> float:
+    """Set the learning rate to `base_lr * gamma ** (epoch // step_size)`. Call this on every rank.
+
+    Args:
+        optimizer: The optimizer, whose parameter groups are all updated.
+        epoch: The epoch, counted from 0.
+        base_lr: The learning rate of epoch 0. By default it is each group's `initial_lr`, or else the
+            group's learning rate at the first call.
+        step_size: The number of epochs between two decays.
+        gamma: The factor of each decay.
+
+    Returns:
+        The first parameter group's new learning rate.
+    """
+    for group in optimizer.param_groups:
+        start = group.setdefault("initial_lr", group["lr"]) if base_lr is None else base_lr
+        group["lr"] = step_schedule(start, step_size, gamma)(epoch)
+    return optimizer.param_groups[0]["lr"]
 
 
 def step_schedule(base_lr: float, step_size: int = 30, gamma: float = 0.1) -> Schedule:
@@ -16,13 +38,15 @@ def milestone_schedule(base_lr: float, milestones: Sequence[float], gamma: float
 
 
 def ramp(first: float, last: float, start: float, end: float, cosine: bool = False) -> Schedule:
-    """From the rate `first` at the progress `start` to `last` at `end`, along a line or half a cosine."""
+    """Go from `first` at progress `start` to `last` at progress `end`, linearly or along half a cosine."""
 
-    def rate(progress: float) -> float:
-        share = min(max((progress - start) / (end - start), 0.0), 1.0) if end > start else 1.0
-        return first + (last - first) * ((1 - math.cos(math.pi * share)) / 2 if cosine else share)
+    def schedule(progress: float) -> float:
+        fraction = min(max((progress - start) / (end - start), 0.0), 1.0) if end > start else 1.0
+        if cosine:
+            fraction = (1 - math.cos(math.pi * fraction)) / 2
+        return first + (last - first) * fraction
 
-    return rate
+    return schedule
 
 
 def sequential(before: Schedule, at: float, after: Schedule) -> Schedule:
@@ -30,35 +54,23 @@ def sequential(before: Schedule, at: float, after: Schedule) -> Schedule:
 
 
 def one_cycle(peak_lr: float, epochs: float, rise: float, step: float) -> Schedule:
-    """The rates of torch's OneCycleLR, which ends each half one `step` (in epochs) early."""
+    """The learning rates of torch's OneCycleLR, which ends each phase one `step` (in epochs) early."""
     first, turn = peak_lr / 25, rise - step
+    if epochs <= step:
+        return lambda _: first
+    rising = ramp(first, peak_lr, 0, turn, cosine=True)
     falling = ramp(peak_lr, first / 1e4, turn, epochs - step, cosine=True)
-    return (
-        sequential(ramp(first, peak_lr, 0, turn, cosine=True), turn, falling)
-        if epochs > step
-        else lambda _: first
-    )
-
-
-def adjust_learning_rate(
-    optimizer: Any, epoch: int, base_lr: float | None = None, *, step_size: int = 30, gamma: float = 0.1
-) -> float:
-    """Set the step schedule's rate for `epoch` (from 0) and return it. Call this on every rank.
-
-    Without `base_lr`, each parameter group starts from the rate that it had at the first call.
-    """
-    for group in optimizer.param_groups:
-        start = group.setdefault("initial_lr", group["lr"]) if base_lr is None else base_lr
-        group["lr"] = step_schedule(start, step_size, gamma)(epoch)
-    return optimizer.param_groups[0]["lr"]
+    return sequential(rising, turn, falling)
 
 
 def progressive_size(first: int, last: int, start: int, end: int) -> Callable[[int], int]:
     """An epoch's crop size, as in FFCV: `first` up to the epoch `start`, then in steps of 32 px to `last`."""
 
     def size(epoch: int) -> int:
-        if epoch <= start or epoch >= end:
-            return first if epoch <= start else last
+        if epoch <= start:
+            return first
+        if epoch >= end:
+            return last
         return min(max(32 * round(ramp(first, last, start, end)(epoch) / 32), first), last)
 
     return size

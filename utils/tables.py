@@ -1,4 +1,4 @@
-"""Tables, as plain text and as CSV files whose names stay text in a spreadsheet."""
+"""Tables as plain text, and as CSV files that a spreadsheet opens without running or converting names."""
 
 import calendar
 import csv
@@ -11,12 +11,12 @@ from dali_imagenet.utils.files import write_atomic
 
 _MONTH = "|".join(f"{month[:3]}|{month}" for month in [*calendar.month_name[1:], "Sept"])
 _FORMULA = re.compile(r"\s*[=+\-@'\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
-_OTHER_THAN_TEXT = re.compile(
+_NUMBER_DATE_OR_BOOLEAN = re.compile(
     r"true|false|(?=.*\d)[\d\s.,:/$%()-]+(e[+-]?\d+|[ap]m)?"
     rf"|({_MONTH})[ ./-]?\d+|\d+[ ./-]?({_MONTH})",
     re.IGNORECASE,
 )
-_SHOWN_AS_WRITTEN = re.compile(r"0|[1-9]\d{0,10}")
+_PLAIN_INTEGER = re.compile(r"0|[1-9]\d{0,10}")
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -25,23 +25,28 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def as_text(name: str) -> str:
-    """An apostrophe goes before what would be run or converted; and before an apostrophe, to be undone."""
-    is_converted = _OTHER_THAN_TEXT.fullmatch(name) and not _SHOWN_AS_WRITTEN.fullmatch(name)
+    """Prefix an apostrophe if a spreadsheet would run or convert `name`.
+
+    A name that starts with an apostrophe gets one too, so that the escaping can be undone.
+    """
+    is_converted = _NUMBER_DATE_OR_BOOLEAN.fullmatch(name) and not _PLAIN_INTEGER.fullmatch(name)
     return f"'{name}" if is_converted or _FORMULA.match(name) else name
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     text = io.StringIO()
-    plain, quoted = (
-        csv.writer(text, lineterminator="\n", quoting=q) for q in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
-    )
+    plain = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_MINIMAL)
+    quoted = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
     plain.writerow(header)
     for row in rows:
-        # Some locales split cells at semicolons, which could start a formula in mid-name.
+        # Some locales split cells at semicolons, which could start a formula in the middle of a name.
         may_split = any(isinstance(cell, str) and re.search(r"[;\t\r]", cell) for cell in row)
-        (quoted if may_split else plain).writerow(map(_cell, row))
+        writer = quoted if may_split else plain
+        writer.writerow(map(_cell, row))
     write_atomic(path, text.getvalue())
 
 
 def _cell(value: object) -> object:
-    return as_text(value) if isinstance(value, str) else f"{value:.6f}" if isinstance(value, float) else value
+    if isinstance(value, str):
+        return as_text(value)
+    return f"{value:.6f}" if isinstance(value, float) else value

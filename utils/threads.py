@@ -1,4 +1,4 @@
-"""Working in threads, ahead of a consumer."""
+"""Thread pool helpers: prefetching, and mapping over many files with a progress bar."""
 
 import logging
 import time
@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
-_FILE_THREADS = 16  # little gain on a local disk, but a network file system answers them side by side
-_SECONDS_BETWEEN_LINES = 30
+_FILE_THREADS = 16  # little gain on a local disk, but a network file system serves them in parallel
+_LOG_INTERVAL_SECONDS = 30
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 def map_ahead(
     pool: Executor, function: Callable[[Item], Result], items: Iterable[Item], ahead: int
 ) -> Iterator[Result]:
-    """Like `pool.map`, but only `ahead` results are made before they are asked for."""
+    """Like `pool.map`, but it computes at most `ahead` results before they are needed."""
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
@@ -37,7 +37,10 @@ def map_ahead(
 
 
 def iterate_ahead(thread: Executor, items: Generator[Item, None, None], ahead: int) -> Iterator[Item]:
-    """Run a generator in `thread`, a pool of one. No item may be None. Once left, it is closed there."""
+    """Prefetch from a generator in `thread`, a pool with one thread. No item may be None.
+
+    When the consumer stops, the generator is closed in that thread.
+    """
     pending: deque[Future[Item | None]] = deque()
     try:
         while True:
@@ -58,12 +61,12 @@ def map_with_progress(
     items: Sequence[Item],
     title: str,
     is_shown: bool = True,
-    items_in_a_task: int = 256,
+    chunk_size: int = 256,
 ) -> Iterator[Result]:
-    """For work on many files. Progress is a bar on a terminal, and now and then a line in a log."""
-    length = max(1, min(items_in_a_task, len(items) // _FILE_THREADS))
+    """Map over many files in threads. Progress is a bar on a terminal, and otherwise a periodic log line."""
+    length = max(1, min(chunk_size, len(items) // _FILE_THREADS))
     tasks = (items[start : start + length] for start in range(0, len(items), length))
-    done, last_line = 0, time.monotonic()
+    done, last_logged = 0, time.monotonic()
     with (
         ThreadPoolExecutor(_FILE_THREADS) as pool,
         tqdm(desc=title, total=len(items), delay=1, leave=False, disable=None if is_shown else True) as bar,
@@ -72,12 +75,13 @@ def map_with_progress(
             yield from results
             bar.update(len(results))
             done += len(results)
-            if is_shown and bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            if is_shown and bar.disable and time.monotonic() - last_logged > _LOG_INTERVAL_SECONDS:
                 log.info("%s: %d of %d", title, done, len(items))
-                last_line = time.monotonic()
+                last_logged = time.monotonic()
 
 
 def run_with_progress(
     function: Callable[[Item], object], items: Sequence[Item], title: str, is_shown: bool = True
 ) -> None:
-    deque(map_with_progress(function, items, title, is_shown), maxlen=0)
+    for _ in map_with_progress(function, items, title, is_shown):
+        pass

@@ -1,4 +1,4 @@
-"""Durations, counts and percentages, as people write them."""
+"""Parsing durations, counts and percentages from the command line."""
 
 import re
 
@@ -11,9 +11,10 @@ _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")  # as SLURM prints it
 
 
 def read_duration(text: str, flag: str) -> float:
-    """In seconds. `10:30` is refused: SLURM reads it as minutes, and most people as hours."""
+    """Return seconds. `10:30` is refused: SLURM reads it as minutes, and most people as hours."""
     written = text.strip().lower().replace(" ", "")
-    written += "s" if re.fullmatch(_NUMBER, written) else ""
+    if re.fullmatch(_NUMBER, written):
+        written += "s"
     if written and (match := _WITH_UNITS.fullmatch(written) or _CLOCK.fullmatch(written)):
         return sum(
             float(count or 0) * unit for count, unit in zip(match.groups(), _UNITS.values(), strict=True)
@@ -22,7 +23,7 @@ def read_duration(text: str, flag: str) -> float:
 
 
 def read_limit(limit: int | float | str, total: int, flag: str) -> float:
-    """A whole number is a count. "2%" and 0.02 are shares of `total`."""
+    """Return a count. A whole number is one already; "2%" and 0.02 are fractions of `total`."""
     text = str(limit).strip()
     try:
         number = float(text.removesuffix("%"))
