@@ -1,4 +1,4 @@
-"""How many bad files a split may have, and going on without those that fail in mid-run."""
+"""The limit on a split's bad files, and continuing without images that fail during a run."""
 
 import logging
 import math
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 BadFileLimit = int | float | str | None
-"""A count, or a share such as "2%" or 0.02. None is 1%, and at least 10."""
+"""A count, or a fraction such as "2%" or 0.02. None means 1%, and at least 10."""
 
 
 def check_bad_files(index: DatasetIndex, limit: BadFileLimit, failed_since: Sequence[BadFile] = ()) -> None:
@@ -34,7 +34,7 @@ def check_bad_files(index: DatasetIndex, limit: BadFileLimit, failed_since: Sequ
 
 
 class BadSampleTracker:
-    """The images that one loader has lost since it was made. For any number of threads."""
+    """Tracks the images that have failed in one loader. It is thread-safe."""
 
     def __init__(self, plan: Plan, limit: BadFileLimit) -> None:
         self._plan, self._limit = plan, limit
@@ -47,19 +47,19 @@ class BadSampleTracker:
         ]
 
     def make_batch(self, make: Callable[[Samples], Result], epoch: int, planned: Samples) -> Result | None:
-        """`make` the batch without the images that fail. None if that leaves none."""
+        """Call `make` until it succeeds, excluding each image that fails. Return None if no image is left."""
         while True:
             samples = self._plan.without(epoch, planned, np.array(list(self._reasons.copy()), np.int64))
             try:
                 return make(samples) if len(samples.ids) else None
             except BadImageError as error:
-                self._note(error)
+                self._record(error)
 
-    def _note(self, error: BadImageError) -> None:
+    def _record(self, error: BadImageError) -> None:
         with self._lock:
             if error.image_id not in self._reasons:
                 index = self._plan.index
-                lost = BadFile(index.path(error.image_id), error.reason)
-                check_bad_files(index, self._limit, [lost, *self.files()])
+                bad_file = BadFile(index.path(error.image_id), error.reason)
+                check_bad_files(index, self._limit, [bad_file, *self.files()])
                 self._reasons[error.image_id] = error.reason
-                log.warning("Going on without %s/%s.", index.root, lost)
+                log.warning("Continuing without %s/%s.", index.root, bad_file)

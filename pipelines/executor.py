@@ -1,4 +1,4 @@
-"""What every loader backend shares: the output asked for, the Executor protocol, and prefetching."""
+"""What every loader backend shares: the output format, the Executor protocol, and CUDA stream helpers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +18,7 @@ from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.preprocessing import IMAGENET_MEAN, IMAGENET_STD, INTERPOLATIONS
 
 Batch = tuple[Tensor, Tensor, Tensor]
-"""Normalised channels-last images (N x 3 x H x W) and labels, on the device; image ids, on the host."""
+"""Normalized channels-last images (N x 3 x H x W) and labels, on the device; image ids, on the host."""
 
 BATCHES_AHEAD = 2
 
@@ -44,21 +44,23 @@ class OutputSpec:
         return self.dtype == torch.float16
 
     def as_pixels(self) -> Self:
-        """uint8, and not normalised."""
+        """The same output, but as uint8 pixels that are not normalized."""
         return replace(self, mean=(0, 0, 0), std=(1 / 255,) * 3, dtype=torch.uint8)
 
     def gain_and_bias(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """For each channel: a uint8 value times the first, plus the second, is the normalised value."""
+        """Per-channel constants, such that `uint8 pixel * gain + bias` is the normalized value."""
         mean, std = (np.broadcast_to(values, 3) for values in (self.mean, self.std))
         return (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
 
 
 class Executor(Protocol):
+    """A loader backend: it turns positions in an epoch into batches."""
+
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]: ...
 
 
 class ProgressiveResize:
-    """Makes a new executor for an epoch that has another crop size than the last."""
+    """Makes a new executor whenever an epoch's crop size differs from the previous one."""
 
     def __init__(self, make: Callable[[int], Executor], size_in_epoch: Callable[[int], int]) -> None:
         self._make, self._size_in_epoch = make, size_in_epoch
@@ -67,21 +69,20 @@ class ProgressiveResize:
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]:
         size = self._size_in_epoch(epoch)
         if size not in self._current:
-            self._current.clear()  # first, so that two never hold a GPU's memory at once
+            self._current.clear()  # free the old executor's GPU memory before making the new one
             self._current[size] = self._make(size)
         return self._current[size].run(epoch, batches)
 
 
 def loader_threads(count: int, name: str, device: torch.device) -> ThreadPoolExecutor:
-    """A new thread starts on GPU 0, and would open a second context there."""
-    return ThreadPoolExecutor(
-        count, name, partial(torch.cuda.set_device, device) if device.type == "cuda" else None
-    )
+    """A thread pool bound to `device`. A new thread would otherwise create a CUDA context on GPU 0."""
+    initializer = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
+    return ThreadPoolExecutor(count, name, initializer)
 
 
 @contextmanager
 def on_own_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    """For one thread at a time, and never while a CUDA graph is captured."""
+    """Run on a loader's CUDA stream: one thread at a time, and never during a CUDA graph capture."""
     with CAPTURE_LOCK, torch.cuda.stream(stream):
         try:
             yield
@@ -90,7 +91,7 @@ def on_own_stream(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 def record_stream(*tensors: Tensor) -> None:
-    """In the training thread. Without it, their memory would be used again while a step still reads it."""
+    """Call this in the training thread, so that the tensors' memory is not reused while a step reads it."""
     for tensor in tensors:
         if tensor.is_cuda:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))

@@ -18,7 +18,7 @@ from dali_imagenet.utils.files import atomic_write
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1  # raise it whenever the same files would be indexed differently
+_VERSION = 1  # increase it whenever the same files would be indexed differently
 _ARRAYS = ("path_spans", "sizes", "labels", "needs_pillow")
 
 
@@ -32,7 +32,7 @@ class BadFile(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Extents:
-    """Where the images lie, if they share a few large files instead of having one each."""
+    """Where the images are stored, if they share a few large files (a pack or tar shards)."""
 
     files: tuple[str, ...]  # relative to the index's root
     spans: NDArray[np.int64]  # N x (file, start, end)
@@ -50,17 +50,17 @@ class DatasetIndex:
 
     root: Path
     classes: tuple[str, ...]
-    # Paths relative to `root`, end to end: a million Python strings would cost each rank three times more.
+    # Paths relative to `root`, concatenated: a million Python strings would need three times the memory.
     path_bytes: bytes
     path_spans: NDArray[np.int64]  # N x (start, end) in `path_bytes`
     sizes: NDArray[np.int32]  # N x (width, height); zero until the image has been probed
     labels: NDArray[np.int32]
-    needs_pillow: NDArray[np.bool_]  # or in a pack, might: there its content decides
+    needs_pillow: NDArray[np.bool_]  # in a pack, True only means that the image's bytes must be checked
     extents: Extents | None = None
     is_numbered: bool = False  # the labels came as bare numbers, so the classes are "0", "1" and so on
-    numbers: Mapping[int, str] = field(default_factory=dict)  # or a label file's numbers stood for these
-    bad_files: tuple[BadFile, ...] = ()  # left out
-    notes: tuple[str, ...] = ()  # what the user must be told of how the split was read
+    numbers: Mapping[int, str] = field(default_factory=dict)  # the class name for each number in a label file
+    bad_files: tuple[BadFile, ...] = ()  # files that were left out of the index
+    notes: tuple[str, ...] = ()  # messages for the user about how the split was read
     fingerprint: str = ""  # changes when the files do
 
     @classmethod
@@ -107,11 +107,11 @@ class DatasetIndex:
         return [self.classes[label] for label in np.flatnonzero(np.bincount(self.labels))]
 
     def with_classes(self, classes: Sequence[str], origin: str = "the given classes") -> Self:
-        """Relabel by name, so that an absent class shifts no label. Bare numbers count among `classes`."""
+        """Relabel by name, so that an absent class shifts no label. Numbered labels refer to `classes`."""
         if tuple(classes) == self.classes:
             return self
         named = self.with_names(numbering(classes)) if self.is_numbered else self
-        # macOS stores an accented letter as two characters, and most else as one.
+        # macOS stores an accented letter as two characters, and most other systems as one.
         label_of = {unicodedata.normalize("NFC", name): label for label, name in enumerate(classes)}
         label_of |= {name: label for label, name in enumerate(classes)}
         labels = {
@@ -128,7 +128,7 @@ class DatasetIndex:
         return replace(named, classes=tuple(classes), labels=translation[self.labels])
 
     def with_names(self, numbers: Mapping[int, str]) -> Self:
-        """Say what numbered labels stand for."""
+        """Give class names to numbered labels."""
         names = (numbers.get(number, f"number {number}") for number in range(len(self.classes)))
         return replace(self, classes=tuple(names), is_numbered=False)
 
@@ -136,9 +136,8 @@ class DatasetIndex:
         kept = self.labels < count
         if not kept.any():
             raise UserError(f"{self.root} has no image of the first {count} classes.")
-        return replace(
-            self if kept.all() else self.subset(np.flatnonzero(kept)), classes=self.classes[:count]
-        )
+        index = self if kept.all() else self.subset(np.flatnonzero(kept))
+        return replace(index, classes=self.classes[:count])
 
     def subset(self, ids: NDArray[np.int64]) -> Self:
         return replace(
@@ -147,25 +146,25 @@ class DatasetIndex:
             sizes=self.sizes[ids],
             labels=self.labels[ids],
             needs_pillow=self.needs_pillow[ids],
-            extents=self.extents and self.extents.subset(ids),
+            extents=self.extents.subset(ids) if self.extents else None,
         )
 
     def spread_sample(self, count: int) -> Self:
-        """`count` images at even distances; past the index's length, some are repeated."""
+        """`count` evenly spaced images. Some are repeated if the index has fewer."""
         return self.subset(np.arange(count) * len(self) // count)
 
 
 def numbering(classes: Sequence[str]) -> dict[int, str]:
-    """What a bare number means among these classes: the one of that name, or else the one in that place."""
+    """The class for each numbered label: by name if all names are numbers, and otherwise by position."""
     by_name = {int(name): name for name in classes if name.isdecimal()}
     return by_name if len(by_name) == len(classes) else dict(enumerate(classes))
 
 
 def load_index(cache: Path, root: Path, fingerprint: str) -> DatasetIndex | None:
-    """None if it is missing or damaged. The zip format has a checksum for every array."""
+    """Read a cached index; None if it is missing or damaged. The zip format checksums every array."""
     try:
-        with zipfile.ZipFile(_file(cache, fingerprint)) as archive:
-            facts = json.loads(archive.read("facts.json"))
+        with zipfile.ZipFile(_cache_file(cache, fingerprint)) as archive:
+            metadata = json.loads(archive.read("facts.json"))
 
             def array(name: str) -> Any:
                 with archive.open(f"{name}.npy") as member:
@@ -173,14 +172,14 @@ def load_index(cache: Path, root: Path, fingerprint: str) -> DatasetIndex | None
 
             return DatasetIndex(
                 root,
-                tuple(facts["classes"]),
+                tuple(metadata["classes"]),
                 archive.read("paths"),
                 **{name: array(name) for name in _ARRAYS},
-                extents=Extents(tuple(facts["shards"]), array("spans")) if facts["shards"] else None,
-                is_numbered=facts["is_numbered"],
-                numbers=dict(facts["numbers"]),
-                bad_files=tuple(BadFile(*pair) for pair in facts["bad_files"]),
-                notes=tuple(facts["notes"]),
+                extents=Extents(tuple(metadata["shards"]), array("spans")) if metadata["shards"] else None,
+                is_numbered=metadata["is_numbered"],
+                numbers=dict(metadata["numbers"]),
+                bad_files=tuple(BadFile(*pair) for pair in metadata["bad_files"]),
+                notes=tuple(metadata["notes"]),
                 fingerprint=fingerprint,
             )
     except Exception:  # damaged bytes surface as almost any exception type
@@ -188,16 +187,20 @@ def load_index(cache: Path, root: Path, fingerprint: str) -> DatasetIndex | None
 
 
 def save_index(cache: Path, index: DatasetIndex) -> None:
-    facts = {name: getattr(index, name) for name in ("classes", "is_numbered", "bad_files", "notes")}
-    facts |= {"numbers": list(index.numbers.items()), "shards": index.extents and index.extents.files}
+    metadata = {name: getattr(index, name) for name in ("classes", "is_numbered", "bad_files", "notes")}
+    metadata |= {
+        "numbers": list(index.numbers.items()),
+        "shards": index.extents.files if index.extents else None,
+    }
     arrays = {name: getattr(index, name) for name in _ARRAYS}
-    arrays |= {"spans": index.extents.spans} if index.extents else {}
+    if index.extents:
+        arrays["spans"] = index.extents.spans
     try:
         with (
-            atomic_write(_file(cache, index.fingerprint)) as scratch,
-            zipfile.ZipFile(scratch, "w") as archive,
+            atomic_write(_cache_file(cache, index.fingerprint)) as temporary,
+            zipfile.ZipFile(temporary, "w") as archive,
         ):
-            archive.writestr("facts.json", json.dumps(facts))
+            archive.writestr("facts.json", json.dumps(metadata))
             archive.writestr("paths", index.path_bytes)
             for name, values in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -208,5 +211,5 @@ def save_index(cache: Path, index: DatasetIndex) -> None:
         )
 
 
-def _file(cache: Path, fingerprint: str) -> Path:
+def _cache_file(cache: Path, fingerprint: str) -> Path:
     return cache / f"index-{_VERSION}-{fingerprint}.zip"

@@ -1,4 +1,4 @@
-"""Loaders: a shard of the sample plan, and a backend that executes it."""
+"""`train_loader` and `val_loader`. A loader is one rank's shard of the sample plan, run by a backend."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -18,7 +18,10 @@ from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_M
 
 
 class Loader:
-    """One rank's batches. It has no state: `epoch` and `start` say where to begin."""
+    """One rank's batches of `(images, labels, ids)`. `train_loader` and `val_loader` make loaders.
+
+    A loader stores no position: the arguments of `epoch` say where to begin.
+    """
 
     def __init__(
         self,
@@ -33,19 +36,34 @@ class Loader:
 
     @property
     def bad_files(self) -> list[BadFile]:
-        """(path, reason) of those left out at indexing, then of those that have failed in this loader."""
-        return [*self.index.bad_files, *(self._bad_samples.files() if self._bad_samples else ())]
+        """`(path, reason)` of the files left out at indexing, then of those that failed in this loader."""
+        failed = self._bad_samples.files() if self._bad_samples else []
+        return [*self.index.bad_files, *failed]
 
     @property
     def classes(self) -> list[str]:
+        """The class names, in label order."""
         return list(self.index.classes)
 
     def path(self, image_id: int) -> str:
-        """An image's path, relative to the split's folder."""
+        """Return an image's path, relative to the split's folder.
+
+        Args:
+            image_id: One of a batch's `ids`.
+        """
         return self.index.path(int(image_id))
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
-        """The batches of `epoch` (from 0), after the `start` samples that all ranks together have used."""
+        """Iterate over this rank's batches of one epoch.
+
+        Args:
+            epoch: The epoch, counted from 0. In training it selects the shuffle and the augmentation.
+            start: How many of the epoch's samples to skip, counted over all ranks, in order to resume.
+
+        Returns:
+            An iterator of `(images, labels, ids)`. `images` (normalized, N x 3 x H x W, channels-last) and
+            `labels` are on the device, and `ids` are on the host.
+        """
         if epoch < 0 or not 0 <= start <= len(self.index):
             raise UserError(f"There is no sample {start} of epoch {epoch} among {len(self.index)} images.")
         return self._executor.run(epoch, self.shard.batches(start))
@@ -54,22 +72,31 @@ class Loader:
         return self.epoch(0)
 
     def __len__(self) -> int:
+        """The number of this rank's batches in an epoch."""
         return len(self.shard)
 
 
 class TrainLoader(Loader):
+    """A `Loader` of training batches. Iterate with `loader.epoch(n)`, because each epoch is different."""
+
     shard: TrainShard
 
     @property
     def global_batch(self) -> int:
+        """The number of samples in one optimizer step, over all ranks."""
         return self.shard.global_batch
 
     def steps_left(self, start: int) -> int:
+        """Return the number of optimizer steps that remain in an epoch.
+
+        Args:
+            start: How many of the epoch's samples all ranks together have used.
+        """
         return (len(self.index) - start) // self.global_batch
 
     @property
     def loss_weights(self) -> list[float]:
-        """For each batch of a step, the factor that makes the ranks' average the global batch's mean."""
+        """A loss factor for each batch of a step, so that averaging over ranks gives the global mean."""
         shard = self.shard
         return [size * shard.world_size / shard.global_batch for size in shard.step_batch_sizes()]
 
@@ -104,31 +131,82 @@ def train_loader(
     index_cache: PathLike | None = None,
     triton: bool = True,
 ) -> TrainLoader:
-    """Shuffled, randomly cropped batches. An optimizer step takes `accumulate` of them on each rank."""
+    """Make a loader of shuffled, randomly cropped and flipped training batches.
+
+    Args:
+        data_dir: The split, such as "imagenet/train". It may hold class folders or a pack, or be the name
+            that a label file or tar shards start with.
+        batch_size: The number of images in one batch on this rank.
+        crop: The output's side in pixels, or a function from the epoch to that side.
+        threads: The number of decoding threads.
+        seed: The seed of the shuffle and the augmentation. It must be the same on every rank.
+        rank: This process's rank. It is not taken from the process group.
+        world_size: The number of ranks.
+        device: Where the images and labels are delivered.
+        backend: "dali", "torch", or "auto" for DALI if it is installed.
+        dtype: The images' type: float32, float16, or on a GPU also bfloat16.
+        classes: The class names in label order; by default, the split's own.
+        accumulate: The number of batches that a rank takes for each optimizer step.
+        global_batch_size: The number of samples in each optimizer step, on any number of ranks.
+            `batch_size` is then the most that a rank takes at once.
+        crop_area: The (min, max) fraction of the image's area that a crop covers.
+        crop_aspect: The (min, max) ratio of a crop's width to its height.
+        augmentation: An `Augmentation`, for padding, flips, RandAugment and so on; by default, only flips.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest".
+        mean: Each channel's mean for normalization, on a scale of 0 to 1.
+        std: Each channel's standard deviation, on the same scale.
+        dali_cpu: Decode on the CPU even if `device` is a GPU. It applies to both backends.
+        region_decode: Decode only the cropped region. By default this is on when decoding on the CPU.
+        max_bad_files: How many unreadable files to allow: a count, or a fraction such as "2%" or 0.02.
+            The default is 1%, and at least 10.
+        index_cache: The folder for cached indexes; by default dali-imagenet in the user's cache folder.
+        triton: On a GPU, use the batched Triton kernels if Triton can run.
+
+    Returns:
+        A loader whose `epoch(n)` yields `(images, labels, ids)`. An epoch's last, incomplete global batch
+        is dropped.
+    """
     backend = choose_backend(backend)
     index = open_index(data_dir, classes, IndexOptions(cache_folder(index_cache), max_bad_files))
     shard = TrainShard(len(index), batch_size, rank, world_size, accumulate, global_batch_size)
     shard.warn_if_short()
-    more = augmentation or Augmentation()
-    # Padding starts from the central square.
-    area, aspect = (crop_area, crop_aspect) if more.crop_padding is None else ((1, 1), (1, 1))
-    plan = TrainPlan(index, seed, area, aspect, more.flip, more.repeats, shard.global_batch)
+    settings = augmentation or Augmentation()
+    if settings.crop_padding is not None:  # a padded crop starts from the central square
+        crop_area, crop_aspect = (1, 1), (1, 1)
+    plan = TrainPlan(
+        index,
+        seed,
+        crop_area,
+        crop_aspect,
+        flips=settings.flip,
+        repeats=settings.repeats,
+        global_batch=shard.global_batch,
+    )
     bad_samples = BadSampleTracker(plan, max_bad_files)
 
-    def plain(output: OutputSpec) -> Executor:
-        return _executor(
-            backend, plan, bad_samples, shard, output, device, threads, dali_cpu, region_decode, triton
+    def make_backend(output: OutputSpec) -> Executor:
+        return _make_executor(
+            backend,
+            plan,
+            bad_samples,
+            shard,
+            output,
+            device,
+            threads=threads,
+            decode_on_cpu=dali_cpu,
+            region_decode=region_decode,
+            triton=triton,
         )
 
-    def at_size(size: int) -> Executor:
-        output = OutputSpec(size, interpolation, mean, std, _checked(dtype, device))
-        if not more.changes_pixels:
-            return plain(output)
-        from dali_imagenet.pipelines.augment.executor import AugmentExecutor  # it loads torchvision
+    def make_executor(size: int) -> Executor:
+        output = OutputSpec(size, interpolation, mean, std, _checked_dtype(dtype, device))
+        if not settings.changes_pixels:
+            return make_backend(output)
+        from dali_imagenet.pipelines.augment.executor import AugmentExecutor  # slow to import
 
-        return AugmentExecutor(plain, output, more, seed, triton)
+        return AugmentExecutor(make_backend, output, settings, seed, triton)
 
-    executor = ProgressiveResize(at_size, crop) if callable(crop) else at_size(crop)
+    executor = ProgressiveResize(make_executor, crop) if callable(crop) else make_executor(crop)
     return TrainLoader(index, shard, executor, bad_samples)
 
 
@@ -153,14 +231,52 @@ def val_loader(
     index_cache: PathLike | None = None,
     triton: bool = True,
 ) -> Loader:
-    """Centre crops; over all ranks, each image once. Labels follow `classes`, else a train/ folder beside."""
+    """Make a loader of center-cropped validation batches. Over all ranks, it yields each image once.
+
+    Args:
+        data_dir: The split, such as "imagenet/val". It may hold class folders or a pack, or be the name
+            that a label file or tar shards start with.
+        batch_size: The number of images in one batch on this rank. The last batch may be smaller.
+        crop: The output's side in pixels.
+        size: The length to which the shorter side is resized before cropping; at least `crop`.
+        threads: The number of decoding threads.
+        rank: This process's rank. It is not taken from the process group.
+        world_size: The number of ranks.
+        device: Where the images and labels are delivered.
+        backend: "dali", "torch", or "auto" for DALI if it is installed.
+        dtype: The images' type: float32, float16, or on a GPU also bfloat16.
+        classes: The class names in label order. By default, labels follow the training split beside
+            `data_dir` if that has all of this split's classes.
+        interpolation: "bilinear", "bicubic", "lanczos" or "nearest".
+        mean: Each channel's mean for normalization, on a scale of 0 to 1.
+        std: Each channel's standard deviation, on the same scale.
+        dali_cpu: Decode on the CPU even if `device` is a GPU. It applies to both backends.
+        max_bad_files: How many unreadable files to allow: a count, or a fraction such as "2%" or 0.02.
+            The default is 1%, and at least 10.
+        index_cache: The folder for cached indexes; by default dali-imagenet in the user's cache folder.
+        triton: On a GPU, use the batched Triton kernels if Triton can run.
+
+    Returns:
+        An iterable of `(images, labels, ids)`. Ranks may have different numbers of batches.
+    """
     backend = choose_backend(backend)
     index = open_val_index(data_dir, classes, IndexOptions(cache_folder(index_cache), max_bad_files))
     shard = ValShard(len(index), batch_size, rank, world_size)
-    output = OutputSpec(crop, interpolation, mean, std, _checked(dtype, device))
+    output = OutputSpec(crop, interpolation, mean, std, _checked_dtype(dtype, device))
     plan = ValPlan(index, crop, size)
     bad_samples = BadSampleTracker(plan, max_bad_files)
-    executor = _executor(backend, plan, bad_samples, shard, output, device, threads, dali_cpu, False, triton)
+    executor = _make_executor(
+        backend,
+        plan,
+        bad_samples,
+        shard,
+        output,
+        device,
+        threads=threads,
+        decode_on_cpu=dali_cpu,
+        region_decode=False,
+        triton=triton,
+    )
     return Loader(index, shard, executor, bad_samples)
 
 
@@ -175,16 +291,19 @@ def choose_backend(backend: str) -> str:
         raise UserError(
             "NVIDIA DALI is not installed. Use --loader torch, or on Linux: pip install nvidia-dali-cuda130"
         )
-    return backend if backend != "auto" else "dali" if has_dali() else "torch"
+    if backend == "auto":
+        return "dali" if has_dali() else "torch"
+    return backend
 
 
-def _executor(
+def _make_executor(
     backend: str,
     plan: TrainPlan | ValPlan,
     bad_samples: BadSampleTracker,
     shard: TrainShard | ValShard,
     output: OutputSpec,
     device: str | torch.device,
+    *,
     threads: int,
     decode_on_cpu: bool,
     region_decode: bool | None,
@@ -192,12 +311,19 @@ def _executor(
 ) -> Executor:
     if threads < 1:
         raise UserError(f"A loader needs at least 1 thread, not {threads}.")
-    device = _indexed(torch.device(device))
+    device = _resolve_device(torch.device(device))
     if backend == "torch":
         from dali_imagenet.pipelines.torch_backend.executor import TorchExecutor
 
         return TorchExecutor(
-            plan, bad_samples, output, device, threads, decode_on_cpu, region_decode is not False, triton
+            plan,
+            bad_samples,
+            output,
+            device,
+            threads=threads,
+            decode_on_cpu=decode_on_cpu,
+            region_decode=region_decode is not False,
+            triton=triton,
         )
 
     from dali_imagenet.pipelines.dali_backend.executor import DaliExecutor
@@ -207,15 +333,15 @@ def _executor(
     return DaliExecutor(make_pipe, bad_samples, output.dtype)
 
 
-def _checked(dtype: torch.dtype, device: str | torch.device) -> torch.dtype:
+def _checked_dtype(dtype: torch.dtype, device: str | torch.device) -> torch.dtype:
     is_gpu = torch.device(device).type == "cuda"
     if dtype not in (torch.float32, torch.float16) and not (is_gpu and dtype == torch.bfloat16):
         raise UserError(f"A loader delivers float32 or float16, and on a GPU bfloat16 too; not {dtype}.")
     return dtype
 
 
-def _indexed(device: torch.device) -> torch.device:
-    """A GPU with its number, or the CPU with none."""
+def _resolve_device(device: torch.device) -> torch.device:
+    """Return a CUDA device with an explicit index, or the CPU with none."""
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda" or not torch.cuda.is_available():

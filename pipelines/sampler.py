@@ -24,7 +24,7 @@ _BATCHES_PLANNED_TOGETHER = 16  # planning a batch is mostly the fixed cost of i
 
 
 class Draw(IntEnum):
-    """Each use of randomness has its own stream. Renumbering one would change every resumed run."""
+    """Each use of randomness has its own stream. Changing these numbers would change every resumed run."""
 
     ORDER = 0
     AREA = 1
@@ -38,7 +38,7 @@ class Draw(IntEnum):
 
 
 class Samples(NamedTuple):
-    """What a loader must do: scale this box of this image to the output size, and perhaps mirror it."""
+    """A planned batch. For each image: the box to resize to the output size, and whether to flip it."""
 
     ids: NDArray[np.int64]
     boxes: NDArray[np.float64]  # N x (left, top, width, height) in source pixels
@@ -50,8 +50,8 @@ class Plan(Protocol):
 
     def samples(self, epoch: int, positions: Positions) -> Samples: ...
 
-    def without(self, epoch: int, samples: Samples, lost: NDArray[np.int64]) -> Samples:
-        """The batch, but with none of the `lost` images."""
+    def without(self, epoch: int, samples: Samples, bad_ids: NDArray[np.int64]) -> Samples:
+        """Return the batch with the `bad_ids` images replaced or dropped."""
         ...
 
 
@@ -75,14 +75,16 @@ class TrainPlan:
         repeats: int = 1,
         global_batch: int = 1,
     ) -> None:
-        """With `repeats`, a global batch is that many runs of the same images, one run after the other."""
+        """With `repeats`, a global batch holds the same sequence of images that many times."""
         if not (0 < area[0] <= area[1] <= 1 and 0 < aspect[0] <= aspect[1]):
             raise UserError(
                 f"The crop's area {tuple(area)} and aspect {tuple(aspect)} must each be a positive "
-                "(least, most), and the area at most 1."
+                "(min, max), and the area at most 1."
             )
         self.index, self.seed, self.area, self.aspect = index, seed, area, aspect
-        self._flips, self._global_batch, self._distinct = flips, global_batch, -(-global_batch // repeats)
+        self._flip_probability = 0.5 if flips else 0.0
+        self._global_batch = global_batch
+        self._distinct = -(-global_batch // repeats)  # different images in a global batch
         self._shuffled_epoch: int | None = None
         self._order = np.empty(0, np.int64)
 
@@ -90,20 +92,24 @@ class TrainPlan:
         if epoch != self._shuffled_epoch:
             self._order = permutation(len(self.index), self.seed, epoch, Draw.ORDER)
             self._shuffled_epoch = epoch
-        batch, place = np.divmod(positions, self._global_batch)
-        return self._cropped(epoch, positions, self._order[batch * self._distinct + place % self._distinct])
+        batch, offset = np.divmod(positions, self._global_batch)
+        return self._cropped(epoch, positions, self._order[batch * self._distinct + offset % self._distinct])
 
-    def without(self, epoch: int, samples: Samples, lost: NDArray[np.int64]) -> Samples:
-        """Other images stand in, with their own labels, so that every rank's batch keeps its size."""
-        if not len(lost) or not (is_lost := np.isin(samples.ids, lost)).any():
+    def without(self, epoch: int, samples: Samples, bad_ids: NDArray[np.int64]) -> Samples:
+        """Replace bad images and their labels with others, so that every rank's batch keeps its size."""
+        if not len(bad_ids):
             return samples
-        sound = np.delete(np.arange(len(self.index)), lost)
-        keys = samples.ids[is_lost]
-        picks = sound[(self._draw(epoch, Draw.REPLACEMENT, keys, 1)[:, 0] * len(sound)).astype(np.int64)]
-        mended = Samples._make(column.copy() for column in samples)
-        for column, replacements in zip(mended, self._cropped(epoch, keys, picks), strict=True):
-            column[is_lost] = replacements
-        return mended
+        is_bad = np.isin(samples.ids, bad_ids)
+        if not is_bad.any():
+            return samples
+        valid_ids = np.delete(np.arange(len(self.index)), bad_ids)
+        keys = samples.ids[is_bad]
+        draws = self._draw(epoch, Draw.REPLACEMENT, keys, 1)[:, 0]
+        picks = valid_ids[(draws * len(valid_ids)).astype(np.int64)]
+        repaired = Samples._make(column.copy() for column in samples)
+        for column, replacements in zip(repaired, self._cropped(epoch, keys, picks), strict=True):
+            column[is_bad] = replacements
+        return repaired
 
     def _cropped(self, epoch: int, positions: Positions, ids: NDArray[np.int64]) -> Samples:
         image = self.index.sizes[ids].astype(np.float64)
@@ -111,24 +117,26 @@ class TrainPlan:
         fitted = ~np.isnan(crop[:, :1])
         corner = np.floor(self._draw(epoch, Draw.CORNER, positions, 2) * (image - crop + 1))
         boxes = np.where(fitted, np.hstack([corner, crop]), self._central_boxes(image))
-        return Samples(ids, boxes, self._draw(epoch, Draw.FLIP, positions, 1)[:, 0] < 0.5 * self._flips)
+        return Samples(ids, boxes, self._draw(epoch, Draw.FLIP, positions, 1)[:, 0] < self._flip_probability)
 
     def _draw(self, epoch: int, purpose: Draw, positions: Positions, count: int) -> NDArray[np.float64]:
         return uniform(self.seed, epoch, purpose, positions[:, None], np.arange(count))
 
     def _crop_sizes(self, epoch: int, positions: Positions, image: NDArray) -> NDArray[np.float64]:
         """N x (width, height) of the first attempt that fits in the image; NaN where none does."""
-        (least, most), (narrowest, widest) = self.area, self.aspect
-        share = least + (most - least) * self._draw(epoch, Draw.AREA, positions, _CROP_ATTEMPTS)
-        aspect = narrowest * (widest / narrowest) ** self._draw(epoch, Draw.ASPECT, positions, _CROP_ATTEMPTS)
-        area = share * image.prod(axis=1, keepdims=True)
+        (min_area, max_area), (min_aspect, max_aspect) = self.area, self.aspect
+        fraction = min_area + (max_area - min_area) * self._draw(epoch, Draw.AREA, positions, _CROP_ATTEMPTS)
+        aspect = min_aspect * (max_aspect / min_aspect) ** self._draw(
+            epoch, Draw.ASPECT, positions, _CROP_ATTEMPTS
+        )
+        area = fraction * image.prod(axis=1, keepdims=True)
         attempts = np.rint(np.sqrt(np.stack([area * aspect, area / aspect], axis=2)))
         fits = ((attempts >= 1) & (attempts <= image[:, None])).all(axis=2)
         first = attempts[np.arange(len(image)), fits.argmax(axis=1)]
         return np.where(fits.any(axis=1, keepdims=True), first, np.nan)
 
     def _central_boxes(self, image: NDArray) -> NDArray[np.float64]:
-        """The largest central box of an allowed aspect."""
+        """The largest central box with an allowed aspect ratio."""
         width, height = image.T
         limit = np.rint(np.stack([height * self.aspect[1], width / self.aspect[0]], axis=1))
         crop = np.clip(limit, 1, image)
@@ -136,7 +144,7 @@ class TrainPlan:
 
 
 class ValPlan:
-    """Images in index order, cut as torchvision's Resize(size) and CenterCrop(crop) would cut them."""
+    """Images in index order, cropped as by torchvision's Resize(size) and CenterCrop(crop)."""
 
     def __init__(self, index: DatasetIndex, crop: int, size: int) -> None:
         if size < crop:
@@ -152,8 +160,8 @@ class ValPlan:
         scale = image / resized
         return Samples(positions, np.hstack([offset * scale, self.crop * scale]), np.zeros(len(image), bool))
 
-    def without(self, epoch: int, samples: Samples, lost: NDArray[np.int64]) -> Samples:
-        is_kept = ~np.isin(samples.ids, lost)
+    def without(self, epoch: int, samples: Samples, bad_ids: NDArray[np.int64]) -> Samples:
+        is_kept = ~np.isin(samples.ids, bad_ids)
         return Samples._make(column[is_kept] for column in samples)
 
 
@@ -182,10 +190,10 @@ class Shard:
 
 @dataclass(frozen=True)
 class TrainShard(Shard):
-    """Global batch k is a run of consecutive positions. A rank takes its slice, in `accumulate` batches."""
+    """A global batch is a range of consecutive positions. A rank takes a slice, in `accumulate` batches."""
 
     accumulate: int = 1
-    held_global_batch: int | None = None  # then `batch_size` is only the most that a rank takes at once
+    held_global_batch: int | None = None  # a fixed global batch; `batch_size` is then an upper limit
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -218,7 +226,7 @@ class TrainShard(Shard):
             )
 
     def _in_batches(self, positions: Positions) -> list[Positions]:
-        """A held batch is split evenly, and as often on every rank: BatchNorm dislikes a small remainder."""
+        """Split a fixed global batch evenly, and alike on all ranks: a small remainder harms BatchNorm."""
         if not self.held_global_batch:
             return super()._in_batches(positions)
         count = max(self.accumulate, -(-self.global_batch // (self.batch_size * self.world_size)))

@@ -1,1 +1,1 @@
-"""What happens to training images after either loader, on its device. All of it follows the sample plan."""
+"""Augmentation of training images, applied on the device after either loader backend."""

@@ -1,4 +1,4 @@
-"""Applying a batch's planned augmentation to the uint8 pixels of another executor, on any device."""
+"""Applies a batch's planned augmentation to the uint8 pixels of another executor, on any device."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -20,15 +20,15 @@ from dali_imagenet.pipelines.sampler import Positions
 from dali_imagenet.utils.device import upload
 
 Operation = Callable[[Tensor, Tensor], Tensor]
-"""Of the images, and their amounts as N x 1 x 1 x 1."""
+"""Takes the images, and their amounts as N x 1 x 1 x 1."""
 
 
 Matrix = Callable[[Tensor, int], Sequence[Tensor | float]]
-"""Of the amounts and the image's side. See `_moved`."""
+"""Takes the amounts and the image's side, and returns the six coefficients for `_affine`."""
 
 
 class AugmentExecutor:
-    """Every choice is made on the host, so nothing here waits for a GPU."""
+    """Augments another executor's batches. Choices are made on the host, so it never waits for a GPU."""
 
     def __init__(
         self,
@@ -43,9 +43,8 @@ class AugmentExecutor:
 
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]:
         planned = list(batches)
-        for (pixels, labels, ids), positions in zip(
-            self._source.run(epoch, iter(planned)), planned, strict=True
-        ):
+        source_batches = self._source.run(epoch, iter(planned))
+        for (pixels, labels, ids), positions in zip(source_batches, planned, strict=True):
             yield self.apply(pixels, epoch, positions), labels, ids
 
     def apply(self, images: Tensor, epoch: int, positions: Positions) -> Tensor:
@@ -59,16 +58,16 @@ class AugmentExecutor:
 
 
 def augment_with_torch(images: Tensor, edits: AugmentPlan, output: OutputSpec) -> Tensor:
-    """With torch's operators, once for each operation and the images that get it. It may change `images`."""
+    """Run each operation once, on all the images that get it. This may modify `images` in place."""
     device = images.device
     if edits.shifts is not None:
         images = _shifted(images, edits.shifts)
     operation = operations(upload(edits.fill, device)[:, None, None])
-    for name, chosen, amounts in (choice for choices in edits.rounds for choice in choices):
-        rows = upload(chosen, device)
-        images[rows] = operation[name](
-            images[rows], upload(amounts.astype(np.float32), device).view(-1, 1, 1, 1)
-        )
+    for choices in edits.rounds:
+        for name, chosen, amounts in choices:
+            rows = upload(chosen, device)
+            device_amounts = upload(amounts.astype(np.float32), device).view(-1, 1, 1, 1)
+            images[rows] = operation[name](images[rows], device_amounts)
     gain, bias = (upload(values, device)[:, None, None] for values in output.gain_and_bias())
     normalized = torch.empty_like(images, dtype=output.dtype, memory_format=torch.channels_last)
     torch.addcmul(bias, images, gain, out=normalized)
@@ -78,8 +77,33 @@ def augment_with_torch(images: Tensor, edits: AugmentPlan, output: OutputSpec) -
     return normalized
 
 
+def operations(fill: Tensor) -> dict[str, Operation]:
+    """The operations by name. `fill` (RGB x 1 x 1) colors the pixels that an affine one leaves empty."""
+
+    def affine_operation(matrix: Matrix) -> Operation:
+        return lambda images, amounts: _affine(images, matrix(amounts[:, 0], images.shape[-1]), fill)
+
+    return {
+        **{name: affine_operation(matrix) for name, matrix in MATRICES.items()},
+        "brightness": lambda images, amount: _enhance(0, images, amount),
+        "color": lambda images, amount: _enhance(_grayscale(images), images, amount),
+        "contrast": lambda images, amount: _enhance(
+            _grayscale(images).mean((2, 3), True).round(), images, amount
+        ),
+        "sharpness": lambda images, amount: _enhance(_smooth(images), images, amount),
+        "posterize": lambda images, bits: images & (256 - 2 ** (8 - bits)).round().to(torch.uint8),
+        "solarize": lambda images, threshold: torch.where(images >= threshold, ~images, images),
+        "solarize_add": lambda images, amount: torch.where(
+            images < 128, images + amount.to(torch.uint8), images
+        ),
+        "autocontrast": lambda images, _: vision.autocontrast(images),
+        "equalize": lambda images, _: vision.equalize(images),
+        "invert": lambda images, _: ~images,
+    }
+
+
 def _shifted(images: Tensor, shifts: NDArray[np.int64]) -> Tensor:
-    """A crop of the same size from the image with a black border."""
+    """Pad each image with black, and take a shifted crop of the original size."""
     side, padding = images.shape[-1], int(abs(shifts).max())
     left, top = upload(shifts.T + padding, images.device)
     windows = functional.pad(images, [padding] * 4).unfold(2, side, 1).unfold(3, side, 1)
@@ -100,28 +124,7 @@ MATRICES: dict[str, Matrix] = {
 }
 
 
-def operations(fill: Tensor) -> dict[str, Operation]:
-    """`fill` (RGB x 1 x 1) is for the places that a moved image leaves empty."""
-
-    def moving(matrix: Matrix) -> Operation:
-        return lambda images, amounts: _moved(images, matrix(amounts[:, 0], images.shape[-1]), fill)
-
-    return {
-        **{name: moving(matrix) for name, matrix in MATRICES.items()},
-        "brightness": lambda images, more: _away_from(0, images, more),
-        "color": lambda images, more: _away_from(_grey(images), images, more),
-        "contrast": lambda images, more: _away_from(_grey(images).mean((2, 3), True).round(), images, more),
-        "sharpness": lambda images, more: _away_from(_smooth(images), images, more),
-        "posterize": lambda images, bits: images & (256 - 2 ** (8 - bits)).round().to(torch.uint8),
-        "solarize": lambda images, threshold: torch.where(images >= threshold, ~images, images),
-        "solarize_add": lambda images, more: torch.where(images < 128, images + more.to(torch.uint8), images),
-        "autocontrast": lambda images, _: vision.autocontrast(images),
-        "equalize": lambda images, _: vision.equalize(images),
-        "invert": lambda images, _: ~images,
-    }
-
-
-def _moved(images: Tensor, matrix: Sequence[Tensor | float], fill: Tensor) -> Tensor:
+def _affine(images: Tensor, matrix: Sequence[Tensor | float], fill: Tensor) -> Tensor:
     """The pixel at (x, y) of a square image comes from (ax + by + c, dx + ey + f)."""
     a, b, c, d, e, f = matrix
     side = images.shape[-1]
@@ -132,18 +135,19 @@ def _moved(images: Tensor, matrix: Sequence[Tensor | float], fill: Tensor) -> Te
     return torch.where(is_inside, moved.round_(), fill).to(torch.uint8)
 
 
-def _away_from(plain: Tensor | float, images: Tensor, more: Tensor) -> Tensor:
+def _enhance(degenerate: Tensor | float, images: Tensor, amount: Tensor) -> Tensor:
+    """Pillow's ImageEnhance with the factor 1 + `amount`: move the pixels away from `degenerate`."""
     values = images.float()
-    return values.addcmul(values - plain, more).clamp_(0, 255).to(torch.uint8)
+    return values.addcmul(values - degenerate, amount).clamp_(0, 255).to(torch.uint8)
 
 
-def _grey(images: Tensor) -> Tensor:
+def _grayscale(images: Tensor) -> Tensor:
     red, green, blue = images.float().split(1, dim=1)
     return (0.299 * red + 0.587 * green + 0.114 * blue).round_()
 
 
 def _smooth(images: Tensor) -> Tensor:
-    """A 3 x 3 mean in which the centre counts five times. The border stays."""
+    """A 3 x 3 mean in which the center counts five times. The border is unchanged."""
     values = images.float()
     if min(values.shape[2:]) >= 3:
         inner = values[..., 1:-1, 1:-1]

@@ -1,4 +1,4 @@
-"""Runs a planned pipe epoch by epoch, in a thread of its own."""
+"""Runs a DALI pipeline epoch by epoch, in a background thread."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -36,7 +36,7 @@ class _Job:
 
 
 class DaliExecutor:
-    """Keeps one pipe over the epochs. An epoch that is left unfinished takes its pipe with it."""
+    """Reuses one pipeline across epochs. If an epoch is left unfinished, its pipeline is discarded."""
 
     def __init__(
         self,
@@ -57,37 +57,37 @@ class DaliExecutor:
             yield images, labels, ids
 
     def _run(self, epoch: int, batches: Iterator[Positions]) -> Generator[Batch, None, None]:
-        """DALI fails a whole batch without naming the image. Pillow then reads all that was under way."""
+        """DALI fails a whole batch without naming the image, so batches in flight are retried with Pillow."""
         jobs: Iterator[_Job] = map(_Job, plan_batches(self._plan, epoch, batches))
         while True:
-            under_way: deque[_Job] = deque()
+            in_flight: deque[_Job] = deque()
             try:
-                yield from self._run_jobs(epoch, jobs, under_way)
+                yield from self._run_jobs(epoch, jobs, in_flight)
                 return
             except UserError:
                 raise
             except (RuntimeError, ValueError, IndexError):
-                if all(job.through_pillow for job in under_way) or self._plan.index.is_raw:
+                if all(job.through_pillow for job in in_flight) or self._plan.index.is_raw:
                     raise
-                jobs = chain([_Job(job.samples, through_pillow=True) for job in under_way], jobs)
+                jobs = chain([_Job(job.samples, through_pillow=True) for job in in_flight], jobs)
 
-    def _run_jobs(self, epoch: int, jobs: Iterator[_Job], under_way: deque[_Job]) -> Iterator[Batch]:
+    def _run_jobs(self, epoch: int, jobs: Iterator[_Job], in_flight: deque[_Job]) -> Iterator[Batch]:
         pipe = self._idle.pop() if self._idle else self._make_pipe()
         fed: deque[tuple[_Job, Inputs]] = deque()
 
-        def taken() -> Iterator[_Job]:
+        def tracked_jobs() -> Iterator[_Job]:
             for job in jobs:
-                under_way.append(job)
+                in_flight.append(job)
                 yield job
 
         def prepare(job: _Job) -> tuple[_Job, Inputs | None]:
             make = partial(pipe.feed.prepare, all_through_pillow=job.through_pillow)
             return job, self._bad_samples.make_batch(make, epoch, job.samples)
 
-        def prepared() -> Iterator[Inputs]:  # in a thread, since preparing can mean reading or decoding
-            for job, inputs in map_ahead(self._preparer, prepare, taken(), ahead=2):
+        def prepared() -> Iterator[Inputs]:  # in a thread, because preparing may read or decode
+            for job, inputs in map_ahead(self._preparer, prepare, tracked_jobs(), ahead=2):
                 if inputs is None:
-                    under_way.remove(job)
+                    in_flight.remove(job)
                 else:
                     fed.append((job, inputs))
                     yield inputs
@@ -99,12 +99,12 @@ class DaliExecutor:
             pipe.reset()
             pipe.schedule_run()
             while not pipe.empty():
-                # Not the pipe's own method: it would stop at the first bad image, and this loader goes on.
+                # PlannedPipe.share_outputs would raise at the first bad image, but a loader continues.
                 images, labels = self._as_tensors(Pipeline.share_outputs(pipe))
                 pipe.release_outputs()
                 pipe.schedule_run()
                 job, inputs = fed.popleft()
-                under_way.remove(job)
+                in_flight.remove(job)
                 yield images.permute(0, 3, 1, 2), labels[:, 0], torch.from_numpy(inputs.ids)
         self._idle = [pipe]
 
@@ -124,8 +124,10 @@ class DaliExecutor:
         return torch.cuda.Stream(self._device)
 
     def _as_tensors(self, outputs: Any) -> tuple[Tensor, Tensor]:
-        """From a GPU they are copied. DALI waits for the whole device whenever a tensor that it has lent is
-        freed, in a thread of its own, and that would void a CUDA graph's capture.
+        """Convert DALI's outputs to torch tensors. GPU outputs are copied instead of shared.
+
+        When a shared tensor is freed, a DALI thread synchronizes the whole device, which would invalidate
+        a CUDA graph capture.
         """
         on_gpu = self._device.type == "cuda"
         with on_own_stream(self._stream) if on_gpu else nullcontext():

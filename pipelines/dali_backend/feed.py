@@ -1,4 +1,4 @@
-"""What a DALI graph is fed for each batch: where the images are, and what to do with them."""
+"""The inputs of the DALI graph for each batch: image paths or bytes, crop boxes, flips and labels."""
 
 import io
 import os
@@ -24,7 +24,7 @@ from dali_imagenet.pipelines.sampler import Samples
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import explain_os_errors, raise_if_exhausted
 
-_MOST_BATCHES_IN_FLIGHT = 6
+_MAX_BATCHES_IN_FLIGHT = 6
 _SPARE_DESCRIPTORS = 256
 
 
@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
 
 
 class Feed:
-    """The graph's external source. It hands over `inputs`, which `prepare` makes in any thread.
+    """The graph's external source. It yields from `inputs`; any thread may `prepare` them.
 
     An image that needs Pillow is decoded here, and DALI gets its pixels as a BMP file.
     """
@@ -44,78 +44,84 @@ class Feed:
     ) -> None:
         self.index, self._reader = index, ImageReader(index)
         self.inputs: Iterator[Inputs] = map(self.prepare, batches)
-        self._sends_paths = index.extents is None and _can_open(batch_size)
+        self._sends_paths = index.extents is None and _can_open_batch(batch_size)
         self._root = os.fsencode(index.root) + b"/"
         self._pool = ThreadPoolExecutor(threads, "feed")
-        self._lent: deque[Inputs] = deque(maxlen=_MOST_BATCHES_IN_FLIGHT)  # DALI reads them in place
+        self._in_flight: deque[Inputs] = deque(maxlen=_MAX_BATCHES_IN_FLIGHT)  # DALI does not copy them
 
     def __call__(self) -> tuple[Any, ...]:
-        self._lent.append(next(self.inputs))
-        return self._lent[-1].arrays
+        self._in_flight.append(next(self.inputs))
+        return self._in_flight[-1].arrays
 
     def prepare(self, samples: Samples, all_through_pillow: bool = False) -> Inputs:
         ids, boxes, flips = samples
         sources = self._paths if self._sends_paths else self._contents
         top_left = boxes[:, [1, 0]]
-        arrays = (
+        arrays = [
             sources(ids, all_through_pillow),
             np.ascontiguousarray(top_left, np.float32),
             np.ascontiguousarray(top_left + boxes[:, [3, 2]], np.float32),
             flips.astype(np.int32),
             self.index.labels[ids, None].astype(np.int64),
-            *([] if self.index.is_pack else [np.ascontiguousarray(self.index.sizes[ids, ::-1])]),
-        )
-        return Inputs(ids, arrays)
+        ]
+        if not self.index.is_pack:
+            arrays.append(np.ascontiguousarray(self.index.sizes[ids, ::-1]))
+        return Inputs(ids, tuple(arrays))
 
     def define_nodes(self) -> tuple[Any, ...]:
         """Each image's bytes (or pixels, from a raw pack), its box's two corners, its flip and its label."""
         dtypes = [types.UINT8, types.FLOAT, types.FLOAT, types.INT32, types.INT64]
-        if not self.index.is_pack:  # whose images cannot change unnoticed: they have checksums
+        if not self.index.is_pack:  # sizes to check; a pack has checksums instead
             dtypes.append(types.INT32)
+        layouts = [""] * len(dtypes)
+        if self.index.is_raw:
+            layouts[0] = "HWC"
         sources, *rest = fn.external_source(
             source=self,
             num_outputs=len(dtypes),
             dtype=dtypes,
-            layout=["HWC" if self.index.is_raw else "", *[""] * (len(dtypes) - 1)],
+            layout=layouts,
             no_copy=True,
         )
         if self._sends_paths:
             # A mapped file that shrinks or goes stale on a network file system kills the process with SIGBUS.
             sources = fn.io.file.read(sources, dont_use_mmap=True)
-        return sources if self.index.is_pack else _of_indexed_size(sources, rest.pop()), *rest
+        if not self.index.is_pack:
+            sources = _check_size(sources, rest.pop())
+        return sources, *rest
 
     @contextmanager
     def name_bad_images(self) -> Iterator[None]:
-        """DALI fails a whole batch without naming the image. If Pillow finds one under way, it is named."""
+        """DALI fails a whole batch without naming the image, so find it with Pillow and raise its error."""
         try:
             yield
         except (RuntimeError, ValueError, IndexError):
-            for inputs in list(self._lent):
-                deque(self._pool.map(self._reader.pixels, inputs.ids.tolist()), maxlen=0)
+            for inputs in list(self._in_flight):
+                for _ in self._pool.map(self._reader.pixels, inputs.ids.tolist()):
+                    pass
             raise
 
     def _paths(self, ids: NDArray[np.int64], all_through_pillow: bool) -> list[Any]:
         paths = [np.frombuffer(self._root + path, np.uint8) for path in self.index.encoded_paths(ids)]
-        places = np.flatnonzero(self.index.needs_pillow[ids] | all_through_pillow)
-        for place, path in zip(places, self._pool.map(self._as_temporary_file, ids[places]), strict=True):
-            paths[place] = path
+        slots = np.flatnonzero(self.index.needs_pillow[ids] | all_through_pillow)
+        for slot, path in zip(slots, self._pool.map(self._as_temporary_file, ids[slots]), strict=True):
+            paths[slot] = path
         return paths
 
     def _contents(self, ids: NDArray[np.int64], all_through_pillow: bool) -> list[Any]:
-        numbers = ids.tolist()
-        self._reader.announce(numbers)
+        image_ids = ids.tolist()
+        self._reader.prefetch(image_ids)
         if self.index.is_raw:
-            return list(map(self._reader.pixels, numbers))
-        contents = list(
-            map(self._reader.read, numbers)
-            if self.index.is_pack
-            else self._pool.map(self._reader.read, numbers)
-        )
-        suspects = np.flatnonzero(self.index.needs_pillow[ids] | all_through_pillow)
-        places = [place for place in suspects if all_through_pillow or needs_pillow(contents[place])]
-        bitmaps = self._pool.map(lambda place: self._as_bitmap(numbers[place], contents[place]), places)
-        for place, bitmap in zip(places, bitmaps, strict=True):
-            contents[place] = bitmap
+            return list(map(self._reader.pixels, image_ids))
+        if self.index.is_pack:
+            contents = list(map(self._reader.read, image_ids))
+        else:
+            contents = list(self._pool.map(self._reader.read, image_ids))
+        candidates = np.flatnonzero(self.index.needs_pillow[ids] | all_through_pillow)
+        slots = [slot for slot in candidates if all_through_pillow or needs_pillow(contents[slot])]
+        bitmaps = self._pool.map(lambda slot: self._as_bitmap(image_ids[slot], contents[slot]), slots)
+        for slot, bitmap in zip(slots, bitmaps, strict=True):
+            contents[slot] = bitmap
         return [np.frombuffer(content, np.uint8) for content in contents]
 
     def _as_bitmap(self, image_id: int, content: Content | None = None) -> Content:
@@ -124,7 +130,7 @@ class Feed:
         return file.getbuffer()
 
     def _as_temporary_file(self, image_id: int) -> NDArray[np.uint8]:
-        """Its path. The file lasts as long as that array does."""
+        """Write the image as a BMP file and return its path. The file is deleted with the returned array."""
         bitmap = self._as_bitmap(image_id)
         try:
             descriptor, name = tempfile.mkstemp(".bmp", "dali-imagenet-")
@@ -139,15 +145,18 @@ class Feed:
         return path
 
 
-def _of_indexed_size(encoded: Any, indexed: Any) -> Any:
+def _check_size(encoded: Any, indexed: Any) -> Any:
     """Fails the batch if an image has changed its size. DALI would crop the wrong box, or die of SIGFPE."""
     found = fn.peek_image_shape(encoded, adjust_orientation=False, dtype=types.INT32)
     differs = fn.reductions.max(fn.cast(found[:2] != indexed, dtype=types.INT32), keep_dims=True)
     return fn.reshape(encoded, shape=differs - 1)  # -1 keeps the shape, and 0 is refused
 
 
-def _can_open(batch_size: int) -> bool:
-    """DALI's reader opens a whole batch at once, and a run has two. This may raise the soft limit."""
+def _can_open_batch(batch_size: int) -> bool:
+    """Whether enough files may be open, after raising the soft limit if necessary.
+
+    DALI's reader opens a whole batch at once, and a run has two loaders.
+    """
     with explain_os_errors("count this process's open files"):
         needed = len(os.listdir("/proc/self/fd")) + 2 * batch_size + _SPARE_DESCRIPTORS  # noqa: PTH208
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -21,11 +21,11 @@ _MIXED_DECODER = {
     "device": "mixed",
     "hw_decoder_load": 0.65,
     "jpeg_fancy_upsampling": True,  # the same chroma as libjpeg and Pillow
-    "affine": False,  # pinned, the threads of several ranks would land on the same cores
+    "affine": False,  # with CPU affinity, the threads of several ranks would share the same cores
 }
 # ImageNet's largest width and height. The hint holds for a whole batch, so one giant image must not set it.
-_MOST_PREALLOCATED = (5980, 6430)
-# DALI has no bfloat16. The loader rounds to it, from float32.
+_MAX_PREALLOCATED_SIZE = (5980, 6430)
+# DALI has no bfloat16, so the loader converts from float32.
 _TYPES = {torch.float16: types.FLOAT16, torch.uint8: types.UINT8}
 
 
@@ -33,7 +33,7 @@ _TYPES = {torch.float16: types.FLOAT16, torch.uint8: types.UINT8}
 class GraphOptions(OutputSpec):
     on_gpu: bool
     decode_on_gpu: bool
-    region_decode: bool  # decode the box alone; it must then lie on whole pixels
+    region_decode: bool  # decode only the crop box, whose edges must then be whole pixels
     channels_last: bool
     labels_on_gpu: bool
 
@@ -44,35 +44,35 @@ def define_graph(feed: Feed, options: GraphOptions) -> tuple[Any, Any]:
     if options.region_decode:
         first, last = (fn.cast(corner, dtype=types.INT32) for corner in (start, end))
         box = {"start": first, "end": last, "axis_names": "HW"}
-        is_raw = feed.index.is_raw
-        images = (
-            fn.slice(sources, **box)
-            if is_raw
-            else fn.decoders.image_slice(sources, **box, **_decoder(feed, options))
-        )
+        if feed.index.is_raw:
+            images = fn.slice(sources, **box)
+        else:
+            images = fn.decoders.image_slice(sources, **box, **_decoder_options(feed, options))
     else:
-        images = sources if feed.index.is_raw else fn.decoders.image(sources, **_decoder(feed, options))
+        images = (
+            sources if feed.index.is_raw else fn.decoders.image(sources, **_decoder_options(feed, options))
+        )
         resize |= {"roi_start": start, "roi_end": end}
 
     is_cpu_default = options.channels_last and not (options.on_gpu or options.half)
-    finish = _finish_by_rows if is_cpu_default else _finish
-    images = finish(images.gpu() if options.on_gpu else images, flips, resize, options)
+    transform = _resize_and_normalize_by_rows if is_cpu_default else _resize_and_normalize
+    images = transform(images.gpu() if options.on_gpu else images, flips, resize, options)
     return images, labels.gpu() if options.labels_on_gpu else labels
 
 
-def _decoder(feed: Feed, options: GraphOptions) -> dict[str, Any]:
+def _decoder_options(feed: Feed, options: GraphOptions) -> dict[str, Any]:
     decoder = {"output_type": types.RGB, "adjust_orientation": False}  # Pillow ignores EXIF rotation too
     if not options.decode_on_gpu:
         return decoder | {"device": "cpu"}
-    # With the largest sizes, the hardware decoder does not have to reallocate in mid-run.
-    width, height = np.minimum(feed.index.sizes.max(axis=0), _MOST_PREALLOCATED).tolist()
+    # Given the largest sizes, the hardware decoder never has to reallocate.
+    width, height = np.minimum(feed.index.sizes.max(axis=0), _MAX_PREALLOCATED_SIZE).tolist()
     decoder |= _MIXED_DECODER | {"preallocate_width_hint": width, "preallocate_height_hint": height}
     if torch.are_deterministic_algorithms_enabled():
-        decoder["hw_decoder_load"] = 0.0  # with one decoder, it cannot matter which takes an image
+        decoder["hw_decoder_load"] = 0.0  # use one decoder, so an image always decodes the same way
     return decoder
 
 
-def _finish(images: Any, flips: Any, resize: dict[str, Any], options: GraphOptions) -> Any:
+def _resize_and_normalize(images: Any, flips: Any, resize: dict[str, Any], options: GraphOptions) -> Any:
     return fn.crop_mirror_normalize(
         fn.resize(images, size=[options.crop, options.crop], **resize),
         mirror=flips,
@@ -83,10 +83,12 @@ def _finish(images: Any, flips: Any, resize: dict[str, Any], options: GraphOptio
     )
 
 
-def _finish_by_rows(images: Any, flips: Any, resize: dict[str, Any], options: GraphOptions) -> Any:
-    """The same pixels, faster on a CPU, where crop_mirror_normalize is slow at channels-last output.
+def _resize_and_normalize_by_rows(
+    images: Any, flips: Any, resize: dict[str, Any], options: GraphOptions
+) -> Any:
+    """Gives the same pixels faster on a CPU, where crop_mirror_normalize is slow at channels-last output.
 
-    A negative width mirrors at no cost, and statistics as long as a row let `normalize` vectorise.
+    A negative width mirrors at no cost, and statistics as long as a row let `normalize` vectorize.
     """
     width = fn.lookup_table(flips, keys=[0, 1], values=[options.crop, -options.crop], dtype=types.FLOAT)
     images = fn.resize(images, resize_x=width, resize_y=options.crop, **resize)

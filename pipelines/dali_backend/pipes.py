@@ -21,9 +21,9 @@ from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_M
 
 
 class PlannedPipe(Pipeline):
-    """Streams full batches for ever, like DALI's file reader, unless a loader replaces `feed.inputs`."""
+    """Streams full batches endlessly, like DALI's file reader, unless a loader replaces `feed.inputs`."""
 
-    _pipe = None  # Pipeline.__del__ reads it, even after a constructor that refused its arguments
+    _pipe = None  # Pipeline.__del__ reads this attribute, even if the constructor raised an error
 
     def __init__(
         self,
@@ -39,22 +39,41 @@ class PlannedPipe(Pipeline):
         self.feed = Feed(plan.index, _endless_batches(plan, shard), num_threads, shard.batch_size)
 
     def define_graph(self) -> tuple[Any, Any]:
+        """Define the graph's outputs, `(images, labels)`. DALI calls this when it builds the pipeline."""
         return define_graph(self.feed, self.options)
 
     def outputs(self, cuda_stream: Any = None) -> Any:
+        """Like `Pipeline.outputs`, but an unreadable image raises a `UserError` that names it.
+
+        Args:
+            cuda_stream: Passed on to DALI.
+        """
         with self.feed.name_bad_images():
             return super().outputs(cuda_stream)
 
     def share_outputs(self, cuda_stream: Any = None) -> Any:
+        """Like `Pipeline.share_outputs`, but an unreadable image raises a `UserError` that names it.
+
+        Args:
+            cuda_stream: Passed on to DALI.
+        """
         with self.feed.name_bad_images():
             return super().share_outputs(cuda_stream)
 
     def epoch_size(self, name: str | None = None) -> int | dict[str, int]:
-        """The number of images over all ranks."""
+        """Return the number of images over all ranks.
+
+        Args:
+            name: The reader's name, "Reader". Without it, the result is `{"Reader": count}`.
+        """
         return {"Reader": self.shard.total} if name is None else self.shard.total
 
     def reader_meta(self, name: str | None = None) -> dict[str, Any]:
-        """What an iterator with `reader_name="Reader"` asks of a reader."""
+        """Return the reader's metadata, which a DALI iterator with `reader_name="Reader"` asks for.
+
+        Args:
+            name: The reader's name, "Reader". Without it, the result is `{"Reader": metadata}`.
+        """
         shard = self.shard
         left_over = shard.total % shard.world_size if isinstance(shard, TrainShard) else 0
         meta = {
@@ -69,7 +88,35 @@ class PlannedPipe(Pipeline):
 
 
 class HybridTrainPipe(PlannedPipe):
-    """Shuffled, randomly cropped and flipped images. `device_id=None` runs it all on the CPU."""
+    """A DALI pipeline of shuffled, randomly cropped and flipped images.
+
+    Its outputs are images and N x 1 labels. Wrap it in a `DALIClassificationIterator`.
+
+    Args:
+        batch_size: The number of images in one batch on this rank.
+        num_threads: The number of CPU threads.
+        device_id: The GPU's index, or None to run everything on the CPU.
+        data_dir: The split, such as "imagenet/train".
+        crop: The output's side in pixels.
+        dali_cpu: Decode on the CPU even if there is a GPU.
+        seed: The seed of the shuffle, crops and flips. It must be the same on every rank.
+        rank: This process's rank; by default the process group's, or 0.
+        world_size: The number of ranks; by default the process group's, or 1.
+        crop_area: The (min, max) fraction of the image's area that a crop covers.
+        crop_aspect: The (min, max) ratio of a crop's width to its height.
+        region_decode: Decode only the cropped region. By default this is on when decoding on the CPU.
+        plan: Used by `train_loader`: a sample plan that replaces `seed`, `crop_area` and `crop_aspect`.
+        **output: The keywords below.
+
+    Keyword Args:
+        interpolation: "bilinear" (the default), "bicubic", "lanczos" or "nearest".
+        mean: Each channel's mean for normalization, on a scale of 0 to 1; by default ImageNet's.
+        std: Each channel's standard deviation, on the same scale; by default ImageNet's.
+        dtype: The images' type, `torch.float32` (the default) or `torch.float16`.
+        half: True is the same as `dtype=torch.float16`.
+        channels_last: True gives N x H x W x 3 images instead of N x 3 x H x W.
+        labels_on_device: True puts the labels on the GPU instead of the host.
+    """
 
     def __init__(
         self,
@@ -89,16 +136,42 @@ class HybridTrainPipe(PlannedPipe):
         plan: TrainPlan | None = None,
         **output: Any,
     ) -> None:
-        """A loader gives its own `plan`, in place of `seed` and the crop's ranges."""
         index = open_index(data_dir)
         options = graph_options(device_id, crop, dali_cpu, region_decode, **output)
-        shard = TrainShard(len(index), batch_size, *_place(rank, world_size))
+        shard = TrainShard(len(index), batch_size, *_rank_and_world_size(rank, world_size))
         plan = plan or TrainPlan(index, seed, crop_area, crop_aspect)
         super().__init__(num_threads, device_id, plan, shard, options)
 
 
 class HybridValPipe(PlannedPipe):
-    """Images in order, resized to `size` on the shorter side and cropped at the centre."""
+    """A DALI pipeline of resized and center-cropped images, in order.
+
+    Its batches are always full, so they wrap around at the end of an epoch. `val_loader` yields each
+    image exactly once.
+
+    Its outputs are images and N x 1 labels. Wrap it in a `DALIClassificationIterator`.
+
+    Args:
+        batch_size: The number of images in one batch on this rank.
+        num_threads: The number of CPU threads.
+        device_id: The GPU's index, or None to run everything on the CPU.
+        data_dir: The split, such as "imagenet/val".
+        crop: The output's side in pixels.
+        size: The length to which the shorter side is resized before cropping; at least `crop`.
+        dali_cpu: Decode on the CPU even if there is a GPU.
+        rank: This process's rank; by default the process group's, or 0.
+        world_size: The number of ranks; by default the process group's, or 1.
+        **output: The keywords below.
+
+    Keyword Args:
+        interpolation: "bilinear" (the default), "bicubic", "lanczos" or "nearest".
+        mean: Each channel's mean for normalization, on a scale of 0 to 1; by default ImageNet's.
+        std: Each channel's standard deviation, on the same scale; by default ImageNet's.
+        dtype: The images' type, `torch.float32` (the default) or `torch.float16`.
+        half: True is the same as `dtype=torch.float16`.
+        channels_last: True gives N x H x W x 3 images instead of N x 3 x H x W.
+        labels_on_device: True puts the labels on the GPU instead of the host.
+    """
 
     def __init__(
         self,
@@ -116,7 +189,7 @@ class HybridValPipe(PlannedPipe):
     ) -> None:
         index = open_val_index(data_dir)
         options = graph_options(device_id, crop, dali_cpu, region_decode=False, **output)
-        shard = ValShard(len(index), batch_size, *_place(rank, world_size))
+        shard = ValShard(len(index), batch_size, *_rank_and_world_size(rank, world_size))
         super().__init__(num_threads, device_id, ValPlan(index, crop, size), shard, options)
 
 
@@ -129,20 +202,26 @@ def hybrid_pipe(
     dali_cpu: bool,
     region_decode: bool | None,
 ) -> HybridTrainPipe | HybridValPipe:
-    """The pipe beneath a loader."""
-    shared = (shard.batch_size, threads, device.index, plan.index, output.crop)
+    """Make the DALI pipeline that a loader runs."""
     options: dict[str, Any] = {
-        name: getattr(output, name) for name in ("interpolation", "mean", "std", "dtype")
-    }
-    options |= {
+        "batch_size": shard.batch_size,
+        "num_threads": threads,
+        "device_id": device.index,
+        "data_dir": plan.index,
+        "crop": output.crop,
+        "dali_cpu": dali_cpu,
         "rank": shard.rank,
         "world_size": shard.world_size,
+        "interpolation": output.interpolation,
+        "mean": output.mean,
+        "std": output.std,
+        "dtype": output.dtype,
         "channels_last": True,
         "labels_on_device": True,
     }
     if isinstance(plan, TrainPlan):
-        return HybridTrainPipe(*shared, dali_cpu, region_decode=region_decode, plan=plan, **options)
-    return HybridValPipe(*shared, plan.size, dali_cpu, **options)
+        return HybridTrainPipe(region_decode=region_decode, plan=plan, **options)
+    return HybridValPipe(size=plan.size, **options)
 
 
 def graph_options(
@@ -176,18 +255,18 @@ def graph_options(
     )
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """The global rank and world size, from the process group unless they are given."""
-    grouped = dist.is_available() and dist.is_initialized()
+    has_group = dist.is_available() and dist.is_initialized()
     if rank is None:
-        rank = dist.get_rank() if grouped else 0
+        rank = dist.get_rank() if has_group else 0
     if world_size is None:
-        world_size = dist.get_world_size() if grouped else 1
+        world_size = dist.get_world_size() if has_group else 1
     return rank, world_size
 
 
 def _endless_batches(plan: Plan, shard: TrainShard | ValShard) -> Iterator[Samples]:
-    """One pass after another. An iterator with a `size` takes only full batches, so they span the seams."""
+    """Yield epoch after epoch. An iterator with a `size` needs full batches, so a batch may span epochs."""
     positions = shard.one_pass()
     if not len(positions):
         raise UserError(

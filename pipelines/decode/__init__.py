@@ -1,1 +1,1 @@
-"""From an image's id to its bytes and pixels."""
+"""Reading and decoding images."""

@@ -1,4 +1,4 @@
-"""Image files: which the fast decoders can be trusted with, and reading all others through Pillow."""
+"""Image formats: which files the fast decoders can handle, and decoding the others with Pillow."""
 
 import io
 import struct
@@ -24,9 +24,9 @@ Pixels = NDArray[np.uint8]
 """Height x width x RGB."""
 
 IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".avif"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
-)
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".avif",
+    ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2",
+)  # fmt: skip
 MOST_PIXELS = 250_000_000
 TAIL_BYTES = 8
 
@@ -34,12 +34,12 @@ _SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME, _RESTART_INTERVAL, _SCAN = (0xC0, 0xC1),
 _PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"IEND\xaeB`\x82"
 _PNG_8_BIT_GREY_OR_RGB = (b"\x08\x00", b"\x08\x02")
 
-# Pillow's own guard is lower than ours, and would refuse what the largest cameras take.
+# Pillow's own limit is lower than ours, and would refuse photos from the largest cameras.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
-warnings.filterwarnings("ignore", "Palette images with Transparency", UserWarning)  # it is dropped anyway
+warnings.filterwarnings("ignore", "Palette images with Transparency", UserWarning)  # alpha is dropped anyway
 
-_ROWS_BELOW_THE_CUT = "extraneous bytes before marker 0xd9"
+_UNUSED_ROWS_WARNING = "extraneous bytes before marker 0xd9"
 
 
 class UnreadableError(Exception):
@@ -48,7 +48,7 @@ class UnreadableError(Exception):
 
 class JpegHeader(NamedTuple):
     size: tuple[int, int]
-    height_offset: int | None  # where the height is written, if the rows can be cut off by lowering it
+    height_offset: int | None  # the height field's offset, if lowering it makes the decoder stop early
 
 
 def is_image_name(name: str) -> bool:
@@ -56,7 +56,7 @@ def is_image_name(name: str) -> bool:
 
 
 def read_jpeg_header(content: Content) -> JpegHeader | None:
-    """None unless it is an ordinary 8-bit grey or colour JPEG."""
+    """Parse the header of an ordinary 8-bit grayscale or color JPEG. Return None for anything else."""
     if content[:2] != b"\xff\xd8":
         return None
     offset, size, height_offset, restarts = 2, None, None, False
@@ -64,7 +64,9 @@ def read_jpeg_header(content: Content) -> JpegHeader | None:
         while content[offset] == 0xFF:
             marker, length = struct.unpack_from(">BH", content, offset + 1)
             if marker == _SCAN:
-                return size and JpegHeader(size, None if restarts else height_offset)
+                if size is None:
+                    return None
+                return JpegHeader(size, None if restarts else height_offset)
             if marker in _SEQUENTIAL_FRAMES or marker == _PROGRESSIVE_FRAME:
                 bits, height, width, channels = struct.unpack_from(">BHHB", content, offset + 4)
                 size = (width, height) if bits == 8 and channels in (1, 3) and width and height else None
@@ -77,13 +79,13 @@ def read_jpeg_header(content: Content) -> JpegHeader | None:
 
 
 def whole_jpeg_size(head: Content, tail: Content) -> tuple[int, int] | None:
-    """None unless it is an ordinary JPEG that ends as one should."""
+    """The (width, height) of an ordinary JPEG that has its end marker; None for anything else."""
     header = read_jpeg_header(head) if tail[-2:] == b"\xff\xd9" else None
-    return header and header.size
+    return header.size if header else None
 
 
 def needs_pillow(content: Content) -> bool:
-    """Whether DALI might fail on it, or read it otherwise than Pillow does."""
+    """Whether DALI might fail on this image, or decode it differently from Pillow."""
     if content[:16] == _PNG_START:
         return content[24:26] not in _PNG_8_BIT_GREY_OR_RGB or content[-8:] != _PNG_END
     return whole_jpeg_size(content, content) is None
@@ -96,7 +98,7 @@ def check_pixel_count(size: tuple[int, int]) -> None:
 
 @contextmanager
 def opened(content: Content) -> Iterator[Image.Image]:
-    """Only the header has been read. Whatever fails inside becomes an UnreadableError."""
+    """Open an image with Pillow, reading only its header. Errors in the block become UnreadableError."""
     if not len(content):
         raise UnreadableError("empty")
     try:
@@ -113,13 +115,13 @@ def opened(content: Content) -> Iterator[Image.Image]:
     except Exception as error:  # damaged bytes surface as almost any exception type
         if isinstance(error, OSError):
             raise_if_exhausted(error, "decode an image")  # Pillow opens its plug-ins as it needs them
-            if "out of memory" in str(error):  # its codecs' word for ENOMEM
+            if "out of memory" in str(error):  # how Pillow's codecs report ENOMEM
                 raise MemoryError(str(error)) from None
         raise UnreadableError(first_line(error)) from None
 
 
 def decode(content: Content) -> Pixels:
-    """The first frame, without transparency or EXIF rotation."""
+    """Decode the first frame as RGB, without transparency or EXIF rotation."""
     with opened(content) as image:
         if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white, instead of scaling it
             grey = (np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)
@@ -128,7 +130,7 @@ def decode(content: Content) -> Pixels:
 
 
 def decode_top(content: Content, size: tuple[int, int], rows: int, shrink: int) -> Pixels | None:
-    """At least the first `rows` rows, at 1/`shrink` of the scale. None if it has to be left to Pillow.
+    """Decode at least the first `rows` rows of a JPEG, at 1/`shrink` scale. None means: use Pillow.
 
     libjpeg's Python bindings have no region decoding. But a sequential JPEG whose header gives a lower
     height is decoded that far, and the decoder then only warns of the bytes that are left over.
@@ -145,6 +147,6 @@ def decode_top(content: Content, size: tuple[int, int], rows: int, shrink: int) 
     try:
         simplejpeg.decode_jpeg(source, min_height=pixels.shape[0], min_width=pixels.shape[1], buffer=pixels)
     except ValueError as error:
-        if source is content or _ROWS_BELOW_THE_CUT not in str(error):
+        if source is content or _UNUSED_ROWS_WARNING not in str(error):
             return None
     return pixels

@@ -19,9 +19,9 @@ Result = TypeVar("Result")
 
 
 class DamagedPackError(UserError):
-    def __init__(self, path: Path, fault: str) -> None:
+    def __init__(self, path: Path, problem: str) -> None:
         super().__init__(
-            f"The pack file {path} is damaged: {fault}. Copy it again, or repeat the "
+            f"The pack file {path} is damaged: {problem}. Copy it again, or repeat the "
             "`dali-imagenet data pack` command that made it, which writes only what is damaged."
         )
 
@@ -35,7 +35,7 @@ class BadImageError(UserError):
 
 
 class ImageReader:
-    """For any number of threads."""
+    """Reads the images of an index by id. It is thread-safe."""
 
     def __init__(self, index: DatasetIndex) -> None:
         self.index = index
@@ -49,7 +49,7 @@ class ImageReader:
         return f"{self.index.path(image_id)} in {self._file(self.index.extents.spans[image_id, 0])}"
 
     def read(self, image_id: int) -> Content:
-        """The stored bytes. From a pack they are checked, and not copied."""
+        """The image's stored bytes. From a pack, they are verified and not copied."""
         if self.index.extents is None or self._checksums is None:
             return self._from_file(image_id, _read_span)
         number, start, end = self.index.extents.spans[image_id].tolist()
@@ -61,11 +61,13 @@ class ImageReader:
         return content
 
     def read_ends(self, image_id: int, head_bytes: int) -> tuple[bytes, bytes]:
+        """The image's first `head_bytes` bytes and its last few. Both are the whole of a short file."""
+
         def ends(file: int, start: int, end: int) -> tuple[bytes, bytes]:
             head = _read_span(file, start, min(start + head_bytes, end))
-            return head, head if len(head) == end - start else _read_span(
-                file, max(start, end - TAIL_BYTES), end
-            )
+            if len(head) == end - start:
+                return head, head
+            return head, _read_span(file, max(start, end - TAIL_BYTES), end)
 
         return self._from_file(image_id, ends)
 
@@ -75,8 +77,8 @@ class ImageReader:
         _, start, end = self.index.extents.spans[image_id].tolist()
         return end - start
 
-    def announce(self, ids: list[int]) -> None:
-        """Before a batch: have the system fetch it from a pack all at once, not one page fault at a time."""
+    def prefetch(self, ids: list[int]) -> None:
+        """Ask the OS to read a batch from a pack all at once, instead of one page fault at a time."""
         if self.index.extents is None or self._checksums is None:
             return
         spans = self.index.extents.spans[ids].tolist()
@@ -84,19 +86,18 @@ class ImageReader:
             page = start - start % mmap.PAGESIZE
             self._mapped(number, end).madvise(mmap.MADV_WILLNEED, page, end - page)
         for number in {span[0] for span in spans}:
-            if self._maps[number].size() < len(
-                self._maps[number]
-            ):  # touching the rest would kill the process
-                raise self._cut_short(number)
+            # Reading past the end of a mapped file that has shrunk would kill the process.
+            if self._maps[number].size() < len(self._maps[number]):
+                raise self._truncated_error(number)
 
     def version(self, image_id: int) -> tuple[int, ...]:
-        """Changes if the image does."""
+        """A value that changes when the image does."""
         if self._checksums is not None:
             return (self._checksums.item(image_id),)
         return self._from_file(image_id, lambda file, start, end: (end - start, os.fstat(file).st_mtime_ns))
 
     def pixels(self, image_id: int, content: Content | None = None) -> Pixels:
-        """The whole image as Pillow reads it. `content` saves reading it again."""
+        """Decode the whole image with Pillow. Pass `content` if its bytes have been read already."""
         content = self.read(image_id) if content is None else content
         width, height = self.index.sizes[image_id].tolist()
         if self.index.is_raw:
@@ -110,17 +111,17 @@ class ImageReader:
             raise BadImageError(image_id, self.describe(image_id), reason)
         return pixels
 
-    def _from_file(self, image_id: int, take: Callable[[int, int, int], Result]) -> Result:
-        """`take` gets a descriptor, and the image's start and end in that file."""
+    def _from_file(self, image_id: int, use_file: Callable[[int, int, int], Result]) -> Result:
+        """Call `use_file` with a file descriptor, and the image's start and end in that file."""
         extents = self.index.extents
 
         def attempt() -> Result:
             if extents is None:
                 with io.FileIO(self._root + self.index.path(image_id)) as file:
-                    return take(file.fileno(), 0, file.seek(0, os.SEEK_END))
+                    return use_file(file.fileno(), 0, file.seek(0, os.SEEK_END))
             number, start, end = extents.spans[image_id].tolist()
             with io.FileIO(self._file(number)) as file:  # not kept open: there can be thousands of shards
-                return take(file.fileno(), start, end)
+                return use_file(file.fileno(), start, end)
 
         try:
             return retry(attempt)
@@ -133,13 +134,13 @@ class ImageReader:
             path = self._file(number)
             with explain_os_errors(f"read {path}"), retry(lambda: path.open("rb")) as file:
                 if not os.fstat(file.fileno()).st_size:
-                    raise self._cut_short(number)
+                    raise self._truncated_error(number)
                 self._maps.setdefault(number, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         if len(self._maps[number]) < end:
-            raise self._cut_short(number)
+            raise self._truncated_error(number)
         return self._maps[number]
 
-    def _cut_short(self, number: int) -> UserError:
+    def _truncated_error(self, number: int) -> UserError:
         return DamagedPackError(self._file(number), "it has been cut short")
 
     def _file(self, number: int) -> Path:
@@ -150,8 +151,9 @@ class ImageReader:
 def _read_span(file: int, start: int, end: int) -> bytes:
     content = os.pread(file, end - start, start)
     # A network file system may answer in parts.
-    while len(content) < end - start and (
-        more := os.pread(file, end - start - len(content), start + len(content))
-    ):
+    while len(content) < end - start:
+        more = os.pread(file, end - start - len(content), start + len(content))
+        if not more:
+            break
         content += more
     return content

@@ -1,4 +1,4 @@
-"""Triton kernels that take a whole batch at once. This module alone can be imported without Triton."""
+"""Triton kernels that process a whole batch at once. Only this module can be imported without Triton."""
 
 import logging
 from functools import cache
@@ -18,7 +18,7 @@ def has_triton() -> bool:
 
 @cache
 def can_launch(device: torch.device) -> bool:
-    """Triton may be installed and still fail, for want of a C compiler or on an old GPU. No value is read."""
+    """Whether Triton works: it can fail without a C compiler, or on an old GPU. This causes no sync."""
     if device.type != "cuda" or not has_triton():
         return False
     try:
@@ -26,7 +26,7 @@ def can_launch(device: torch.device) -> bool:
 
         with CAPTURE_LOCK, torch.cuda.device(device):
             launch_empty_kernel()
-    except Exception as error:  # its compiler, gcc and the driver each have their own
+    except Exception as error:  # Triton, gcc and the driver each raise their own exception types
         log.warning("Triton cannot run here (%s), so the loaders take slower kernels.", first_line(error))
         return False
     return True

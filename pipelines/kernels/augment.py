@@ -1,6 +1,6 @@
-"""Augmentation in two launches for each round of operations, and one to normalise and erase.
+"""Augmentation in two kernel launches for each round of operations, and one to normalize and erase.
 
-The arithmetic is that of augment/operations.py. Each image has a row that says what it gets.
+The arithmetic matches `augment_with_torch`. A table has a row of parameters for each image.
 """
 
 from collections.abc import Sequence
@@ -18,27 +18,19 @@ from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.kernels.common import IS_INTERPRETED, clipped, rounded
 from dali_imagenet.utils.device import upload
 
-# From _BRIGHTNESS on, a value's result depends on no other pixel's place: it is looked up in a table.
+# The operations from _BRIGHTNESS on map each uint8 value to a new one, so they use a lookup table.
 _KINDS = (
-    *("identity", "move", "color", "sharpness"),
-    *(
-        "brightness",
-        "contrast",
-        "posterize",
-        "solarize",
-        "solarize_add",
-        "autocontrast",
-        "equalize",
-        "invert",
-    ),
-)
+    "identity", "move", "color", "sharpness",
+    "brightness", "contrast", "posterize", "solarize", "solarize_add", "autocontrast", "equalize", "invert",
+)  # fmt: skip
 _MOVE, _COLOR, _SHARPNESS, _BRIGHTNESS, _CONTRAST = map(tl.constexpr, range(1, 6))
 _POSTERIZE, _SOLARIZE, _SOLARIZE_ADD, _AUTOCONTRAST, _EQUALIZE = map(tl.constexpr, range(6, 11))
+# The offsets of the fields in a table row. _ROW is the row's length.
 _KIND, _AMOUNT, _MATRIX, _FILL, _ROW = map(tl.constexpr, (0, 1, 2, 8, 11))
 
 
 def augment_batch(images: Tensor, edits: AugmentPlan, output: OutputSpec) -> Tensor:
-    """From uint8, N x RGB x H x W with H = W."""
+    """Augment and normalize square uint8 images, N x RGB x H x W."""
     count, side, device = len(images), images.shape[-1], images.device
     rounds = [_round_rows(choices, edits.fill, count, side) for choices in edits.rounds]
     if edits.shifts is not None:
@@ -48,12 +40,14 @@ def augment_batch(images: Tensor, edits: AugmentPlan, output: OutputSpec) -> Ten
     *tables, last_table = upload(np.stack([*rounds, last]), device)
 
     pixels = images.permute(0, 2, 3, 1).contiguous()
-    look_up = torch.empty((count, 3, 256), dtype=torch.uint8, device=device)
+    lut = torch.empty((count, 3, 256), dtype=torch.uint8, device=device)
     block = min(triton.next_power_of_2(3 * side * side), 2**18) if IS_INTERPRETED else 1024
     grid = (count, triton.cdiv(3 * side * side, block))
     for table in tables:
-        _tabulate[count, 3](pixels, table, look_up, side, block)
-        _apply[grid](pixels, table, look_up, pixels := torch.empty_like(pixels), side, block)
+        _tabulate[count, 3](pixels, table, lut, side, block)
+        results = torch.empty_like(pixels)
+        _apply[grid](pixels, table, lut, results, side, block)
+        pixels = results
     batch = torch.empty_like(pixels, dtype=output.dtype)
     _normalise_and_erase[grid](pixels, last_table, batch, side, block)
     return batch.permute(0, 3, 1, 2)
@@ -73,7 +67,7 @@ def _round_rows(choices: Sequence[Choice], fill: NDArray, count: int, side: int)
 
 
 def _shift_rows(shifts: NDArray[np.int64]) -> NDArray[np.float32]:
-    """A move by whole pixels, with a black fill."""
+    """Table rows for a translation by whole pixels, with a black fill."""
     rows = np.zeros((len(shifts), _ROW.value), np.float32)
     rows[:, _KIND.value] = _MOVE.value
     matrices = rows[:, _MATRIX.value : _FILL.value]
@@ -82,23 +76,23 @@ def _shift_rows(shifts: NDArray[np.int64]) -> NDArray[np.float32]:
 
 
 @triton.jit
-def _grey(pixels: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _grayscale(pixels: tl.tensor, mask: tl.tensor) -> tl.tensor:
     red = tl.load(pixels, mask, 0).to(tl.float32)
     green = tl.load(pixels + 1, mask, 0).to(tl.float32)
     return rounded(0.299 * red + 0.587 * green + 0.114 * tl.load(pixels + 2, mask, 0).to(tl.float32))
 
 
 @triton.jit
-def _away_from(plain: tl.tensor, values: tl.tensor, more: tl.tensor) -> tl.tensor:
-    return clipped(values + (values - plain) * more)
+def _enhance(degenerate: tl.tensor, values: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    return clipped(values + (values - degenerate) * amount)
 
 
 @triton.jit
-def _mean_grey(image: tl.tensor, area: tl.tensor, block: tl.constexpr) -> tl.tensor:
+def _mean_grayscale(image: tl.tensor, area: tl.tensor, block: tl.constexpr) -> tl.tensor:
     sums, start = tl.zeros((block,), tl.float32), area * 0
     while start < area:
-        places = start + tl.arange(0, block)
-        sums += _grey(image + 3 * places, places < area)
+        offsets = start + tl.arange(0, block)
+        sums += _grayscale(image + 3 * offsets, offsets < area)
         start += block
     return rounded((tl.sum(sums.to(tl.float64)) / area).to(tl.float32))
 
@@ -107,34 +101,34 @@ def _mean_grey(image: tl.tensor, area: tl.tensor, block: tl.constexpr) -> tl.ten
 def _histogram(channel: tl.tensor, area: tl.tensor, block: tl.constexpr) -> tl.tensor:
     counts, start = tl.zeros((256,), tl.int32), area * 0
     while start < area:
-        places = start + tl.arange(0, block)
-        counts += tl.histogram(tl.load(channel + 3 * places, places < area, 0).to(tl.int32), 256)
+        offsets = start + tl.arange(0, block)
+        counts += tl.histogram(tl.load(channel + 3 * offsets, offsets < area, 0).to(tl.int32), 256)
         start += block
     return counts - tl.where(tl.arange(0, 256) == 0, start - area, 0)  # the last block was padded with zeros
 
 
 @triton.jit
 def _stretched(counts: tl.tensor, equalizes: tl.tensor) -> tl.tensor:
-    """The table of Pillow's equalize, or of its autocontrast."""
+    """The lookup table of Pillow's equalize, or of its autocontrast."""
     levels = tl.arange(0, 256)
-    least, most = tl.min(tl.where(counts > 0, levels, 255)), tl.max(tl.where(counts > 0, levels, 0))
+    lowest, highest = tl.min(tl.where(counts > 0, levels, 255)), tl.max(tl.where(counts > 0, levels, 0))
     if equalizes:
-        step = tl.sum(tl.where(levels < most, counts, 0)) // 255
+        step = tl.sum(tl.where(levels < highest, counts, 0)) // 255
         spread = (tl.cumsum(counts) - counts + step // 2) // tl.maximum(step, 1)
         results = tl.where(step > 0, spread, levels).to(tl.float32)
     else:
-        unit = tl.maximum(most - least, 1).to(tl.float32) * (1 / 255)
+        unit = tl.maximum(highest - lowest, 1).to(tl.float32) * (1 / 255)
         results = tl.where(
-            most > least, tl.div_rn((levels - least).to(tl.float32), unit), levels.to(tl.float32)
+            highest > lowest, tl.div_rn((levels - lowest).to(tl.float32), unit), levels.to(tl.float32)
         )
     return clipped(results)
 
 
 @triton.jit(do_not_specialize=["side"])
 def _tabulate(
-    images: tl.tensor, table: tl.tensor, look_up: tl.tensor, side: tl.tensor, block: tl.constexpr
+    images: tl.tensor, table: tl.tensor, lut: tl.tensor, side: tl.tensor, block: tl.constexpr
 ) -> None:
-    """What each value of one channel of one image becomes."""
+    """Fill the lookup table for one channel of one image."""
     number, channel = tl.program_id(0).to(tl.int64), tl.program_id(1)
     kind = tl.load(table + number * _ROW + _KIND)
     if kind >= _BRIGHTNESS:
@@ -142,9 +136,9 @@ def _tabulate(
         levels = tl.arange(0, 256)
         values = levels.to(tl.float32)
         if kind == _BRIGHTNESS:
-            results = _away_from(0.0, values, amount)
+            results = _enhance(0.0, values, amount)
         elif kind == _CONTRAST:
-            results = _away_from(_mean_grey(image, side * side, block), values, amount)
+            results = _enhance(_mean_grayscale(image, side * side, block), values, amount)
         elif kind == _POSTERIZE:
             dropped = 8 - amount.to(tl.int32)
             results = (levels >> dropped << dropped).to(tl.float32)
@@ -156,14 +150,14 @@ def _tabulate(
             results = _stretched(_histogram(image + channel, side * side, block), kind == _EQUALIZE)
         else:
             results = 255 - values
-        tl.store(look_up + (number * 3 + channel) * 256 + levels, results.to(tl.uint8))
+        tl.store(lut + (number * 3 + channel) * 256 + levels, results.to(tl.uint8))
 
 
 @triton.jit
-def _moved(
+def _affine(
     channels: tl.tensor, row: tl.tensor, x: tl.tensor, y: tl.tensor, side: tl.tensor, fill: tl.tensor
 ) -> tl.tensor:
-    """Bilinear. Every read is clamped into the image, so none needs a mask."""
+    """Sample bilinearly. Every read is clamped into the image, so no load needs a mask."""
     matrix, centre_x, centre_y = row + _MATRIX, x.to(tl.float32) + 0.5, y.to(tl.float32) + 0.5
     from_x = tl.load(matrix) * centre_x + tl.load(matrix + 1) * centre_y + tl.load(matrix + 2)
     from_y = tl.load(matrix + 3) * centre_x + tl.load(matrix + 4) * centre_y + tl.load(matrix + 5)
@@ -193,27 +187,27 @@ def _smooth(centres: tl.tensor, values: tl.tensor, x: tl.tensor, y: tl.tensor, s
 def _apply(
     images: tl.tensor,
     table: tl.tensor,
-    look_up: tl.tensor,
+    lut: tl.tensor,
     results: tl.tensor,
     side: tl.tensor,
     block: tl.constexpr,
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
     row, image = table + number * _ROW, images + number * 3 * side * side
-    places = tl.program_id(1) * block + tl.arange(0, block)
-    mask, channel = places < 3 * side * side, places % 3
-    x, y = places // 3 % side, places // 3 // side
-    kind, amount, levels = tl.load(row + _KIND), tl.load(row + _AMOUNT), tl.load(image + places, mask, 0)
+    offsets = tl.program_id(1) * block + tl.arange(0, block)
+    mask, channel = offsets < 3 * side * side, offsets % 3
+    x, y = offsets // 3 % side, offsets // 3 // side
+    kind, amount, levels = tl.load(row + _KIND), tl.load(row + _AMOUNT), tl.load(image + offsets, mask, 0)
     values = levels.to(tl.float32)
     if kind >= _BRIGHTNESS:
-        values = tl.load(look_up + (number * 3 + channel) * 256 + levels.to(tl.int32)).to(tl.float32)
+        values = tl.load(lut + (number * 3 + channel) * 256 + levels.to(tl.int32)).to(tl.float32)
     elif kind == _MOVE:
-        values = _moved(image + channel, row, x, y, side, tl.load(row + _FILL + channel))
+        values = _affine(image + channel, row, x, y, side, tl.load(row + _FILL + channel))
     elif kind == _COLOR:
-        values = _away_from(_grey(image + places - channel, mask), values, amount)
+        values = _enhance(_grayscale(image + offsets - channel, mask), values, amount)
     elif kind == _SHARPNESS:
-        values = _away_from(_smooth(image + places, values, x, y, side), values, amount)
-    tl.store(results + number * 3 * side * side + places, values.to(tl.uint8), mask)
+        values = _enhance(_smooth(image + offsets, values, x, y, side), values, amount)
+    tl.store(results + number * 3 * side * side + offsets, values.to(tl.uint8), mask)
 
 
 @triton.jit(do_not_specialize=["side"])
@@ -223,12 +217,12 @@ def _normalise_and_erase(
     """A row holds the erased box (left, top, right, bottom), then three gains and three biases."""
     number = tl.program_id(0).to(tl.int64)
     row, start = table + number * _ROW, number * 3 * side * side
-    places = tl.program_id(1) * block + tl.arange(0, block)
-    mask, channel = places < 3 * side * side, places % 3
-    x, y = places // 3 % side, places // 3 // side
-    values = tl.load(images + start + places, mask, 0).to(tl.float32)
+    offsets = tl.program_id(1) * block + tl.arange(0, block)
+    mask, channel = offsets < 3 * side * side, offsets % 3
+    x, y = offsets // 3 % side, offsets // 3 // side
+    values = tl.load(images + start + offsets, mask, 0).to(tl.float32)
     values = values * tl.load(row + 4 + channel) + tl.load(row + 7 + channel)
     is_erased = (
         (x >= tl.load(row)) & (y >= tl.load(row + 1)) & (x < tl.load(row + 2)) & (y < tl.load(row + 3))
     )
-    tl.store(batch + start + places, tl.where(is_erased, 0.0, values), mask)
+    tl.store(batch + start + offsets, tl.where(is_erased, 0.0, values), mask)

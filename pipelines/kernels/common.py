@@ -1,15 +1,15 @@
-"""What the kernels share."""
+"""Helpers that the Triton kernels share."""
 
 import triton
 import triton.language as tl
 
-# The interpreter pays for each operation and hardly for its size, so it gets larger blocks than a GPU.
+# Triton's interpreter costs time per operation, not per element, so it gets larger blocks than a GPU.
 IS_INTERPRETED = triton.knobs.runtime.interpret
 
 
 @triton.jit
 def rounded(values: tl.tensor) -> tl.tensor:
-    """To the nearest whole number, and ties to even: float32 has no fractions at 1.5 x 2^23."""
+    """Round to the nearest integer, ties to even: float32 has no fraction bits at 1.5 x 2^23."""
     return (values + 12582912.0) - 12582912.0
 
 

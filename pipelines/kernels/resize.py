@@ -1,6 +1,6 @@
-"""Crop, resize, mirror and normalise images of any sizes in two launches, with Pillow's filters.
+"""Crop, resize, flip and normalize images of any sizes in two kernel launches, with Pillow's filters.
 
-The arithmetic is that of `resample`, the CPU's path: rows are blended first, in float32, and then columns.
+The arithmetic matches `resample`, the CPU path: rows are blended first, in float32, and then columns.
 """
 
 from collections.abc import Sequence
@@ -18,22 +18,25 @@ from dali_imagenet.pipelines.sampler import Samples
 from dali_imagenet.utils.device import upload
 
 _RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
-_SCRATCH_STEP = 2**22  # few sizes of scratch memory, so that torch's allocator can use them again
+_SCRATCH_STEP = 2**22  # scratch memory comes in few sizes, so that torch's allocator can reuse it
 
-# Each image has a row of float64, which holds addresses exactly. An axis is what `_axis` returns.
+# The offsets of the fields in an image's table row. The table is float64, which holds addresses exactly.
+# _DOWN and _ACROSS each start the six values that `_axis` returns.
 _ADDRESS, _STRIDES, _SCRATCH, _FLIP, _DOWN, _ACROSS, _ROW = map(tl.constexpr, (0, 1, 4, 5, 6, 12, 18))
 _START, _SCALE, _REACH, _LOW, _HIGH, _TAPS = map(tl.constexpr, range(6))
 
 
 def resize_batch(images: Sequence[Tensor], samples: Samples, output: OutputSpec, confined: bool) -> Tensor:
-    """From uint8 RGB x H x W. If `confined`, the filter sees nothing outside a sample's box."""
+    """Resize uint8 RGB x H x W images. If `confined`, the filter reads nothing outside a sample's box."""
     crop, device = output.crop, images[0].device
-    facts = np.array([(image.data_ptr(), *image.stride(), *image.shape[1:]) for image in images], np.float64)
+    layouts = np.array(
+        [(image.data_ptr(), *image.stride(), *image.shape[1:]) for image in images], np.float64
+    )
     left, top, width, height = samples.boxes.T
-    down = _axis(top, height, facts[:, 4], output, confined)
-    across = _axis(left, width, facts[:, 5], output, confined)
+    down = _axis(top, height, layouts[:, 4], output, confined)
+    across = _axis(left, width, layouts[:, 5], output, confined)
     sizes = 3 * crop * (across[:, _HIGH.value] - across[:, _LOW.value])
-    rows = [facts[:, :4], np.cumsum(sizes) - sizes, samples.flips, down, across]
+    rows = [layouts[:, :4], np.cumsum(sizes) - sizes, samples.flips, down, across]
     table = upload(np.column_stack(rows), device)
 
     scratch = torch.empty(triton.cdiv(int(sizes.sum()), _SCRATCH_STEP) * _SCRATCH_STEP, device=device)
@@ -67,10 +70,10 @@ def _axis(start: NDArray, length: NDArray, extent: NDArray, output: OutputSpec, 
 
 
 @triton.jit
-def _window(axis: tl.tensor, places: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For each output pixel: its first source pixel, and how far that is. And the distance of two taps."""
+def _window(axis: tl.tensor, coordinates: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return each output pixel's first source pixel, its distance, and the distance between two taps."""
     scale = tl.load(axis + _SCALE)
-    centres = tl.load(axis + _START) + (places.to(tl.float64) + 0.5) * scale
+    centres = tl.load(axis + _START) + (coordinates.to(tl.float64) + 0.5) * scale
     firsts = tl.floor(centres - tl.load(axis + _REACH) + 0.5)
     firsts = tl.minimum(
         tl.maximum(firsts, tl.load(axis + _LOW)), tl.load(axis + _HIGH) - tl.load(axis + _TAPS)
@@ -136,7 +139,7 @@ def _blend_rows(
     block_y: tl.constexpr,
     block_x: tl.constexpr,
 ) -> None:
-    """Into three planes for each image, `crop` high and as wide as the columns that are needed."""
+    """Resize vertically, into three planes for each image: `crop` high, and as wide as needed."""
     row = table + tl.program_id(0) * _ROW
     image = _integer(row + _ADDRESS).to(tl.pointer_type(tl.uint8))
     planes, lines, pixels = (
@@ -177,6 +180,7 @@ def _blend_columns(
     block_y: tl.constexpr,
     block_x: tl.constexpr,
 ) -> None:
+    """Resize horizontally, flip and normalize."""
     number = tl.program_id(0).to(tl.int64)
     row = table + number * _ROW
     left = _integer(row + _ACROSS + _LOW)

@@ -21,15 +21,18 @@ from dali_imagenet.utils.files import explain_os_errors
 
 
 class FileFinder:
-    """A row may give less of the path than there is, or more, as from another machine; and no extension."""
+    """Finds the image that a row names.
+
+    The row may give only the end of the path, or a longer path from another machine, or no extension.
+    """
 
     def __init__(self, files: Iterable[str], folder: str) -> None:
-        """`folder` is where the files' root lies within the dataset: empty, or ending in a slash."""
+        """`folder` is the path from the dataset to the files' root: empty, or ending in a slash."""
         self.images = {file for file in files if is_image_name(file)}
         self._folder = folder
 
     def names_image(self, cell: str) -> int:
-        """2 if the image is there, and 1 if the cell only looks like one's name."""
+        """Score a cell: 2 if it names an existing image, 1 if it only looks like an image name, else 0."""
         return 2 if self.find(cell) else int(is_image_name(cell))
 
     def find(self, written: str) -> list[str]:
@@ -39,15 +42,15 @@ class FileFinder:
         path = "/".join(part for part in written.replace("\\", "/").split("/") if part not in ("", ".", ".."))
         if (within := path.removeprefix(self._folder)) in self.images:
             return [within]
-        bare = _loose(_without_suffix(path))
+        bare = _normalized(_without_suffix(path))
         found = []
         for file in self._by_stem.get(bare.rpartition("/")[2], ()):
-            whole = _loose(self._folder + _without_suffix(file))
+            whole = _normalized(self._folder + _without_suffix(file))
             if f"/{whole}".endswith(f"/{bare}") or f"/{bare}".endswith(f"/{whole}"):
                 found.append(file)
         name = path.rpartition("/")[2]
         if is_image_name(name):  # another extension would be another file
-            found = [file for file in found if _loose(file.rpartition("/")[2]) == _loose(name)]
+            found = [file for file in found if _normalized(file.rpartition("/")[2]) == _normalized(name)]
         exact = [file for file in found if path in (file[-len(path) :], _without_suffix(file)[-len(path) :])]
         return exact or found
 
@@ -55,24 +58,16 @@ class FileFinder:
     def _by_stem(self) -> dict[str, list[str]]:
         by_stem = defaultdict(list)
         for file in sorted(self.images):
-            by_stem[_loose(_without_suffix(file.rpartition("/")[2]))].append(file)
+            by_stem[_normalized(_without_suffix(file.rpartition("/")[2]))].append(file)
         return by_stem
 
 
-def _without_suffix(path: str) -> str:
-    return path.rpartition(".")[0] if is_image_name(path) else path
-
-
-def _loose(text: str) -> str:
-    """Without what Windows, macOS and spreadsheets change: letter case, accents' form, kinds of space."""
-    return unicodedata.normalize("NFKC", text).casefold()
-
-
 class LabelFile:
-    """`tree` is the split's own folder, or the whole dataset if the split has none.
+    """A split whose labels come from a label file.
 
-    With `folders_suffice`, the dataset can be read as class folders too. They then stand, unless the file
-    sorts the images in some other way altogether.
+    `tree` is the split's own folder, or the whole dataset if the split has none. `folders_suffice` says
+    that the split can also be read as class folders. The folders are then used, unless the label file
+    groups the images in a different way.
     """
 
     def __init__(self, files: Sequence[Path], tree: Tree, is_own_folder: bool, folders_suffice: bool) -> None:
@@ -95,11 +90,11 @@ class LabelFile:
         except NotALabelFileError as error:
             if not self._folders_suffice:
                 raise
-            return self._by_folders(f"The class folders are used, and not the label file. {error}")
+            return self._list_class_folders(f"The class folders are used, and not the label file. {error}")
         found, missing, repeats = _match(file, rows, finder)
         unlisted = sorted(finder.images - found.keys()) if self._is_own_folder else []
 
-        # With no image there, as when only evaluating, the rows still say what the classes are.
+        # If no image exists, as when only evaluating, the rows still define the classes.
         labels = [row.label for row in found.values() or missing]
         folders = _class_folders(list(found) or [row.file.replace("\\", "/") for row in missing])
         self._refuse_contradiction(file, found, folders)
@@ -108,7 +103,9 @@ class LabelFile:
         index = labelled_index(self.root, list(found) or [""] * len(labels), labels, file, names)
         if self._folders_suffice and (folder_of or not found):
             note = f"The class folders are used. {file.name} lists other images than they hold."
-            return replace(self._by_folders(note if unlisted or missing else None), numbers=index.numbers)
+            return replace(
+                self._list_class_folders(note if unlisted or missing else None), numbers=index.numbers
+            )
 
         remarks = {
             f"are not in {file.name}, and are not used": unlisted,
@@ -118,14 +115,13 @@ class LabelFile:
             f"{len(paths)} image(s) {what}: {first_few(paths)}." for what, paths in remarks.items() if paths
         ]
         bad = tuple(BadFile(row.file, f"missing; line {row.line} of {file.name}") for row in missing)
-        keys = list(
-            zip(index.labels.tolist(), found, strict=False)
-        )  # the order that class folders would have
+        # Sort the images into the order that class folders would have.
+        keys = list(zip(index.labels.tolist(), found, strict=False))
         order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
         return replace(index.subset(order), bad_files=bad, notes=(*index.notes, *notes))
 
     def _searched_files(self) -> list[str]:
-        """A test set's names often repeat those of the other splits."""
+        """Leave out the dataset's test/ folder, whose file names often repeat those of the other splits."""
         files = self._tree.files()
         return [file for file in files if self._is_own_folder or not file.lower().startswith("test/")]
 
@@ -142,7 +138,7 @@ class LabelFile:
             raise UserError(f"{' and '.join(str(file) for file, _ in tables)} both give labels. Keep one.")
         return tables[0]
 
-    def _by_folders(self, note: str | None) -> DatasetIndex:
+    def _list_class_folders(self, note: str | None) -> DatasetIndex:
         index = ClassFolders(self._tree).listing()
         return replace(index, notes=(*index.notes, note)) if note else index
 
@@ -161,7 +157,7 @@ class LabelFile:
 
 
 def _match(file: Path, rows: list[Row], finder: FileFinder) -> tuple[dict[str, Row], list[Row], list[str]]:
-    """The rows by their image's path, those with no image, and the paths that came again."""
+    """Return the rows by image path, the rows whose image is missing, and the paths listed again."""
     found: dict[str, Row] = {}
     missing, repeats = [], []
     for row in rows:
@@ -183,16 +179,25 @@ def _match(file: Path, rows: list[Row], finder: FileFinder) -> tuple[dict[str, R
 
 
 def _one_to_one(labels: list[str], folders: list[str]) -> dict[str, str]:
-    """Each label's folder; empty unless each has one of its own."""
+    """Map each label to its folder; empty unless labels and folders correspond one to one."""
     pairs = set(zip(labels, folders, strict=False))
     return dict(pairs) if len(pairs) == len(set(labels)) == len(set(folders)) else {}
 
 
 def _class_folders(paths: list[str]) -> list[str]:
-    """Each path's first folder below what all of them share; none unless all have one."""
-    first, last = min(paths), max(paths)  # all share what these two do
+    """Each path's first folder below the paths' common parent; empty unless every path has one."""
+    first, last = min(paths), max(paths)  # the common prefix of these two is that of all paths
     shared = max(
         end for end in range(len(first) + 1) if first[:end] == last[:end] and first[:end][-1:] in "/"
     )
     parts = [path[shared:].partition("/") for path in paths]
     return [folder for folder, _, _ in parts] if all(slash for _, slash, _ in parts) else []
+
+
+def _without_suffix(path: str) -> str:
+    return path.rpartition(".")[0] if is_image_name(path) else path
+
+
+def _normalized(text: str) -> str:
+    """Remove the differences that Windows, macOS and spreadsheets cause: case, accent encoding, spaces."""
+    return unicodedata.normalize("NFKC", text).casefold()

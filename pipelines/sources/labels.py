@@ -1,4 +1,4 @@
-"""From labels as text to classes, and class maps, which give the classes' order."""
+"""Turning text labels into classes, and reading class maps, which give the classes' order."""
 
 import re
 import unicodedata
@@ -21,15 +21,15 @@ _DESCRIBED_WORDNET_ID = re.compile(r"(n\d{8})[\s,;:].*")
 
 def as_numbers(labels: Sequence[str]) -> dict[str, int] | None:
     """Each label's value, if all are whole numbers."""
-    values = {
-        label: WHOLE_NUMBER.fullmatch(label) and Decimal(label.replace(",", ".")) for label in set(labels)
-    }
-    numbers = {
-        label: int(value)
-        for label, value in values.items()
-        if isinstance(value, Decimal) and value == int(value)
-    }
-    return numbers if len(numbers) == len(values) else None
+    numbers = {}
+    for label in set(labels):
+        if not WHOLE_NUMBER.fullmatch(label):
+            return None
+        value = Decimal(label.replace(",", "."))
+        if value != int(value):
+            return None
+        numbers[label] = int(value)
+    return numbers
 
 
 def labelled_index(
@@ -39,7 +39,7 @@ def labelled_index(
     source: object,
     names: Mapping[str, str] | None = None,
 ) -> DatasetIndex:
-    """In the order given. `names` says which class each label stands for, if that is known."""
+    """Index the images in the given order. `names` maps each label to its class name, if that is known."""
     distinct, numbers = sorted(set(labels)), as_numbers(labels)
     if numbers and min(numbers.values()) < 0:
         raise UserError(f"{source} has the label {min(numbers.values())}. Numbered labels count from 0.")
@@ -47,32 +47,21 @@ def labelled_index(
         distinct.sort(key=numbers.__getitem__)
     name_of = names or {label: str(numbers[label]) if numbers else label for label in distinct}
     classes = list(dict.fromkeys(name_of[label] for label in distinct))
-    # Large numbers that lie far apart are names, such as product codes, and not places in a head.
+    # Large, sparse numbers are class names, such as product codes, and not class indices.
     is_numbered = bool(numbers and not names and max(numbers.values()) <= max(1000, 4 * len(distinct)))
     if numbers and is_numbered:
         classes = [str(number) for number in range(max(numbers.values()) + 1)]
-    place = {name: number for number, name in enumerate(classes)}
+    label_of = {name: number for number, name in enumerate(classes)}
     return replace(
-        DatasetIndex.of(root, classes, paths, None, [place[name_of[label]] for label in labels]),
+        DatasetIndex.of(root, classes, paths, None, [label_of[name_of[label]] for label in labels]),
         is_numbered=is_numbered,
         numbers={numbers[label]: name_of[label] for label in distinct} if numbers and names else {},
-        notes=_near_twins(classes, source),
-    )
-
-
-def _near_twins(classes: Sequence[str], source: object) -> tuple[str, ...]:
-    spellings = defaultdict(list)
-    for name in classes:
-        spellings[re.sub(r"[\s._-]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
-    twins = [" and ".join(names) for names in spellings.values() if len(names) > 1]
-    who = source.name if isinstance(source, Path) else source
-    return (f"{who} has labels that are nearly the same, and are kept apart: {first_few(twins)}.",) * bool(
-        twins
+        notes=_similar_name_notes(classes, source),
     )
 
 
 def read_class_map(path: Path, folder_names: frozenset[str] = frozenset()) -> list[str]:
-    """A line that is one of `folder_names` is taken as it stands."""
+    """Read one class name from each line. A line that is in `folder_names` is used unchanged."""
     lines = read_text(path, "class map").rstrip().split("\n")
     if lines == [""]:
         raise UserError(f"The class map {path} is empty.")
@@ -88,6 +77,17 @@ def read_class_map(path: Path, folder_names: frozenset[str] = frozenset()) -> li
             raise UserError(f"The class map {path} has {name!r} on lines {line_of[name]} and {number}.")
         line_of[name] = number
     return list(line_of)
+
+
+def _similar_name_notes(classes: Sequence[str], source: object) -> tuple[str, ...]:
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[re.sub(r"[\s._-]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
+    similar = [" and ".join(names) for names in spellings.values() if len(names) > 1]
+    if not similar:
+        return ()
+    origin = source.name if isinstance(source, Path) else source
+    return (f"{origin} has labels that are nearly the same, and are kept apart: {first_few(similar)}.",)
 
 
 def _bare_name(line: str, folder_names: frozenset[str]) -> str:

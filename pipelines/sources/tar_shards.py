@@ -39,9 +39,9 @@ class TarShards:
         return xxh3_128_hexdigest(ascii([(name, s.st_size, s.st_mtime_ns) for name, s in statuses]).encode())
 
     def listing(self) -> DatasetIndex:
-        shards = list(map_with_progress(_list_shard, self._files, "listing shards", items_in_a_task=1))
+        shards = list(map_with_progress(_list_shard, self._files, "listing shards", chunk_size=1))
         samples = [sample for found, _ in shards for sample in found]
-        bad = tuple(fault for _, faults in shards for fault in faults)
+        bad = tuple(bad_file for _, bad_files in shards for bad_file in bad_files)
         if not samples:
             raise UserError(
                 f"The tar files in {self.root} hold no image with a label in a .cls or .json file beside it"
@@ -58,6 +58,21 @@ class TarShards:
         return replace(index, extents=extents, bad_files=bad)
 
 
+def read_members(file: IO[bytes], name: object, end: int | None = None) -> list[tarfile.TarInfo]:
+    """List the tar archive that starts at `file`'s position and ends by `end`. Offsets refer to `file`."""
+    try:
+        with tarfile.open(fileobj=file, mode="r:") as archive:
+            members = archive.getmembers()
+            file.seek(archive.offset)
+            # tarfile stops silently at a damaged header, or if the file ends between two members.
+            has_end_marker = file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
+            if has_end_marker and (end is None or file.tell() <= end):
+                return members
+    except tarfile.TarError:
+        pass
+    raise UserError(f"{name} is cut short, damaged or compressed. Copy it again, as a plain tar file.")
+
+
 def _list_shard(path: Path) -> tuple[list[_Sample], list[BadFile]]:
     def attempt() -> tuple[list[_Sample], list[BadFile]]:
         samples, bad = [], []
@@ -71,32 +86,16 @@ def _list_shard(path: Path) -> tuple[list[_Sample], list[BadFile]]:
                         _Sample(name, images[0].offset_data, images[0].offset_data + images[0].size, label)
                     )
                 elif images or ".cls" in members:
-                    fault = (
+                    reason = (
                         "no label in a .cls or .json"
                         if len(images) == 1
                         else f"{len(images)} images for one label"
                     )
-                    bad.append(BadFile(name, fault))
+                    bad.append(BadFile(name, reason))
         return samples, bad
 
     with explain_os_errors(f"read {path}"):
         return retry(attempt)
-
-
-def read_members(file: IO[bytes], name: object, end: int | None = None) -> list[tarfile.TarInfo]:
-    """Of the tar file that starts where `file` stands, and stops before `end`. Offsets are within `file`."""
-    try:
-        with tarfile.open(fileobj=file, mode="r:") as archive:
-            members = archive.getmembers()
-            file.seek(archive.offset)
-            # At a damaged header, or a cut between two members, tarfile stops without a word.
-            if file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE) and (
-                end is None or file.tell() <= end
-            ):
-                return members
-    except tarfile.TarError:
-        pass
-    raise UserError(f"{name} is cut short, damaged or compressed. Copy it again, as a plain tar file.")
 
 
 def _members_by_key(path: Path, file: IO[bytes]) -> dict[str, dict[str, tarfile.TarInfo]]:
@@ -113,13 +112,9 @@ def _members_by_key(path: Path, file: IO[bytes]) -> dict[str, dict[str, tarfile.
         key, suffix = f"{folder}/{stem}".lstrip("/"), dot + suffix.lower()
         if suffix in groups[key]:
             raise UserError(f"{path} holds {name} twice, so its label is in doubt.")
-        if (
-            member.islnk() and member.linkname in by_name
-        ):  # tar stores a file that it has met before as a link
-            member.offset_data, member.size = (
-                by_name[member.linkname].offset_data,
-                by_name[member.linkname].size,
-            )
+        if member.islnk() and member.linkname in by_name:  # tar stores a repeated file as a hard link
+            original = by_name[member.linkname]
+            member.offset_data, member.size = original.offset_data, original.size
         groups[key][suffix] = member
     return groups
 
@@ -137,4 +132,6 @@ def _label(file: IO[bytes], members: dict[str, tarfile.TarInfo]) -> str | None:
     if isinstance(value, dict):
         value = next((value[key] for key in _LABEL_KEYS if key in value), None)
     is_label = isinstance(value, str | int | float) and not isinstance(value, bool)
-    return str(value).strip() or None if is_label else None
+    if not is_label:
+        return None
+    return str(value).strip() or None

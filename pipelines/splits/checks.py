@@ -15,11 +15,11 @@ from dali_imagenet.utils.threads import map_with_progress
 
 log = logging.getLogger(__name__)
 
-_MOST_IMAGES_READ = 256
+_MAX_SAMPLED_IMAGES = 256
 
 
 def identify(index: DatasetIndex) -> dict[str, Any]:
-    """Of every path, label and size, and of the bytes of an even sample."""
+    """A split's identity: a hash of every path, label and size, and hashes of evenly spaced images."""
     digest = xxh3_128()
     for ids in np.array_split(np.arange(len(index)), 64):
         digest.update(b"\0".join(index.encoded_paths(ids)))
@@ -29,6 +29,7 @@ def identify(index: DatasetIndex) -> dict[str, Any]:
 
 
 def how_changed(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
+    """Describe how two results of `identify` differ; None if they do not."""
     if earlier["images"] != now["images"]:
         return f"it had {earlier['images']} images, and has {now['images']}"
     if earlier["listing"] != now["listing"]:
@@ -37,40 +38,29 @@ def how_changed(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
 
 
 def how_copy_differs(original: DatasetIndex, copy: DatasetIndex, sample: list[str]) -> str | None:
-    """Both are as listed. `sample` is the original's, whose files this process may be unable to reach."""
+    """Describe how a node's copy of a split differs from the original; None if it does not.
+
+    Both indexes are as their sources list them. `sample` is `sample_digests(original)`, because this
+    process may be unable to read the original's files.
+    """
     if original.fingerprint == copy.fingerprint:
         return None
     theirs, ours = (_classes_by_path(index) for index in (original, copy))
-    faults = {
+    differences = {
         "it lacks": [path for path in theirs if path not in ours],
         "it also has": [path for path in ours if path not in theirs],
         "it has another label for": [path for path in ours if theirs.get(path, ours[path]) != ours[path]],
     }
-    if any(faults.values()):
-        return "; ".join(f"{fault} {first_few(paths)}" for fault, paths in faults.items() if paths)
-    if list(theirs) != list(ours) or _places(original) != _places(copy):
+    if any(differences.values()):
+        return "; ".join(f"{what} {first_few(paths)}" for what, paths in differences.items() if paths)
+    if list(theirs) != list(ours) or _storage_layout(original) != _storage_layout(copy):
         return "its images are stored in another order or form"
     changed = [copy.path(_sampled_ids(copy)[number]) for number in _differing(sample, sample_digests(copy))]
     return f"it has other content in {first_few(changed)}" if changed else None
 
 
-def _classes_by_path(index: DatasetIndex) -> dict[str, str]:
-    return {
-        index.path(image_id): index.classes[label] for image_id, label in enumerate(index.labels.tolist())
-    }
-
-
-def _places(index: DatasetIndex) -> object:
-    return index.extents and (index.extents.files, index.extents.spans.tobytes())
-
-
-def _sampled_ids(index: DatasetIndex) -> list[int]:
-    count = min(len(index), _MOST_IMAGES_READ)
-    return [number * len(index) // count for number in range(count)]
-
-
 def sample_digests(index: DatasetIndex) -> list[str]:
-    """An image that cannot be read just now has an empty digest, which matches any."""
+    """Hash evenly spaced images. An unreadable image gets an empty digest, which matches any other."""
     reader = ImageReader(index)
 
     def digest(image_id: int) -> str:
@@ -81,30 +71,19 @@ def sample_digests(index: DatasetIndex) -> list[str]:
     return list(map_with_progress(digest, _sampled_ids(index), "sampling", is_shown=False))
 
 
-def _differing(first: list[str], second: list[str]) -> list[int]:
-    return [
-        number
-        for number, pair in enumerate(zip(first, second, strict=True))
-        if all(pair) and pair[0] != pair[1]
-    ]
-
-
 def check_agreement(train: DatasetIndex, val: DatasetIndex) -> None:
-    """Both must have the same classes already."""
-    if train.is_numbered:  # numbers that training skips have a place, but are no classes
+    """Check validation against training: unknown classes, and shared images. Their `classes` must match."""
+    if train.is_numbered:  # a number that training skips has a label, but is not a real class
         trained = set(train.used_classes())
         if unknown := [name for name in val.used_classes() if name not in trained]:
             raise UserError(
                 f"The validation set has classes that the training set lacks: {first_few(unknown)}."
             )
-    if (
-        train.extents
-        or val.extents
-        or not (train.root.is_relative_to(val.root) or val.root.is_relative_to(train.root))
-    ):
+    may_share_files = train.root.is_relative_to(val.root) or val.root.is_relative_to(train.root)
+    if train.extents or val.extents or not may_share_files:
         return
-    label_of = dict(zip(_whole_paths(val), val.labels.tolist(), strict=True))
-    shared = [(i, label_of[path]) for i, path in enumerate(_whole_paths(train)) if path in label_of]
+    label_of = dict(zip(_full_paths(val), val.labels.tolist(), strict=True))
+    shared = [(i, label_of[path]) for i, path in enumerate(_full_paths(train)) if path in label_of]
     if differing := [train.path(i) for i, label in shared if label != train.labels[i]]:
         raise UserError(
             f"The two splits list the same images under different labels: {first_few(differing)}."
@@ -114,7 +93,32 @@ def check_agreement(train: DatasetIndex, val: DatasetIndex) -> None:
         log.warning("%d validation image(s) are trained on as well: %s.", len(shared), names)
 
 
-def _whole_paths(index: DatasetIndex) -> Iterator[bytes]:
+def _classes_by_path(index: DatasetIndex) -> dict[str, str]:
+    return {
+        index.path(image_id): index.classes[label] for image_id, label in enumerate(index.labels.tolist())
+    }
+
+
+def _storage_layout(index: DatasetIndex) -> object:
+    if index.extents is None:
+        return None
+    return (index.extents.files, index.extents.spans.tobytes())
+
+
+def _sampled_ids(index: DatasetIndex) -> list[int]:
+    count = min(len(index), _MAX_SAMPLED_IMAGES)
+    return [number * len(index) // count for number in range(count)]
+
+
+def _differing(first: list[str], second: list[str]) -> list[int]:
+    return [
+        number
+        for number, pair in enumerate(zip(first, second, strict=True))
+        if all(pair) and pair[0] != pair[1]
+    ]
+
+
+def _full_paths(index: DatasetIndex) -> Iterator[bytes]:
     root = bytes(index.root) + b"/"
     for ids in np.array_split(np.arange(len(index)), 64):
         yield from (root + path for path in index.encoded_paths(ids))

@@ -1,7 +1,7 @@
-"""ImageNet's official archives to class folders.
+"""Unpacking ImageNet's official archives into class folders.
 
 Only the last part of a member's name is ever used, and only plain files are written. So whatever an archive
-holds, nothing lands outside the target. A split takes its name only once it is complete.
+holds, nothing is written outside the target. A split's folder is renamed into place once it is complete.
 """
 
 import io
@@ -23,23 +23,25 @@ from dali_imagenet.utils.threads import run_with_progress
 
 _VALIDATION_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})\.JPEG", re.IGNORECASE)
 
-WORDNET_ID = re.compile(r"n\d{8}")
-_SYNSETS, _TRUTH = "meta.mat", "ILSVRC2012_validation_ground_truth.txt"
+_WORDNET_ID = re.compile(r"n\d{8}")
+_SYNSETS, _GROUND_TRUTH = "meta.mat", "ILSVRC2012_validation_ground_truth.txt"
 
 
 def unpack_training(archive: Path, target: Path) -> None:
-    """The archive holds a tar file for each class."""
+    """Unpack the training archive, which holds a tar file for each class."""
     inner = _members(archive, ".tar")
-    if strange := [name for name in inner if not WORDNET_ID.fullmatch(name.removesuffix(".tar"))]:
-        raise UserError(f"{archive} holds {first_few(strange)}, and not only a tar file for each WordNet id.")
+    if unexpected := [name for name in inner if not _WORDNET_ID.fullmatch(name.removesuffix(".tar"))]:
+        raise UserError(
+            f"{archive} holds {first_few(unexpected)}, and not only a tar file for each WordNet id."
+        )
 
     def unpack(name: str) -> None:
         with archive.open("rb") as file:
             file.seek(inner[name].offset_data)
             where, end = f"{name} in {archive}", inner[name].offset_data + inner[name].size
-            for bare, member in _by_bare_name(read_members(file, where, end), where, None).items():
+            for basename, member in _by_basename(read_members(file, where, end), where, None).items():
                 file.seek(member.offset_data)
-                _write(work / name.removesuffix(".tar"), bare, file, member.size)
+                _write(work / name.removesuffix(".tar"), basename, file, member.size)
 
     with _building(target, sum(member.size for member in inner.values())) as work:
         run_with_progress(unpack, list(inner), "training classes")
@@ -59,12 +61,12 @@ def unpack_validation(archive: Path, classes: Sequence[str], target: Path) -> No
 
 
 def sort_validation(folder: Path, classes: Sequence[str], target: Path) -> None:
-    """From images that were unpacked flat. They are moved if `folder` is the target, and else copied."""
+    """Sort a flat folder of images into class folders: moved if `folder` is the target, else copied."""
     names = flat_images(folder)
     if folder.resolve() == target.resolve():
         with explain_os_errors(f"sort the images of {target}"):
             for name, wordnet_id in _classes_of(names, classes, folder, may_be_partial=True).items():
-                (folder / name).rename(_own_folder(target / wordnet_id) / name)
+                (folder / name).rename(_make_real_folder(target / wordnet_id) / name)
         return
     class_of = _classes_of(names, classes, folder)
 
@@ -76,19 +78,37 @@ def sort_validation(folder: Path, classes: Sequence[str], target: Path) -> None:
         run_with_progress(copy, names, "validation images")
 
 
+def validation_classes(devkit: Path) -> list[str]:
+    """The WordNet id of each validation image, in order. The devkit has its own class numbers."""
+    from scipy.io import loadmat
+
+    files = read_files(devkit, lambda name: name in (_SYNSETS, _GROUND_TRUTH))
+    if missing := [name for name in (_SYNSETS, _GROUND_TRUTH) if name not in files]:
+        raise UserError(f"{devkit} has no {missing[0]}. It should be ILSVRC2012_devkit_t12.tar.gz.")
+    try:
+        synsets = loadmat(io.BytesIO(files[_SYNSETS]), squeeze_me=True)["synsets"].reshape(-1)
+        wordnet_id = {int(synset[0]): str(synset[1]) for synset in synsets}
+        classes = [wordnet_id[int(number)] for number in files[_GROUND_TRUTH].split()]
+    except Exception as error:  # damaged bytes surface as almost any exception type
+        raise UserError(f"The devkit {devkit} is damaged ({first_line(error)}). Download it again.") from None
+    if unexpected := [name for name in classes if not _WORDNET_ID.fullmatch(name)]:
+        raise UserError(f"The devkit {devkit} names the class {unexpected[0]!r}, which is no WordNet id.")
+    return classes
+
+
 def flat_images(folder: Path) -> list[str]:
     return sorted(entry.name for entry in entries(folder) if is_image_name(entry.name) and entry.is_file())
 
 
 def _members(archive: Path, suffix: str | None) -> dict[str, tarfile.TarInfo]:
     with explain_os_errors(f"read {archive}"), archive.open("rb") as file:
-        return _by_bare_name(read_members(file, archive), archive, suffix)
+        return _by_basename(read_members(file, archive), archive, suffix)
 
 
-def _by_bare_name(
+def _by_basename(
     members: list[tarfile.TarInfo], archive: object, suffix: str | None
 ) -> dict[str, tarfile.TarInfo]:
-    """The files that end in `suffix`, or else the images."""
+    """The members that end in `suffix`, or the images if `suffix` is None."""
     found: dict[str, tarfile.TarInfo] = {}
     for member in members:
         path = PurePosixPath(member.name.replace("\\", "/"))
@@ -122,16 +142,17 @@ def _classes_of(
 
 @contextmanager
 def _building(target: Path, size: int) -> Iterator[Path]:
+    """Yield a hidden work folder, and rename it to `target` on success."""
     work = target.with_name(f".{target.name}.unfinished")
     with explain_os_errors(f"write in {target.parent}"):
         target.parent.mkdir(parents=True, exist_ok=True)
-        done = sum(file.lstat().st_size for file in _own_folder(work).glob("*/*"))
+        done = sum(file.lstat().st_size for file in _make_real_folder(work).glob("*/*"))
         check_free_space(work, size - done, f"{target.name}/", "Free some space, or name another folder.")
         yield work
         work.rename(target)
 
 
-def _own_folder(folder: Path) -> Path:
+def _make_real_folder(folder: Path) -> Path:
     if folder.is_symlink():
         raise UserError(f"{folder} is a symlink, and writing there could leave the target. Remove it.")
     folder.mkdir(exist_ok=True)
@@ -139,26 +160,8 @@ def _own_folder(folder: Path) -> Path:
 
 
 def _write(folder: Path, name: str, source: BinaryIO, size: int) -> None:
-    """A file of the right size was finished by an earlier attempt."""
-    path = _own_folder(folder) / name
+    """Skip a file that already has the right size, because an earlier attempt finished it."""
+    path = _make_real_folder(folder) / name
     if path.is_symlink() or not path.exists() or path.stat().st_size != size:
         path.unlink(missing_ok=True)
         path.write_bytes(source.read(size))
-
-
-def validation_classes(devkit: Path) -> list[str]:
-    """Each validation image's WordNet id, from number 1 on. The devkit numbers classes in its own way."""
-    from scipy.io import loadmat
-
-    files = read_files(devkit, (_SYNSETS, _TRUTH).__contains__)
-    if missing := [name for name in (_SYNSETS, _TRUTH) if name not in files]:
-        raise UserError(f"{devkit} has no {missing[0]}. It should be ILSVRC2012_devkit_t12.tar.gz.")
-    try:
-        synsets = loadmat(io.BytesIO(files[_SYNSETS]), squeeze_me=True)["synsets"].reshape(-1)
-        wordnet_id = {int(synset[0]): str(synset[1]) for synset in synsets}
-        classes = [wordnet_id[int(number)] for number in files[_TRUTH].split()]
-    except Exception as error:  # damaged bytes surface as almost any exception type
-        raise UserError(f"The devkit {devkit} is damaged ({first_line(error)}). Download it again.") from None
-    if strange := [name for name in classes if not WORDNET_ID.fullmatch(name)]:
-        raise UserError(f"The devkit {devkit} names the class {strange[0]!r}, which is no WordNet id.")
-    return classes

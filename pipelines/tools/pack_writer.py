@@ -1,4 +1,4 @@
-"""Writing packs: in parallel, shard by shard, and going on from where an earlier attempt stopped."""
+"""Writing packs: in parallel, shard by shard, and resuming an interrupted attempt."""
 
 import fcntl
 import io
@@ -36,22 +36,22 @@ from dali_imagenet.utils.threads import map_ahead
 
 log = logging.getLogger(__name__)
 
-_MOST_SHARDS = 64  # each stays open while it is mapped, and macOS allows a process 256 files
+_MAX_SHARDS = 64  # each stays open while it is mapped, and macOS allows a process 256 files
 _FEWEST_IMAGES_IN_A_SHARD = 64
 
 DEFAULT_QUALITY = 90
-_LONGEST_JPEG_SIDE = 65500
+_MAX_JPEG_SIDE = 65500
 
 
 class _Shard(NamedTuple):
     path: Path
     reader: ImageReader
     ids: range
-    origin: bytes
+    origin: bytes  # a hash of the source images and the settings
 
 
 def write_packs(splits: Mapping[Path, DatasetIndex], settings: PackSettings, threads: int) -> None:
-    """Pack each index into its folder. Sound shards that are there already are kept."""
+    """Pack each index into its folder. Intact shards from an earlier attempt are kept."""
     shards = {folder: _plan_shards(folder, index, settings) for folder, index in splits.items()}
     with _locked(list(splits)), ThreadPoolExecutor(threads) as pool:
         for folder in splits:
@@ -59,13 +59,13 @@ def write_packs(splits: Mapping[Path, DatasetIndex], settings: PackSettings, thr
             remove_partial_files(folder)
         planned = [shard for folder in splits for shard in shards[folder]]
         is_intact = map_ahead(pool, lambda shard: is_intact_shard(shard.path, shard.origin), planned, threads)
-        missing = [shard for shard, sound in zip(planned, is_intact, strict=True) if not sound]
+        missing = [shard for shard, intact in zip(planned, is_intact, strict=True) if not intact]
         if len(missing) < len(planned):
             log.info(
-                "%d of %d shards are there already, and sound.", len(planned) - len(missing), len(planned)
+                "%d of %d shards are there already, and intact.", len(planned) - len(missing), len(planned)
             )
-        needs = map_ahead(pool, lambda s: estimate_bytes(s.reader, s.ids, settings), missing, threads)
-        check_free_space(next(iter(splits)), sum(needs), "The pack", "Free some space, or lower --size.")
+        estimates = map_ahead(pool, lambda s: _estimate_bytes(s.reader, s.ids, settings), missing, threads)
+        check_free_space(next(iter(splits)), sum(estimates), "The pack", "Free some space, or lower --size.")
 
         for folder in {shard.path.parent for shard in missing}:
             write_manifest(folder, Manifest(settings, list(splits[folder].classes), None))
@@ -81,9 +81,22 @@ def write_packs(splits: Mapping[Path, DatasetIndex], settings: PackSettings, thr
             _finish(folder, shards[folder], Manifest(settings, list(index.classes), None))
 
 
+def convert(reader: ImageReader, image_id: int, settings: PackSettings) -> PackedImage:
+    """Resize and encode one image for a pack, or keep its bytes if it needs no change."""
+    index = reader.index
+    original_size = tuple(index.sizes[image_id].tolist())
+    size = _capped_size(original_size, settings.size)
+    content = reader.read(image_id)
+    is_kept = settings.encoding == "jpeg" and size == original_size and not index.is_raw
+    if not is_kept or (min(size) == settings.size and needs_pillow(content)):
+        image = Image.fromarray(reader.pixels(image_id, content)).resize(size, Image.Resampling.BILINEAR)
+        content = image.tobytes() if settings.encoding == "raw" else _encoded(image, settings.quality)
+    return PackedImage(bytes(content), size, int(index.labels[image_id]), os.fsencode(index.path(image_id)))
+
+
 def _plan_shards(folder: Path, index: DatasetIndex, settings: PackSettings) -> list[_Shard]:
     # A power of two, so that removing a bad file does not move the edges of the shards before it.
-    length = max(_FEWEST_IMAGES_IN_A_SHARD, 1 << ((len(index) - 1) // _MOST_SHARDS).bit_length())
+    length = max(_FEWEST_IMAGES_IN_A_SHARD, 1 << ((len(index) - 1) // _MAX_SHARDS).bit_length())
     reader, shards = ImageReader(index), []
     for number, first in enumerate(range(0, len(index), length)):
         ids = range(first, min(first + length, len(index)))
@@ -96,9 +109,8 @@ def _plan_shards(folder: Path, index: DatasetIndex, settings: PackSettings) -> l
 def _converted(
     shard: _Shard, settings: PackSettings, pool: ThreadPoolExecutor, ahead: int, bar: tqdm
 ) -> Iterator[PackedImage]:
-    for image in map_ahead(
-        pool, lambda image_id: convert(shard.reader, image_id, settings), shard.ids, ahead
-    ):
+    images = map_ahead(pool, lambda image_id: convert(shard.reader, image_id, settings), shard.ids, ahead)
+    for image in images:
         yield image
         bar.update()
 
@@ -111,7 +123,7 @@ def _finish(folder: Path, shards: list[_Shard], unfinished: Manifest) -> None:
 
 
 def _check_target(folder: Path, shards: list[_Shard], settings: PackSettings) -> None:
-    """Nothing is overwritten but damaged shards, and an unfinished pack's."""
+    """Refuse to overwrite anything except damaged shards and the shards of an unfinished pack."""
     advice = "Name another folder, or delete this one."
     if not is_pack(folder):
         if any(not entry.name.startswith(".") for entry in folder.iterdir()):
@@ -132,7 +144,7 @@ def _check_target(folder: Path, shards: list[_Shard], settings: PackSettings) ->
 
 @contextmanager
 def _locked(folders: list[Path]) -> Iterator[None]:
-    """Create the folders and keep other writers out. Those that stay empty are removed again."""
+    """Create and lock the folders. New folders that stay empty are removed afterwards."""
     descriptors = []
     created = [folder for folder in folders if not folder.exists()]
     try:
@@ -155,36 +167,24 @@ def _locked(folders: list[Path]) -> Iterator[None]:
                 folder.rmdir()
 
 
-def convert(reader: ImageReader, image_id: int, settings: PackSettings) -> PackedImage:
-    index = reader.index
-    own_size = tuple(index.sizes[image_id].tolist())
-    size = capped_size(own_size, settings.size)
-    content = reader.read(image_id)
-    is_kept = settings.encoding == "jpeg" and size == own_size and not index.is_raw
-    if not is_kept or (min(size) == settings.size and needs_pillow(content)):
-        image = Image.fromarray(reader.pixels(image_id, content)).resize(size, Image.Resampling.BILINEAR)
-        content = image.tobytes() if settings.encoding == "raw" else _encoded(image, settings.quality)
-    return PackedImage(bytes(content), size, int(index.labels[image_id]), os.fsencode(index.path(image_id)))
-
-
-def capped_size(size: tuple[int, ...], cap: int | None) -> tuple[int, int]:
-    """Rounded as torchvision's Resize rounds, so that validation at this size only has to crop."""
+def _capped_size(size: tuple[int, ...], cap: int | None) -> tuple[int, int]:
+    """Cap the shorter side, rounding as torchvision's Resize does, so that validation only has to crop."""
     (width, height), shorter = size, min(size)
     if cap is None or shorter <= cap:
         return width, height
     return cap * width // shorter, cap * height // shorter
 
 
-def estimate_bytes(reader: ImageReader, ids: range, settings: PackSettings) -> int:
-    """From a sample, scaled by area: a few very large images would otherwise be missed."""
+def _estimate_bytes(reader: ImageReader, ids: range, settings: PackSettings) -> int:
+    """Convert a sample and scale by the total area, so that a few very large images are not missed."""
     sample = [convert(reader, image_id, settings) for image_id in ids[:: -(-len(ids) // 8)]]
-    pixels = sum(np.prod(capped_size(size, settings.size)) for size in reader.index.sizes[ids].tolist())
+    pixels = sum(np.prod(_capped_size(size, settings.size)) for size in reader.index.sizes[ids].tolist())
     return int(pixels * sum(len(image.content) for image in sample) / sum(np.prod(i.size) for i in sample))
 
 
 def _encoded(image: Image.Image, quality: int | None) -> bytes:
     file = io.BytesIO()
-    if max(image.size) > _LONGEST_JPEG_SIDE:
+    if max(image.size) > _MAX_JPEG_SIDE:
         image.save(file, "PNG")
     else:
         image.save(file, "JPEG", quality=quality or DEFAULT_QUALITY)

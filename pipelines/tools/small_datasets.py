@@ -1,4 +1,4 @@
-"""MNIST, Fashion-MNIST and CIFAR, from their published archives to raw packs."""
+"""Converting the published archives of MNIST, Fashion-MNIST and CIFAR to raw packs."""
 
 import gzip
 import io
@@ -27,7 +27,7 @@ from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.files import write_atomic
 
 _IDX_NAME = re.compile(r"(train|t10k)-(images[-.]idx3|labels[-.]idx1)-ubyte")
-_FASHION = [
+_FASHION_CLASSES = [
     "T-shirt/top",
     "Trouser",
     "Pullover",
@@ -39,13 +39,13 @@ _FASHION = [
     "Bag",
     "Ankle boot",
 ]
-# The two datasets' files have the same names, so their first labels tell them apart.
-_FASHIONS_FIRST_LABELS = {"train": [9, 0, 0, 3, 0, 2, 7, 2], "val": [9, 2, 1, 1, 6, 1, 4, 6]}
+# MNIST and Fashion-MNIST have the same file names, so their first labels tell them apart.
+_FASHION_FIRST_LABELS = {"train": [9, 0, 0, 3, 0, 2, 7, 2], "val": [9, 2, 1, 1, 6, 1, 4, 6]}
 
 _CIFAR_NAME = re.compile(
     r"(data_batch_[1-5]|test_batch|train|test)(\.bin)?|batches\.meta(\.txt)?|meta|fine_label_names\.txt"
 )
-_PIXELS = 3 * 32 * 32
+_CIFAR_IMAGE_BYTES = 3 * 32 * 32
 
 
 class Split(NamedTuple):
@@ -56,23 +56,33 @@ class Split(NamedTuple):
 class SmallDataset(NamedTuple):
     name: str
     classes: list[str]
-    splits: dict[str, Split]  # "train" and "val"; the published test set is the latter
+    splits: dict[str, Split]  # "train", and "val" for the published test set
+
+
+def import_dataset(source: Path, target: Path) -> SmallDataset:
+    dataset = _read_dataset(source)
+    with tempfile.TemporaryDirectory() as temporary:
+        splits = {
+            target / name: _as_index(split, dataset.classes, Path(temporary, name))
+            for name, split in dataset.splits.items()
+        }
+        write_packs(splits, PackSettings("raw"), threads=1)  # tiny images are limited by the GIL
+    return dataset
 
 
 def read_files(source: Path, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
-    """The wanted files by bare name, gunzipped: from an archive, or a folder and the archives in it."""
+    """Read the wanted files, gunzipped and by base name, from an archive or a folder and its archives."""
     found: dict[str, bytes] = {}
 
-    def take(name: str, read: Callable[[], bytes]) -> None:
-        bare = PurePosixPath(name).name.removesuffix(".gz")
-        if is_wanted(bare):
+    def add_if_wanted(name: str, read: Callable[[], bytes]) -> None:
+        basename = PurePosixPath(name).name.removesuffix(".gz")
+        if is_wanted(basename):
             content = read()
-            content = (
-                gzip.decompress(content) if name.endswith(".gz") and content[:2] == b"\x1f\x8b" else content
-            )
-            if found.setdefault(bare, content) != content:
+            if name.endswith(".gz") and content[:2] == b"\x1f\x8b":
+                content = gzip.decompress(content)
+            if found.setdefault(basename, content) != content:
                 raise UserError(
-                    f"{source} holds two different files named {bare}. Name one dataset's folder."
+                    f"{source} holds two different files named {basename}. Name one dataset's folder."
                 )
 
     for path in sorted(source.rglob("*")) if source.is_dir() else [source]:
@@ -83,37 +93,26 @@ def read_files(source: Path, is_wanted: Callable[[str], bool]) -> dict[str, byte
                 with tarfile.open(path) as archive:
                     for member in archive:
                         if member.isfile() and (file := archive.extractfile(member)):
-                            take(member.name, file.read)
+                            add_if_wanted(member.name, file.read)
             elif path.suffix == ".zip":
                 with zipfile.ZipFile(path) as zipped:
                     for entry in zipped.infolist():
                         if not entry.is_dir():
-                            take(entry.filename, partial(zipped.read, entry))
+                            add_if_wanted(entry.filename, partial(zipped.read, entry))
             else:
-                take(path.name, path.read_bytes)
+                add_if_wanted(path.name, path.read_bytes)
         except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
             raise UserError(f"Cannot read {path}: {first_line(error)}. Download it again.") from None
     return found
 
 
-def import_dataset(source: Path, target: Path) -> SmallDataset:
-    dataset = _read(source)
-    with tempfile.TemporaryDirectory() as scratch:
-        splits = {
-            target / name: _as_index(split, dataset.classes, Path(scratch, name))
-            for name, split in dataset.splits.items()
-        }
-        write_packs(splits, PackSettings("raw"), threads=1)  # images this small are all Python's work
-    return dataset
-
-
-def _read(source: Path) -> SmallDataset:
+def _read_dataset(source: Path) -> SmallDataset:
     if not source.exists():
         raise UserError(f"There is no file or folder {source}.")
-    if source.is_file() and is_idx_file(source.name.removesuffix(".gz")):
+    if source.is_file() and _is_idx_file(source.name.removesuffix(".gz")):
         source = source.parent
-    files = read_files(source, lambda name: is_idx_file(name) or is_cifar_file(name))
-    has_idx, has_cifar = any(map(is_idx_file, files)), any(map(is_cifar_file, files))
+    files = read_files(source, lambda name: _is_idx_file(name) or _is_cifar_file(name))
+    has_idx, has_cifar = any(map(_is_idx_file, files)), any(map(_is_cifar_file, files))
     if has_idx == has_cifar:
         what = (
             "both MNIST's and CIFAR's files"
@@ -121,11 +120,11 @@ def _read(source: Path) -> SmallDataset:
             else "no IDX files of MNIST or Fashion-MNIST, and no CIFAR batches"
         )
         raise UserError(f"{source} holds {what}. Name one dataset's archive or folder.")
-    return read_idx(files) if has_idx else read_cifar(files)
+    return _read_idx(files) if has_idx else _read_cifar(files)
 
 
 def _as_index(split: Split, classes: list[str], file: Path) -> DatasetIndex:
-    """The images keep their published order, and are named by their place in it."""
+    """Write the pixels to `file` and index them. Images keep their order, and are named by position."""
     count, height, width, _ = split.images.shape
     rows = np.ascontiguousarray(split.images).reshape(count, -1)
     write_atomic(file, rows.data)
@@ -143,30 +142,30 @@ def _as_index(split: Split, classes: list[str], file: Path) -> DatasetIndex:
     )
 
 
-def is_idx_file(name: str) -> bool:
+def _is_idx_file(name: str) -> bool:
     return bool(_IDX_NAME.fullmatch(name))
 
 
-def read_idx(files: dict[str, bytes]) -> SmallDataset:
-    files = {name.replace(".idx", "-idx"): content for name, content in files.items() if is_idx_file(name)}
+def _read_idx(files: dict[str, bytes]) -> SmallDataset:
+    files = {name.replace(".idx", "-idx"): content for name, content in files.items() if _is_idx_file(name)}
     splits = {}
     for split, prefix in (("train", "train"), ("val", "t10k")):
         names = (f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte")
         if missing := [name for name in names if name not in files]:
             raise UserError(f"The IDX file {missing[0]} is missing. Name the folder that holds all four.")
-        images, labels = _array(names[0], files[names[0]], 3), _array(names[1], files[names[1]], 1)
+        images, labels = _idx_array(names[0], files[names[0]], 3), _idx_array(names[1], files[names[1]], 1)
         if len(images) != len(labels):
             raise UserError(f"{names[0]} has {len(images)} images, but {names[1]} has {len(labels)} labels.")
         splits[split] = Split(np.repeat(images[..., None], 3, axis=3), labels)
     count = max(int(split.labels.max()) for split in splits.values()) + 1
     if count <= 10 and all(
-        splits[name].labels[:8].tolist() == first for name, first in _FASHIONS_FIRST_LABELS.items()
+        splits[name].labels[:8].tolist() == first for name, first in _FASHION_FIRST_LABELS.items()
     ):
-        return SmallDataset("Fashion-MNIST", _FASHION, splits)
+        return SmallDataset("Fashion-MNIST", _FASHION_CLASSES, splits)
     return SmallDataset("MNIST", [str(label) for label in range(count)], splits)
 
 
-def _array(name: str, content: bytes, dimensions: int) -> NDArray[np.uint8]:
+def _idx_array(name: str, content: bytes, dimensions: int) -> NDArray[np.uint8]:
     start = 4 + 4 * dimensions
     if content[:4] != bytes([0, 0, 8, dimensions]) or len(content) < start:
         raise UserError(f"{name} is not an IDX file of bytes in {dimensions} dimension(s).")
@@ -178,70 +177,74 @@ def _array(name: str, content: bytes, dimensions: int) -> NDArray[np.uint8]:
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 
 
-def is_cifar_file(name: str) -> bool:
+def _is_cifar_file(name: str) -> bool:
     return bool(_CIFAR_NAME.fullmatch(name))
 
 
-def read_cifar(files: dict[str, bytes]) -> SmallDataset:
+def _read_cifar(files: dict[str, bytes]) -> SmallDataset:
     """CIFAR-100 gets its 100 fine labels."""
-    is_ten = any(name.startswith(("data_batch", "test_batch")) for name in files)
-    if is_ten and files.keys() & {"train", "train.bin"}:
+    is_cifar10 = any(name.startswith(("data_batch", "test_batch")) for name in files)
+    if is_cifar10 and files.keys() & {"train", "train.bin"}:
         raise UserError("There are files of both CIFAR-10 and CIFAR-100. Name one archive.")
-    batches = {"train": [f"data_batch_{n}" for n in range(1, 6)], "val": ["test_batch"]}
-    batches = batches if is_ten else {"train": ["train"], "val": ["test"]}
+    if is_cifar10:
+        batches = {"train": [f"data_batch_{n}" for n in range(1, 6)], "val": ["test_batch"]}
+    else:
+        batches = {"train": ["train"], "val": ["test"]}
     is_binary = any(name.endswith(".bin") for name in files)
     if is_binary:
-        text = _content(files, "batches.meta.txt" if is_ten else "fine_label_names.txt")
+        text = _cifar_file(files, "batches.meta.txt" if is_cifar10 else "fine_label_names.txt")
         classes = text.decode(errors="replace").split()
     else:
-        (classes,) = _unpickled(
-            files, *(("batches.meta", "label_names") if is_ten else ("meta", "fine_label_names"))
-        )
+        meta_file, key = ("batches.meta", "label_names") if is_cifar10 else ("meta", "fine_label_names")
+        (classes,) = _unpickle_cifar(files, meta_file, key)
         classes = [name.decode() if isinstance(name, bytes) else str(name) for name in classes]
 
+    read_batch = _cifar_binary_batch if is_binary else _cifar_pickled_batch
     splits = {}
     for split, names in batches.items():
-        parts = [(_binary if is_binary else _pickled)(files, name, is_ten) for name in names]
+        parts = [read_batch(files, name, is_cifar10) for name in names]
         pixels, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
         if not 0 <= labels.min() <= labels.max() < len(classes):
             raise UserError(f"{', '.join(names)}: a label lies outside the {len(classes)} classes.")
         splits[split] = Split(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels)
-    return SmallDataset("CIFAR-10" if is_ten else "CIFAR-100", classes, splits)
+    return SmallDataset("CIFAR-10" if is_cifar10 else "CIFAR-100", classes, splits)
 
 
-def _binary(files: dict[str, bytes], name: str, is_ten: bool) -> tuple[NDArray, NDArray]:
-    content, label_bytes = _content(files, f"{name}.bin"), 1 if is_ten else 2
-    if not content or len(content) % (label_bytes + _PIXELS):
+def _cifar_binary_batch(files: dict[str, bytes], name: str, is_cifar10: bool) -> tuple[NDArray, NDArray]:
+    content, label_bytes = _cifar_file(files, f"{name}.bin"), 1 if is_cifar10 else 2
+    if not content or len(content) % (label_bytes + _CIFAR_IMAGE_BYTES):
         raise UserError(f"{name}.bin is cut short or damaged. Download it again.")
-    rows = np.frombuffer(content, np.uint8).reshape(-1, label_bytes + _PIXELS)
+    rows = np.frombuffer(content, np.uint8).reshape(-1, label_bytes + _CIFAR_IMAGE_BYTES)
     return rows[:, label_bytes:], rows[:, label_bytes - 1]
 
 
-def _pickled(files: dict[str, bytes], name: str, is_ten: bool) -> tuple[NDArray, NDArray]:
-    pixels, labels = map(np.asarray, _unpickled(files, name, "data", "labels" if is_ten else "fine_labels"))
-    if pixels.dtype != np.uint8 or not labels.size or pixels.shape != (labels.size, _PIXELS):
+def _cifar_pickled_batch(files: dict[str, bytes], name: str, is_cifar10: bool) -> tuple[NDArray, NDArray]:
+    pixels, labels = map(
+        np.asarray, _unpickle_cifar(files, name, "data", "labels" if is_cifar10 else "fine_labels")
+    )
+    if pixels.dtype != np.uint8 or not labels.size or pixels.shape != (labels.size, _CIFAR_IMAGE_BYTES):
         raise UserError(f"{name} does not hold 32 px images with a label for each.")
     return pixels, labels
 
 
-def _content(files: dict[str, bytes], name: str) -> bytes:
+def _cifar_file(files: dict[str, bytes], name: str) -> bytes:
     if name not in files:
         raise UserError(f"The CIFAR file {name} is missing. Name the whole archive, or its folder.")
     return files[name]
 
 
-def _unpickled(files: dict[str, bytes], name: str, *keys: str) -> list[Any]:
-    content = _content(files, name)
+def _unpickle_cifar(files: dict[str, bytes], name: str, *keys: str) -> list[Any]:
+    content = _cifar_file(files, name)
     try:
-        loaded = _ArraysOnly(io.BytesIO(content), encoding="latin1").load()
+        loaded = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
         table = {key.decode() if isinstance(key, bytes) else key: value for key, value in loaded.items()}
         return [table[key] for key in keys]
     except Exception as error:  # damaged bytes surface as almost any exception type
         raise UserError(f"{name} is not a CIFAR file: {first_line(error)}.") from None
 
 
-class _ArraysOnly(pickle.Unpickler):
-    """A pickle can run any code that it names."""
+class _ArrayUnpickler(pickle.Unpickler):
+    """Allows only NumPy arrays, because a pickle can run any code that it names."""
 
     def find_class(self, module: str, name: str) -> Any:
         array = np.zeros(1)

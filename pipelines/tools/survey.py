@@ -20,12 +20,13 @@ from dali_imagenet.utils.threads import map_with_progress
 
 _HEAD_BYTES = 4096
 
+# The contact sheet's grid, and its sizes in pixels.
 _COLUMNS, _ROWS, _SIDE, _CAPTION, _GAP = 8, 4, 160, 20, 4
 
 
 @dataclass(frozen=True)
 class Survey:
-    index: DatasetIndex  # without what has turned out to be broken
+    index: DatasetIndex  # without the images that were found to be broken
     formats: Counter[str]
     byte_counts: NDArray[np.int64]
 
@@ -33,7 +34,7 @@ class Survey:
 def survey(index: DatasetIndex, decode_all: bool) -> Survey:
     reader = ImageReader(index)
 
-    def look(image_id: int) -> tuple[str, int] | BadFile:
+    def inspect(image_id: int) -> tuple[str, int] | BadFile:
         try:
             if decode_all:
                 reader.pixels(image_id)
@@ -45,15 +46,15 @@ def survey(index: DatasetIndex, decode_all: bool) -> Survey:
 
     formats: Counter[str] = Counter()
     bad, byte_counts = [], np.zeros(len(index), np.int64)
-    for image_id, found in enumerate(map_with_progress(look, range(len(index)), "checking")):
+    for image_id, found in enumerate(map_with_progress(inspect, range(len(index)), "checking")):
         if isinstance(found, BadFile):
             bad.append(found)
         else:
             formats[found[0]] += 1
             byte_counts[image_id] = found[1]
-    sound = np.flatnonzero(byte_counts)
+    valid_ids = np.flatnonzero(byte_counts)
     return Survey(
-        replace(index.subset(sound), bad_files=(*index.bad_files, *bad)), formats, byte_counts[sound]
+        replace(index.subset(valid_ids), bad_files=(*index.bad_files, *bad)), formats, byte_counts[valid_ids]
     )
 
 
@@ -65,8 +66,8 @@ def summarize(split: Survey) -> dict[str, Any]:
         "images": len(index),
         "bytes": int(split.byte_counts.sum()),
         "classes": dict(zip(index.classes, counts, strict=True)),
-        "width": _range(index.sizes[:, 0]),
-        "height": _range(index.sizes[:, 1]),
+        "width": _min_median_max(index.sizes[:, 0]),
+        "height": _min_median_max(index.sizes[:, 1]),
         "formats": dict(split.formats.most_common()),
         "broken": [file._asdict() for file in index.bad_files],
         "notes": list(index.notes),
@@ -74,7 +75,7 @@ def summarize(split: Survey) -> dict[str, Any]:
 
 
 def find_duplicates(train: Survey, val: Survey) -> list[dict[str, str]]:
-    """Pairs with the same bytes. Only files whose length and size occur in both splits are read."""
+    """Find identical files in the two splits. Only those whose length and size occur in both are read."""
     keys = [
         split.byte_counts << 24 ^ split.index.sizes[:, 0] << 12 ^ split.index.sizes[:, 1]
         for split in (train, val)
@@ -83,37 +84,10 @@ def find_duplicates(train: Survey, val: Survey) -> list[dict[str, str]]:
     for path, digest in _digests(train.index, np.flatnonzero(np.isin(keys[0], keys[1]))):
         training_paths[digest].append(path)
     return [
-        {"train": twin, "val": path}
+        {"train": train_path, "val": path}
         for path, digest in _digests(val.index, np.flatnonzero(np.isin(keys[1], keys[0])))
-        for twin in training_paths.get(digest, ())
+        for train_path in training_paths.get(digest, ())
     ]
-
-
-def _digests(index: DatasetIndex, ids: NDArray[np.int64]) -> list[tuple[str, bytes]]:
-    reader = ImageReader(index)
-    return list(
-        map_with_progress(
-            lambda i: (index.path(i), xxh3_128_digest(reader.read(i))), ids.tolist(), "comparing"
-        )
-    )
-
-
-def _format(reader: ImageReader, image_id: int) -> str:
-    if reader.index.is_pack:  # all of it, so that its checksum is checked
-        head = reader.read(image_id)
-        if reader.index.is_raw:
-            return "raw RGB"
-    else:
-        head, _ = reader.read_ends(image_id, _HEAD_BYTES)
-    with suppress(UnreadableError), opened(head) as image:
-        return f"{image.format} {image.mode}"
-    with opened(reader.read(image_id)) as image:
-        return f"{image.format} {image.mode}"
-
-
-def _range(values: NDArray[np.int32]) -> dict[str, int]:
-    figures = np.percentile(values, [0, 50, 100]) if len(values) else [0, 0, 0]
-    return dict(zip(("min", "median", "max"), map(int, figures), strict=True))
 
 
 def draw_contact_sheet(index: DatasetIndex, path: Path) -> None:
@@ -127,20 +101,46 @@ def draw_contact_sheet(index: DatasetIndex, path: Path) -> None:
         "RGB", (min(count, _COLUMNS) * step[0] + _GAP, -(-count // _COLUMNS) * step[1] + _GAP), "white"
     )
     font = _font()
-    for place, (pixels, label) in enumerate(
-        zip(images.permute(0, 2, 3, 1).numpy(), labels.tolist(), strict=True)
-    ):
+    crops = images.permute(0, 2, 3, 1).numpy()
+    for place, (pixels, label) in enumerate(zip(crops, labels.tolist(), strict=True)):
         tile = Image.new("RGB", (_SIDE, _SIDE + _CAPTION), "white")
         tile.paste(Image.fromarray(np.rint(pixels).astype(np.uint8)))
         caption = index.classes[label].encode(errors="replace").decode()
         ImageDraw.Draw(tile).text((2, _SIDE + 2), caption, "black", font)
         sheet.paste(tile, (_GAP + place % _COLUMNS * step[0], _GAP + place // _COLUMNS * step[1]))
-    with atomic_write(path) as scratch:
-        sheet.save(scratch, "PNG")
+    with atomic_write(path) as temporary:
+        sheet.save(temporary, "PNG")
+
+
+def _digests(index: DatasetIndex, ids: NDArray[np.int64]) -> list[tuple[str, bytes]]:
+    reader = ImageReader(index)
+    return list(
+        map_with_progress(
+            lambda i: (index.path(i), xxh3_128_digest(reader.read(i))), ids.tolist(), "comparing"
+        )
+    )
+
+
+def _format(reader: ImageReader, image_id: int) -> str:
+    if reader.index.is_pack:  # read the whole image, so that its checksum is verified
+        head = reader.read(image_id)
+        if reader.index.is_raw:
+            return "raw RGB"
+    else:
+        head, _ = reader.read_ends(image_id, _HEAD_BYTES)
+    with suppress(UnreadableError), opened(head) as image:
+        return f"{image.format} {image.mode}"
+    with opened(reader.read(image_id)) as image:
+        return f"{image.format} {image.mode}"
+
+
+def _min_median_max(values: NDArray[np.int32]) -> dict[str, int]:
+    percentiles = np.percentile(values, [0, 50, 100]) if len(values) else [0, 0, 0]
+    return dict(zip(("min", "median", "max"), map(int, percentiles), strict=True))
 
 
 def _font() -> ImageFont.FreeTypeFont:
-    """The one that matplotlib ships, which has far more scripts than Pillow's."""
+    """The font that matplotlib ships, which covers far more alphabets than Pillow's."""
     import matplotlib
 
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 13)

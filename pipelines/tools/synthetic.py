@@ -17,7 +17,8 @@ from dali_imagenet.utils.files import explain_os_errors
 
 IMAGES_PER_CLASS = {"train": 200, "val": 40}
 
-# Where the ink is, at coordinates in periods from a random centre. Crops and flips keep every class apart.
+# Each texture is a mask over (x, y), measured in periods from a random center.
+# The classes stay distinct under crops and flips.
 _TEXTURES: dict[str, Callable[[NDArray, NDArray], NDArray]] = {
     "checks": lambda x, y: (x % 1 < 0.5) ^ (y % 1 < 0.5),
     "columns": lambda x, y: x % 1 < 0.5,
@@ -33,31 +34,31 @@ def draw_dataset(folder: Path) -> None:
     random = np.random.default_rng(0)
     with explain_os_errors(f"draw the demo's images in {folder}"):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
+        temporary = Path(tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent))
         try:
             for split, count in IMAGES_PER_CLASS.items():
                 for name, texture in _TEXTURES.items():
-                    class_folder = scratch / "images" / split / name
+                    class_folder = temporary / "images" / split / name
                     class_folder.mkdir(parents=True)
                     for number in range(count):
                         _draw(texture, random).save(class_folder / f"{number:03}.jpg", quality=90)
-            (scratch / "images").rename(folder)
+            (temporary / "images").rename(folder)
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
 
 
 def _draw(texture: Callable[[NDArray, NDArray], NDArray], random: np.random.Generator) -> Image.Image:
     size = random.integers(64, 97, size=2)
     rows, columns = np.indices(tuple(size)) - (size * random.uniform(0.35, 0.65, 2))[:, None, None]
-    turned = (columns + 1j * rows) * np.exp(1j * random.uniform(-0.12, 0.12)) / random.uniform(13, 22)
+    rotated = (columns + 1j * rows) * np.exp(1j * random.uniform(-0.12, 0.12)) / random.uniform(13, 22)
     dark, light = random.uniform(0, 110, 3), random.uniform(145, 255, 3)
     ink, paper = (dark, light) if random.random() < 0.5 else (light, dark)
-    pixels = np.where(texture(turned.real, turned.imag)[..., None], ink, paper)
+    pixels = np.where(texture(rotated.real, rotated.imag)[..., None], ink, paper)
     return Image.fromarray((pixels + random.normal(0, 12, pixels.shape)).clip(0, 255).astype(np.uint8))
 
 
 def synthetic_index(images: int, classes: int) -> DatasetIndex:
-    """Rows with no files behind them."""
+    """An index whose images do not exist as files."""
     names = [str(label) for label in range(classes)]
     return DatasetIndex.of(
         Path(), names, [""] * images, np.ones((images, 2)), (np.arange(images) % classes).tolist()
@@ -65,7 +66,7 @@ def synthetic_index(images: int, classes: int) -> DatasetIndex:
 
 
 class FixedBatch:
-    """An executor that answers every batch of positions with the same noise and labels."""
+    """An executor that yields the same noise and labels for every batch."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Planned samples as pixels, made on the host by a pool of threads."""
+"""The torch backend's CPU path: a thread pool decodes and resizes the planned samples."""
 
 import math
 import weakref
@@ -15,12 +15,16 @@ from dali_imagenet.pipelines.torch_backend.resample import resample
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
 
 _SPARE_BUFFERS = 4
-_SMALLEST_SHRUNK_CROP = 64  # below this, a JPEG's 8 px blocks would show at the crop's edges
-_WIDEST_FILTER = 3
+_MIN_SHRUNK_CROP = 64  # below this, a JPEG's 8 px blocks would show at the crop's edges
+_MAX_FILTER_RADIUS = 3
 
 
 class HostImages:
-    """With `region_decode`, what lies outside a box is never looked at, and large crops are decoded small."""
+    """Makes batches on the CPU.
+
+    With `region_decode`, pixels outside a crop box are ignored, and large crops are decoded at a
+    reduced scale.
+    """
 
     def __init__(self, reader: ImageReader, output: OutputSpec, region_decode: bool, threads: int) -> None:
         self._reader, self._output, self._region_decode = reader, output, region_decode
@@ -29,7 +33,7 @@ class HostImages:
         self._spare: list[NDArray[np.float32]] = []
 
     def normalized(self, samples: Samples) -> NDArray[np.float32]:
-        """N x H x W x RGB."""
+        """The normalized batch, N x H x W x RGB."""
         images = self._buffer(len(samples.ids))
         self._fill(images, samples, *self._output.gain_and_bias())
         return images
@@ -38,7 +42,7 @@ class HostImages:
         self._fill(images, samples, np.ones(3, np.float32), np.zeros(3, np.float32))
 
     def _buffer(self, count: int) -> NDArray[np.float32]:
-        """New memory costs a page fault for each 4 kB. So a batch's is used again, once nothing holds it."""
+        """Reuse a batch's memory once nothing refers to it: new memory costs a page fault for each 4 kB."""
         try:
             memory = self._spare.pop()
         except IndexError:
@@ -58,20 +62,20 @@ class HostImages:
             for number in range(first, len(ids), self._threads):
                 pixels, box = self._decode(ids[number], boxes[number])
                 rows = pixels.reshape(len(pixels), -1)
-                rows.flags.writeable = False  # as a pack's are: one compiled version then serves both
+                rows.flags.writeable = False  # like a pack's, so that Numba compiles only one version
                 out = images[number].reshape(crop, -1)
                 resample(rows, box, self._region_decode, flips[number], interpolation, gain, bias, out)
 
-        self._reader.announce(ids)
+        self._reader.prefetch(ids)
         list(self._pool.map(fill_share, range(min(self._threads, len(ids)))))
 
     def _decode(self, image_id: int, box: list[float]) -> tuple[Pixels, tuple[float, ...]]:
-        """Pixels that hold the box, and where it lies in them."""
+        """Return pixels that contain the box, and the box's position in them."""
         reader = self._reader
         content = reader.read(image_id)
         if not reader.index.is_raw:
             _, top, width, height = box
-            shrink, margin = 1, _WIDEST_FILTER * max(1, height / self._output.crop)
+            shrink, margin = 1, _MAX_FILTER_RADIUS * max(1, height / self._output.crop)
             if self._region_decode:
                 shrink, margin = self._shrink(min(width, height)), 0
             rows = math.ceil(top + height + margin) + 2 * shrink  # chroma is blended with the next rows'
@@ -84,8 +88,8 @@ class HostImages:
         """The largest of libjpeg's fast reductions that leaves the crop no smaller than the output."""
         if self._output.interpolation == "nearest":
             return 1
-        least = max(self._output.crop, _SMALLEST_SHRUNK_CROP)
-        return next((factor for factor in (8, 4, 2) if shorter_side >= factor * least), 1)
+        min_side = max(self._output.crop, _MIN_SHRUNK_CROP)
+        return next((factor for factor in (8, 4, 2) if shorter_side >= factor * min_side), 1)
 
 
 def _keep_spare(spare: list[NDArray[np.float32]], memory: NDArray[np.float32]) -> None:

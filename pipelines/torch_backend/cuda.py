@@ -1,4 +1,4 @@
-"""Planned samples as pixels, decoded by nvJPEG through torchvision and resized on the same device."""
+"""The torch backend's GPU path: nvJPEG decodes through torchvision, and the GPU resizes."""
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -18,12 +18,13 @@ from dali_imagenet.utils.device import upload
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
 
 TORCH_FILTERS = {"bilinear": "bilinear", "bicubic": "bicubic", "nearest": "nearest-exact"}
-# CUDA's `interpolate` keeps its weights in shared memory, and validation resizes the whole image.
-_MOST_REDUCTION, _MOST_ASPECT = 24, 16
+# Past these limits an image is resized on the host: CUDA's `interpolate` keeps its weights in shared
+# memory, and validation resizes the whole image.
+_MAX_REDUCTION, _MAX_ASPECT = 24, 16
 
-# Once torchvision drops its decoder, the check before training moves decoding to the CPU.
+# If torchvision removes its decoder, the check before training moves decoding to the CPU.
 warnings.filterwarnings("ignore", "The image decoding and encoding capabilities", DeprecationWarning)
-warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)  # it is only read
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)  # we only read it
 
 
 class DeviceImages:
@@ -44,17 +45,17 @@ class DeviceImages:
         self._pool = ThreadPoolExecutor(threads, "reader")
 
     def read(self, samples: Samples) -> list[Tensor]:
-        """A JPEG's bytes, or the pixels (RGB x H x W) of what nvJPEG cannot be trusted with."""
+        """For each image: its JPEG bytes, or its pixels (RGB x H x W) if nvJPEG may not decode it well."""
         ids = samples.ids.tolist()
-        self._reader.announce(ids)
-        if self._reader.index.is_pack:  # nothing waits for a disk, so threads would only queue for the GIL
+        self._reader.prefetch(ids)
+        if self._reader.index.is_pack:  # no disk waits, so threads would only compete for the GIL
             return self._read_all(ids)
         length = -(-len(ids) // self._threads)
-        shares = (ids[start : start + length] for start in range(0, len(ids), length))
-        return list(chain.from_iterable(self._pool.map(self._read_all, shares)))
+        chunks = (ids[start : start + length] for start in range(0, len(ids), length))
+        return list(chain.from_iterable(self._pool.map(self._read_all, chunks)))
 
     def batch(self, samples: Samples, sources: list[Tensor]) -> Tensor:
-        """N x RGB x H x W. The stream must be idle: nvJPEG's hardware decoder does not wait for it."""
+        """Decode and resize to N x RGB x H x W. The stream must be idle: the hardware decoder ignores it."""
         return self.resize(self.decode(samples.ids.tolist(), sources), samples)
 
     def resize(self, images: list[Tensor], samples: Samples) -> Tensor:
@@ -94,21 +95,19 @@ class DeviceImages:
     def _resize_one(self, image: Tensor, box: list[float]) -> Tensor:
         left, top, width, height = box
         crop = self._output.crop
-        if max(width, height) > _MOST_REDUCTION * crop or max(image.shape[1:]) > _MOST_ASPECT * min(
-            image.shape[1:]
-        ):
+        sides = image.shape[1:]
+        if max(width, height) > _MAX_REDUCTION * crop or max(sides) > _MAX_ASPECT * min(sides):
             return self._resized_on_host(image, box)
         if self._training:
-            return self._scaled(
-                image[:, int(top) : int(top + height), int(left) : int(left + width)], crop, crop
-            )
-        # A validation box lies on whole pixels only once the image is resized.
+            region = image[:, int(top) : int(top + height), int(left) : int(left + width)]
+            return self._scaled(region, crop, crop)
+        # A validation box's edges are whole pixels only after the image is resized.
         down, across = crop / height, crop / width
         resized = self._scaled(image, round(image.shape[1] * down), round(image.shape[2] * across))
         return resized.narrow(2, round(top * down), crop).narrow(3, round(left * across), crop)
 
     def _resized_on_host(self, image: Tensor, box: list[float]) -> Tensor:
-        from dali_imagenet.pipelines.torch_backend.resample import resample  # it takes a second to load
+        from dali_imagenet.pipelines.torch_backend.resample import resample  # slow to import
 
         crop, interpolation = self._output.crop, INTERPOLATIONS.index(self._output.interpolation)
         rows = image.permute(1, 2, 0).contiguous().flatten(1).cpu().numpy()

@@ -22,7 +22,7 @@ from dali_imagenet.utils.threads import map_ahead
 
 
 class TorchExecutor:
-    """Makes batches in the background: on a GPU, on a stream of their own."""
+    """Makes batches in background threads, and on a GPU on a separate stream."""
 
     def __init__(
         self,
@@ -46,10 +46,10 @@ class TorchExecutor:
             triton = triton and kernels.can_launch(device)
             if triton or output.interpolation in TORCH_FILTERS:
                 self._on_device = DeviceImages(
-                    reader, output, device, threads, isinstance(plan, TrainPlan), triton
+                    reader, output, device, threads, training=isinstance(plan, TrainPlan), triton=triton
                 )
         if self._on_device is None:
-            from dali_imagenet.pipelines.torch_backend.cpu import HostImages  # it takes a second to load
+            from dali_imagenet.pipelines.torch_backend.cpu import HostImages  # slow to import
 
             self._on_host = HostImages(reader, output, region_decode, threads)
 
@@ -73,7 +73,7 @@ class TorchExecutor:
     def _make_on_gpu(self, samples: Samples, labels: Tensor) -> tuple[Tensor, Tensor]:
         if self._on_device is not None:
             sources = self._on_device.read(samples)
-        else:  # bytes cross the bus, a quarter of what floats would
+        else:  # uint8 pixels are a quarter of the transfer that floats would be
             pixels = self._resized_on_host(samples, pinned=True)
         with on_own_stream(self._stream):
             if self._on_device is not None:

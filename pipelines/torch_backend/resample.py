@@ -1,4 +1,4 @@
-"""Crop, resize, mirror and normalise in one pass, with Pillow's filters. Compiled, and free of the GIL.
+"""Crop, resize, flip and normalize in one pass, with Pillow's filters. Numba runs it without the GIL.
 
 torch's uint8 resize followed by its flip and conversion takes about three times as long.
 """
@@ -43,10 +43,10 @@ def resample(
     bias: Floats,
     out: NDArray,
 ) -> None:
-    """Scale the box (left, top, width, height) to fill `out`, as whole grey levels x `gain` + `bias`.
+    """Scale the box (left, top, width, height) to fill `out`, as uint8 pixels x `gain` + `bias`.
 
     Both images have rows of interleaved RGB, and `gain` and `bias` are as long as a row of `out`.
-    `interpolation` is a position in INTERPOLATIONS. If `confined`, the filter sees nothing outside the box.
+    `interpolation` is a position in INTERPOLATIONS. If `confined`, the filter reads nothing outside the box.
     """
     size = len(out)
     lefts, column_weights = _taps(interpolation, box[0], box[2], image.shape[1] // 3, confined, size)
@@ -55,7 +55,7 @@ def resample(
     offsets = 3 * lefts - first
     if flip:
         offsets, column_weights = offsets[::-1].copy(), column_weights[::-1].copy()
-    # Each has one spare value, since a pixel of three is moved as a vector of four.
+    # Both buffers have one spare value, because an RGB pixel is moved as a vector of four.
     wide = np.zeros((_ROWS, end - first + 1), np.float32)
     narrow = np.empty((_ROWS, 3 * size + 1), np.float32)
     for y in range(0, size, _ROWS):
@@ -64,7 +64,7 @@ def resample(
             _blend_rows(image, tops[y + row], first, row_weights[y + row], wide[row])
         _blend_columns(wide, offsets, column_weights, narrow)  # type: ignore[call-arg]
         for row in range(rows):
-            _normalise(narrow[row], gain, bias, out[y + row])
+            _normalize(narrow[row], gain, bias, out[y + row])
 
 
 @_compiled
@@ -72,7 +72,7 @@ def _blend_rows(image: NDArray[np.uint8], top: int, first: int, weights: Floats,
     count, second = len(out) - 1, min(1, len(weights) - 1)
     upper, lower = image[top, first:], image[top + second, first:]
     upper_weight, lower_weight = weights[0], weights[second] * np.float32(second)
-    for i in range(count):  # two rows at once, which is all that enlarging takes
+    for i in range(count):  # the first two rows together; upscaling needs no more
         out[i] = upper_weight * np.float32(upper[i]) + lower_weight * np.float32(lower[i])
     for tap in range(2, len(weights)):
         line, weight = image[top + tap, first:], weights[tap]
@@ -84,7 +84,7 @@ def _blend_rows(image: NDArray[np.uint8], top: int, first: int, weights: Floats,
 def _blend_columns(_: Any, wide: Any, offsets: Any, weights: Any, narrow: Any) -> Any:
     """narrow[row, 3x:][:4] = the sum over the taps of weights[x, tap] * wide[row, offsets[x] + 3 tap:][:4]
 
-    It is written in LLVM's vector instructions, because Numba does not vectorise across a pixel's channels.
+    It is written in LLVM's vector instructions, because Numba does not vectorize across a pixel's channels.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -126,7 +126,7 @@ def _blend_columns(_: Any, wide: Any, offsets: Any, weights: Any, narrow: Any) -
 
 
 @_compiled
-def _normalise(values: Floats, gain: Floats, bias: Floats, out: NDArray) -> None:
+def _normalize(values: Floats, gain: Floats, bias: Floats, out: NDArray) -> None:
     for i in range(len(out)):
         out[i] = min(max(np.rint(values[i]), np.float32(0)), np.float32(255)) * gain[i] + bias[i]
 
