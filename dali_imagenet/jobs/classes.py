@@ -1,4 +1,4 @@
-"""Deciding what each label means, and what that does to the head of given weights."""
+"""The class of each label, and the rows of a loaded classifier head that belong to those classes."""
 
 import logging
 from pathlib import Path
@@ -17,16 +17,21 @@ _IMAGENET_CLASSES = 1000
 
 
 def mapped_classes(class_map: str | None, *splits: DatasetIndex | None) -> list[str] | None:
+    """The classes in the --class-map file, if one is given."""
     known = frozenset(name for split in splits if split is not None for name in split.classes)
     return read_class_map(Path(class_map).expanduser(), known) if class_map else None
 
 
 def stored_classes(source: Checkpoint | None) -> list[str] | None:
-    return [*source.classes, *source.content["left_out_classes"]] if source and source.classes else None
+    """All classes that a checkpoint names, including those that --train-class-num left out."""
+    if not (source and source.classes):
+        return None
+    return [*source.classes, *source.content["left_out_classes"]]
 
 
 def choose_classes(
     config: Config,
+    *,
     class_map: str | None,
     mapped: list[str] | None,
     stored: list[str] | None,
@@ -34,7 +39,7 @@ def choose_classes(
     val: DatasetIndex,
     source: Checkpoint | None,
 ) -> tuple[list[str], str]:
-    """The class names in label order, and where they come from."""
+    """The class names in label order, and a phrase for messages that says where they come from."""
     if source and stored and mapped is None:
         return stored, f"the classes of {source.origin}"
     if mapped is not None:
@@ -44,17 +49,13 @@ def choose_classes(
                 "To train on other classes, start from --weights instead of --resume."
             )
         return mapped, f"the classes of {class_map}"
-    if (
-        config.evaluate
-        and source
-        and _has_imagenets_head(source)
-        and (config.pretrained or not config.train_class_num)
-    ):
+    may_be_imagenet = config.pretrained or not config.train_class_num
+    if config.evaluate and source and may_be_imagenet and _has_imagenet_head(source):
         wordnet_ids = imagenet_wordnet_ids()
         if val.is_numbered or set(val.used_classes()) <= set(wordnet_ids):
-            how = (
-                "the numbers are taken as ImageNet's" if val.is_numbered else "they are mapped by WordNet id"
-            )
+            how = "they are mapped by WordNet id"
+            if val.is_numbered:
+                how = "the numbers are taken as ImageNet's"
             log.info("The weights have ImageNet's 1,000 classes. For the labels, %s.", how)
             return wordnet_ids, "ImageNet's classes"
     if config.evaluate:
@@ -65,12 +66,13 @@ def choose_classes(
 
 
 def head_rows(config: Config, source: Checkpoint, classes: list[str]) -> list[int] | None:
-    """Each class's row in the source's head; empty if it lacks one. None if its classes are unknown."""
+    """Each class's row in the head of `source`. Empty if one has no row; None if the rows have no names."""
     known = source.classes
-    if known is None and _has_imagenets_head(source):
+    if known is None and _has_imagenet_head(source):
         numbers = [str(number) for number in range(_IMAGENET_CLASSES)]
         known = numbers if set(classes) == set(numbers) else imagenet_wordnet_ids()
-        if not config.pretrained and not set(classes) <= set(known):  # a file's 1,000 classes could be any
+        # A file with 1,000 outputs may have been trained on another dataset.
+        if not config.pretrained and not set(classes) <= set(known):
             return None
     if known is None:
         return None
@@ -78,5 +80,5 @@ def head_rows(config: Config, source: Checkpoint, classes: list[str]) -> list[in
     return [row_of[name] for name in classes] if set(classes) <= set(known) else []
 
 
-def _has_imagenets_head(source: Checkpoint) -> bool:
+def _has_imagenet_head(source: Checkpoint) -> bool:
     return head_width(source.weights) == _IMAGENET_CLASSES

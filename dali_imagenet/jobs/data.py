@@ -35,16 +35,16 @@ from dali_imagenet.utils.schedules import progressive_size
 
 log = logging.getLogger(__name__)
 
-_UNKNOWN = "n99999999"  # the older scripts' folder for an open set
+_UNKNOWN_CLASS = "n99999999"  # the legacy scripts' folder for the unknown images of an open set
 
 
 @dataclass(frozen=True)
 class Dataset:
     train: DatasetIndex | None  # None when only evaluating
     val: DatasetIndex
-    left_out_classes: list[str]  # those past --train-class-num
+    left_out_classes: list[str]  # the classes after the first --train-class-num
     num_classes: int  # the head's width, and in an open set, the label of unknown images
-    fitting: DatasetIndex | None = None  # an open set's training images
+    fitting: DatasetIndex | None = None  # the training images that the open-set methods are fitted to
 
     @property
     def classes(self) -> list[str]:
@@ -58,7 +58,8 @@ def find_data(config: Config, resumed: Checkpoint | None) -> Path:
             f"There is no data folder {data}. Give -d DIR or set IMAGENET_DIR to a folder that holds train/ "
             "and val/. To try things out without a dataset, run `dali-imagenet demo`."
         )
-    for name in [config.val] if config.evaluate and not config.openset else ["train", config.val]:
+    names = ["train", config.val] if _needs_train_split(config) else [config.val]
+    for name in names:
         if find_split(data / name) is None:
             raise UserError(
                 f"{explain_missing_split(data, name)} "
@@ -68,7 +69,8 @@ def find_data(config: Config, resumed: Checkpoint | None) -> Path:
 
 
 def synthetic_dataset(config: Config, world: World, on_gpu: bool) -> Dataset:
-    steps, classes = config.synthetic_steps or (100 if on_gpu else 10), config.train_class_num or 1000
+    steps = config.synthetic_steps or (100 if on_gpu else 10)
+    classes = config.train_class_num or 1000
     batch = config.batch_size * world.size
     global_batch = max(config.global_batch_size or config.nsteps_update * batch, world.size)
     training = synthetic_index(steps * global_batch, classes)
@@ -83,52 +85,111 @@ def open_dataset(
     world: World,
     class_map: str | None = None,
 ) -> Dataset:
-    """Rank 0 lists the files and decides on the classes for all, so that ranks cannot disagree on them."""
-    indexing = IndexOptions(cache_folder(config.index_cache), config.max_bad_files, world)
-    val = open_index(data / config.val, None, indexing)
-    train = None if config.evaluate and not config.openset else open_index(data / "train", None, indexing)
-    needs_labels = val.is_numbered or not (source and source.classes)
-    trained = train or world.from_main(
-        lambda: training_labels(data, indexing.cache) if needs_labels else None
-    )
-    if not config.openset and _UNKNOWN in val.classes and not (trained and _UNKNOWN in trained.classes):
-        log.info("The validation images in %s are of no class. Only `openset` scores them.", _UNKNOWN)
-        known = val.subset(np.flatnonzero(val.labels != val.classes.index(_UNKNOWN)))
-        val = known.with_classes([name for name in val.classes if name != _UNKNOWN])
-    mapped = world.from_main(lambda: mapped_classes(class_map, trained, val))
-    stored = stored_classes(source) if resumes or config.evaluate else None
-    was_mapped = source is not None and source.settings.get("class_map")
-    val = name_numbers(val, trained, mapped or (stored if was_mapped else None))
-    named = train if train and config.openset else val  # whose classes the model must know
-    classes, origin = world.from_main(
-        lambda: choose_classes(config, class_map, mapped, stored, trained, named, source)
-    )
-    width = config.train_class_num or len(classes)
-    if source and source.classes and config.evaluate and classes[: len(source.classes)] == source.classes:
-        width = config.train_class_num or source.content["num_classes"]
-    if config.openset:
-        assert train is not None and source is not None
-        width = width if source.classes else config.train_class_num or head_width(source.weights) or width
-        return _open_set(_staged(train, config, world), _staged(val, config, world), classes, width)
+    """Open the splits and give them the same classes. Call it on every rank.
 
-    val, train = val.with_classes(classes, origin), train and train.with_classes(classes, origin)
+    Rank 0 lists the files and chooses the classes, so that the ranks cannot disagree. `source` is the file
+    that the model's weights come from, and `resumes` says whether it was given to --resume.
+    """
+    train, val, train_labels = _open_splits(config, data, source, world)
+    if not config.openset:
+        val = _drop_unknown_images(val, train_labels)
+
+    mapped = world.from_main(lambda: mapped_classes(class_map, train_labels, val))
+    stored = stored_classes(source) if resumes or config.evaluate else None
+    had_class_map = source is not None and source.settings.get("class_map")
+    val = name_numbers(val, train_labels, mapped or (stored if had_class_map else None))
+    must_be_known = train if train and config.openset else val  # the model must know this split's classes
+    classes, origin = world.from_main(
+        lambda: choose_classes(
+            config,
+            class_map=class_map,
+            mapped=mapped,
+            stored=stored,
+            train=train_labels,
+            val=must_be_known,
+            source=source,
+        )
+    )
+    num_classes = _num_outputs(config, classes, source)
+
+    if config.openset:
+        assert train is not None
+        train, val = _stage_if_asked(train, config, world), _stage_if_asked(val, config, world)
+        return _open_set_dataset(train, val, classes, num_classes)
+    train, val = _apply_classes(train, val, classes, origin, num_classes, world)
     if train:
+        train = _stage_if_asked(train, config, world)
+    return Dataset(train, _stage_if_asked(val, config, world), classes[num_classes:], num_classes)
+
+
+def _needs_train_split(config: Config) -> bool:
+    return config.openset or not config.evaluate
+
+
+def _open_splits(
+    config: Config, data: Path, source: Checkpoint | None, world: World
+) -> tuple[DatasetIndex | None, DatasetIndex, DatasetIndex | None]:
+    """Return train, val, and an index with the training classes. In an evaluation, that has no images."""
+    options = IndexOptions(cache_folder(config.index_cache), config.max_bad_files, world)
+    val = open_index(data / config.val, None, options)
+    train = open_index(data / "train", None, options) if _needs_train_split(config) else None
+    if train:
+        return train, val, train
+    needs_labels = val.is_numbered or not (source and source.classes)
+    train_labels = world.from_main(lambda: training_labels(data, options.cache) if needs_labels else None)
+    return train, val, train_labels
+
+
+def _drop_unknown_images(val: DatasetIndex, train: DatasetIndex | None) -> DatasetIndex:
+    """Leave out the legacy folder of unknown images, unless training has it as a class."""
+    if _UNKNOWN_CLASS not in val.classes or (train and _UNKNOWN_CLASS in train.classes):
+        return val
+    log.info("The validation images in %s belong to no class. Only `openset` scores them.", _UNKNOWN_CLASS)
+    known = val.subset(np.flatnonzero(val.labels != val.classes.index(_UNKNOWN_CLASS)))
+    return known.with_classes([name for name in val.classes if name != _UNKNOWN_CLASS])
+
+
+def _num_outputs(config: Config, classes: list[str], source: Checkpoint | None) -> int:
+    """The width of the model's head."""
+    if config.train_class_num:
+        return config.train_class_num
+    if source and source.classes:
+        if config.evaluate and classes[: len(source.classes)] == source.classes:
+            return source.content["num_classes"]
+    elif source and config.openset:
+        return head_width(source.weights) or len(classes)
+    return len(classes)
+
+
+def _apply_classes(
+    train: DatasetIndex | None,
+    val: DatasetIndex,
+    classes: list[str],
+    origin: str,
+    num_classes: int,
+    world: World,
+) -> tuple[DatasetIndex | None, DatasetIndex]:
+    """Label both splits by `classes`, and keep only the images of the first `num_classes`."""
+    val = val.with_classes(classes, origin)
+    if train:
+        train = train.with_classes(classes, origin)
         world.from_main(partial(check_agreement, train, val))
-    val, train = val.first_classes(width), train and train.first_classes(width)
-    if classes[width:]:
-        log.info("Using the first %d of %d classes.", width, len(classes))
+    val = val.first_classes(num_classes)
+    if train:
+        train = train.first_classes(num_classes)
+    if num_classes < len(classes):
+        log.info("Using the first %d of %d classes.", num_classes, len(classes))
     if train and (empty := sorted(set(train.classes) - set(train.used_classes()))):
         log.warning("These classes have a label but no training image: %s.", first_few(empty))
-    return Dataset(
-        train and _staged(train, config, world), _staged(val, config, world), classes[width:], width
-    )
+    return train, val
 
 
-def _staged(index: DatasetIndex, config: Config, world: World) -> DatasetIndex:
+def _stage_if_asked(index: DatasetIndex, config: Config, world: World) -> DatasetIndex:
     return stage(index, Path(config.stage_to).expanduser(), world) if config.stage_to else index
 
 
-def _open_set(train: DatasetIndex, val: DatasetIndex, classes: list[str], width: int) -> Dataset:
+def _open_set_dataset(train: DatasetIndex, val: DatasetIndex, classes: list[str], width: int) -> Dataset:
+    """The first `width` classes are known. Validation images of any other class get the label `width`."""
     known = classes[:width]
 
     def relabelled(index: DatasetIndex) -> DatasetIndex:
@@ -138,7 +199,13 @@ def _open_set(train: DatasetIndex, val: DatasetIndex, classes: list[str], width:
         labels = index.with_classes([*known, *others]).labels
         return replace(index, classes=tuple(known), labels=np.where(labels < len(known), labels, width))
 
-    return Dataset(None, relabelled(val), classes[width:], width, relabelled(train).first_classes(len(known)))
+    return Dataset(
+        train=None,
+        val=relabelled(val),
+        left_out_classes=classes[width:],
+        num_classes=width,
+        fitting=relabelled(train).first_classes(len(known)),
+    )
 
 
 @dataclass(frozen=True)
@@ -147,13 +214,13 @@ class Loaders:
     val: Loader
     backend: str
     threads: int
-    fitting: Loader | None = None  # an open set's training images, cut as for validation
+    fitting: Loader | None = None  # for `Dataset.fitting`, with the preprocessing of validation
 
 
 def make_loaders(
     config: Config,
     dataset: Dataset,
-    images: Preprocessing,
+    preprocessing: Preprocessing,
     world: World,
     device: torch.device,
     dtype: torch.dtype,
@@ -161,29 +228,30 @@ def make_loaders(
     if config.synthetic:
         set_threads(cores_for_rank(world), config.workers, decodes_on_gpu=False)
         batch = FixedBatch(
-            config.batch_size, images.crop_size, dataset.num_classes, device, dtype, world.rank
+            config.batch_size, preprocessing.crop_size, dataset.num_classes, device, dtype, world.rank
         )
-        return _synthetic(config, dataset, world, batch)
+        return _synthetic_loaders(config, dataset, world, batch)
 
     backend = choose_backend(config.loader)
     is_raw = all(index.is_raw for index in (dataset.val, dataset.train, dataset.fitting) if index)
     augmentation = Augmentation(**{field.name: getattr(config, field.name) for field in fields(Augmentation)})
     mode, triton = DecodingMode(backend, on_gpu=False), False
     if device.type == "cuda":
-        kernels_pass = cache(
-            partial(trusts_kernels, config.triton, device, world)
-        )  # asked only if they would run
+        # A function, so that the kernels are checked only if they would run.
+        kernels_pass = cache(partial(trusts_kernels, config.triton, device, world))
         wanted = DecodingMode(
-            backend, not (config.dali_cpu or is_raw), config.gpu_region_decode and backend == "dali"
+            backend,
+            on_gpu=not (config.dali_cpu or is_raw),
+            region=config.gpu_region_decode and backend == "dali",
         )
         mode = trusted_mode(wanted, config.loader == "auto", device, world, kernels_pass)
         triton = mode.triton or (dataset.train is not None and augmentation.changes_pixels and kernels_pass())
     threads = set_threads(cores_for_rank(world), config.workers, mode.on_gpu)
     shared: dict[str, Any] = {
         "batch_size": config.batch_size,
-        "interpolation": images.interpolation,
-        "mean": images.mean,
-        "std": images.std,
+        "interpolation": preprocessing.interpolation,
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
         "rank": world.rank,
         "world_size": world.size,
         "threads": threads,
@@ -198,7 +266,7 @@ def make_loaders(
     if dataset.train is not None:
         training = train_loader(
             dataset.train,
-            crop=crop_sizes(config, images.crop_size),
+            crop=crop_sizes(config, preprocessing.crop_size),
             augmentation=augmentation,
             seed=config.seed,
             accumulate=config.nsteps_update,
@@ -208,29 +276,37 @@ def make_loaders(
             region_decode=config.gpu_region_decode or None,
             **shared,
         )
-    centred = partial(
-        val_loader, crop=config.val_crop_size or images.crop_size, size=images.val_size, **shared
+    make_val_loader = partial(
+        val_loader,
+        crop=config.val_crop_size or preprocessing.crop_size,
+        size=preprocessing.val_size,
+        **shared,
     )
-    fitting = None if dataset.fitting is None else centred(data_dir=dataset.fitting)
-    return Loaders(training, centred(data_dir=dataset.val), mode.backend, threads, fitting)
+    fitting = None if dataset.fitting is None else make_val_loader(data_dir=dataset.fitting)
+    return Loaders(training, make_val_loader(data_dir=dataset.val), mode.backend, threads, fitting)
 
 
 def crop_sizes(config: Config, last: int) -> int | Callable[[int], int]:
+    """The training crop size: `last`, or with progressive resizing, a function of the epoch."""
     if config.start_crop_size is None:
         return last
     if config.start_crop_size > last:
         raise UserError(f"--start-crop-size ({config.start_crop_size}) must be at most --crop-size ({last}).")
-    start, end = (round(share * config.epochs) for share in config.resize_span)
+    start, end = (round(fraction * config.epochs) for fraction in config.resize_span)
     return progressive_size(config.start_crop_size, last, start, end)
 
 
-def _synthetic(config: Config, dataset: Dataset, world: World, batch: FixedBatch) -> Loaders:
-    place = (config.batch_size, world.rank, world.size)
+def _synthetic_loaders(config: Config, dataset: Dataset, world: World, batch: FixedBatch) -> Loaders:
     training = None
     if dataset.train is not None:
-        training = TrainLoader(
-            dataset.train,
-            TrainShard(len(dataset.train), *place, config.nsteps_update, config.global_batch_size),
-            batch,
+        train_shard = TrainShard(
+            len(dataset.train),
+            config.batch_size,
+            world.rank,
+            world.size,
+            config.nsteps_update,
+            config.global_batch_size,
         )
-    return Loaders(training, Loader(dataset.val, ValShard(len(dataset.val), *place), batch), "synthetic", 0)
+        training = TrainLoader(dataset.train, train_shard, batch)
+    val_shard = ValShard(len(dataset.val), config.batch_size, world.rank, world.size)
+    return Loaders(training, Loader(dataset.val, val_shard, batch), backend="synthetic", threads=0)

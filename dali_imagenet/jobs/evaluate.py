@@ -25,10 +25,10 @@ from dali_imagenet.utils.tables import write_csv
 
 log = logging.getLogger(__name__)
 
-_CONFUSED_PAIRS = 100
+_MAX_CONFUSED_PAIRS = 100
 
 
-class Prediction(NamedTuple):
+class _Prediction(NamedTuple):
     image_id: int
     label: int
     prediction: int
@@ -36,59 +36,61 @@ class Prediction(NamedTuple):
     is_in_top5: bool
 
 
-class Predictions(Hook):
-    """For every rank. Afterwards `rows` has all images, in index order at any number of ranks."""
+class _Predictions(Hook):
+    """Runs on every rank. After validation, `rows` has the images of all ranks, in index order."""
 
     def __init__(self) -> None:
         self._batches: list[tuple[Tensor, ...]] = []
-        self.rows: list[Prediction] = []
+        self.rows: list[_Prediction] = []
 
     def on_step(self, trainer: Trainer, phase: Phase) -> None:
         _, labels, ids = phase.batch
         logits = phase.result.output
-        # As the accuracy ranks them: fp16 scores do tie, and argmax could break a tie another way.
+        # Rank the classes as the accuracy does: fp16 logits can tie, and argmax may break ties differently.
         best = top_classes(logits, 5)
         confidence = logits.softmax(dim=1).amax(dim=1)
-        self._batches.append((ids, labels.clone(), best[:, 0], confidence, (best == labels[:, None]).any(1)))
+        is_in_top5 = (best == labels[:, None]).any(1)
+        self._batches.append((ids, labels.clone(), best[:, 0], confidence, is_in_top5))
 
     def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
         columns = [torch.cat(column).tolist() for column in zip(*self._batches, strict=True)]
-        shares = trainer.world.gather(list(zip(*columns, strict=True)))
-        self.rows = sorted(Prediction(*row) for share in shares for row in share)
+        per_rank = trainer.world.gather(list(zip(*columns, strict=True)))
+        self.rows = sorted(_Prediction(*row) for rows in per_rank for row in rows)
 
 
 def evaluate(job: Job, world: World) -> tuple[float, float, float]:
+    """Validate once and write the reports. Return top-1, top-5 and the throughput."""
     config = job.config
     hooks: list[Hook] = [Progress(None, config.print_freq)] if world.is_main else []
-    predictions = Predictions()
+    predictions = _Predictions()
     bad_files = BadFiles(job.folder, config.max_bad_files, job.is_writer)
     with monitor_hooks(job, world) as monitors:
         trainer = make_evaluator(job, [*monitors, *hooks, *job.hooks, predictions, bad_files])
-        figures = trainer.validate()
+        metrics = trainer.validate()
     bad_files.check(trainer)
     with world.share_errors():
         if world.is_main:
-            results = {name: figures[name] for name in ("top1", "top5", "loss", "samples")}
+            results = {name: metrics[name] for name in ("top1", "top5", "loss", "samples")}
             write_atomic(job.folder / EVALUATION, json_line(results))
-            write_class_reports(job.folder, predictions.rows, job.dataset.classes)
+            _write_class_reports(job.folder, predictions.rows, job.dataset.classes)
             if config.predictions:
-                write_predictions(
+                _write_predictions(
                     Path(config.predictions).expanduser(), predictions.rows, job.loaders.val.path
                 )
-            log.info("Scored %d images, with a loss of %.4f.", figures["samples"], figures["loss"])
-    return figures["top1"], figures["top5"], figures["images_per_s"]
+            log.info("Scored %d images, with a loss of %.4f.", metrics["samples"], metrics["loss"])
+    return metrics["top1"], metrics["top5"], metrics["images_per_s"]
 
 
 def make_evaluator(job: Job, hooks: Sequence[Hook] = ()) -> Trainer:
     return Trainer(job.model, val_loader=job.loaders.val, task=job.task, precision=job.precision, hooks=hooks)
 
 
-def write_predictions(path: Path, rows: Sequence[Prediction], path_of: Callable[[int], str]) -> None:
+def _write_predictions(path: Path, rows: Sequence[_Prediction], path_of: Callable[[int], str]) -> None:
     table = ((path_of(row.image_id), row.label, row.prediction, row.confidence) for row in rows)
     write_csv(path, ["path", "label", "prediction", "confidence"], table)
 
 
-def write_class_reports(folder: Path, rows: Sequence[Prediction], classes: Sequence[str]) -> None:
+def _write_class_reports(folder: Path, rows: Sequence[_Prediction], classes: Sequence[str]) -> None:
     names = dict(enumerate(zip(classes, readable_names(classes), strict=True)))
     samples = Counter(row.label for row in rows)
     top1 = Counter(row.label for row in rows if row.prediction == row.label)
@@ -102,7 +104,7 @@ def write_class_reports(folder: Path, rows: Sequence[Prediction], classes: Seque
         ),
     )
     mistakes = Counter((row.label, row.prediction) for row in rows if row.prediction not in (row.label, -1))
-    worst = sorted(mistakes.items(), key=lambda item: (-item[1], item[0]))[:_CONFUSED_PAIRS]
+    worst = sorted(mistakes.items(), key=lambda item: (-item[1], item[0]))[:_MAX_CONFUSED_PAIRS]
     write_csv(
         folder / CONFUSIONS,
         ["label", "class", "name", "prediction", "predicted_class", "predicted_name", "count"],

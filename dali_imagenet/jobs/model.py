@@ -1,4 +1,4 @@
-"""The run's model: its preprocessing, its first weights, and a check that it can take the batches."""
+"""The run's model: its preprocessing, its initial weights, and a check that it accepts the input size."""
 
 import copy
 import logging
@@ -23,24 +23,22 @@ log = logging.getLogger(__name__)
 
 
 def choose_preprocessing(config: Config, architecture: Architecture) -> Preprocessing:
-    """The settings, else the model's own. At 224 px all models share one resize, so that results compare."""
-    published = own = architecture.preprocessing(config.pretrained)
-    usual = Preprocessing()
-    if published.crop_size == usual.crop_size:
-        own = replace(published, val_size=usual.val_size, interpolation=usual.interpolation)
-    if (
-        config.pretrained
-        and own != published
-        and not (config.crop_size or config.val_size or config.interpolation)
-    ):
+    """The config's settings, else the model's. All 224 px models share one resize, for comparable results."""
+    published = default = architecture.preprocessing(config.pretrained)
+    standard = Preprocessing()
+    if published.crop_size == standard.crop_size:
+        default = replace(published, val_size=standard.val_size, interpolation=standard.interpolation)
+    is_resize_given = config.crop_size or config.val_size or config.interpolation
+    if config.pretrained and default != published and not is_resize_given:
         log.info(
             "To match the published score of these weights, add --val-size %d --interpolation %s.",
             published.val_size,
             published.interpolation,
         )
-    crop = config.val_crop_size or config.crop_size or own.crop_size
-    given = {name: value for name in asdict(own) if (value := getattr(config, name)) is not None}
-    chosen = replace(replace(own, val_size=round(crop * own.val_size / own.crop_size)), **given)
+    crop = config.val_crop_size or config.crop_size or default.crop_size
+    scaled = replace(default, val_size=round(crop * default.val_size / default.crop_size))
+    given = {name: getattr(config, name) for name in asdict(default) if getattr(config, name) is not None}
+    chosen = replace(scaled, **given)
     if chosen.val_size < crop:
         flag = "--val-crop-size" if config.val_crop_size else "--crop-size"
         raise UserError(f"--val-size ({chosen.val_size}) must be at least {flag} ({crop}).")
@@ -57,23 +55,23 @@ def build_model(
 ) -> nn.Module:
     num_classes, is_fine_tuning = dataset.num_classes, not (resumes or config.evaluate)
     torch.manual_seed(config.seed)
-    with _blaming_the_size(architecture, crop):
+    with _explain_size_errors(architecture, crop):
         model = architecture.build(num_classes, crop)
     if config.zero_init_residual and source is None:
         zero_init_residual(model, config.arch)
     if config.linear_init_std:
         init_linear_layers(model, config.linear_init_std)
-    is_blurred = source is not None and has_blurpool(source.weights)
-    if is_blurred:
+    source_has_blurpool = source is not None and has_blurpool(source.weights)
+    if source_has_blurpool:
         add_blurpool(model)
     if source is not None:
-        _load(model, config, architecture, crop, dataset, source, is_fine_tuning)
-    if config.blurpool and not is_blurred:
+        _load_source(model, config, architecture, crop, dataset, source, is_fine_tuning)
+    if config.blurpool and not source_has_blurpool:
         add_blurpool(model)
     return model
 
 
-def _load(
+def _load_source(
     model: nn.Module,
     config: Config,
     architecture: Architecture,
@@ -83,8 +81,10 @@ def _load(
     is_fine_tuning: bool,
 ) -> None:
     num_classes = dataset.num_classes
-    head, rows = None, head_rows(config, source, dataset.classes) if is_fine_tuning else None
+    head = None
+    rows = head_rows(config, source, dataset.classes) if is_fine_tuning else None
     if rows is not None and rows != list(range(head_width(source.weights) or 0)):
+        # The head's tensors are those whose shape changes with the number of classes.
         own, wider = model.state_dict(), architecture.build(num_classes + 1, crop).state_dict()
         head = Head([key for key, value in wider.items() if value.shape != own[key].shape], rows)
     try:
@@ -99,15 +99,15 @@ def _load(
 def check_input(
     model: nn.Module, architecture: Architecture, crop: int, batch_size: int, training: bool
 ) -> None:
-    """Try an unusual size or a batch of one on a copy, so that it fails before any file is touched."""
+    """Try an unusual size or a batch of one on a copy of the model, to fail before any file is written."""
     if crop == architecture.preprocessing(pretrained=False).crop_size and (batch_size > 1 or not training):
         return
-    with _blaming_the_size(architecture, crop), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with _explain_size_errors(architecture, crop), torch.no_grad(), torch.random.fork_rng(devices=[]):
         copy.deepcopy(model).train(training)(torch.zeros(min(batch_size, 2), 3, crop, crop))
 
 
 @contextmanager
-def _blaming_the_size(architecture: Architecture, crop: int) -> Iterator[None]:
+def _explain_size_errors(architecture: Architecture, crop: int) -> Iterator[None]:
     try:
         yield
     except (AssertionError, RuntimeError, ValueError) as error:
@@ -116,9 +116,10 @@ def _blaming_the_size(architecture: Architecture, crop: int) -> Iterator[None]:
                 f"A rank would get a batch of one image, and the BatchNorm of {architecture.name} cannot "
                 f"train on that at {crop} px. Use a larger -b or --crop-size, or fewer ranks."
             ) from error
-        own = architecture.preprocessing(pretrained=False).crop_size
-        if crop == own or isinstance(error, UserError):
+        native = architecture.preprocessing(pretrained=False).crop_size
+        if crop == native or isinstance(error, UserError):
             raise
         raise UserError(
-            f"{architecture.name} cannot take {crop} px images ({first_line(error)}). Use --crop-size {own}."
+            f"{architecture.name} cannot take {crop} px images ({first_line(error)}). "
+            f"Use --crop-size {native}."
         ) from error

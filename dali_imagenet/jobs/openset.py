@@ -1,4 +1,4 @@
-"""The open-set job: fit to the training images, judge the validation images, and report."""
+"""The open-set job: fit to the training images, score the validation images, and report."""
 
 import json
 import logging
@@ -30,15 +30,15 @@ from dali_imagenet.utils.tables import table, write_csv
 
 log = logging.getLogger(__name__)
 
-_OVERFLOWS_FLOAT32 = 88  # as an exponent
+_MAX_FLOAT32_EXPONENT = 88  # exp() of a larger logit overflows float32
 
-Columns = dict[str, NDArray]
+_Columns = dict[str, NDArray]
 
 
 class _Scoring(Hook):
-    """A task for which unknown labels are no error, and a hook that passes each batch's logits on."""
+    """Both a task that accepts unknown labels, and a hook that gives each batch's logits to `on_batch`."""
 
-    take: Callable[[Tensor, Tensor, Tensor], object]
+    on_batch: Callable[[Tensor, Tensor, Tensor], object]  # takes logits, labels and ids
 
     def __init__(self, flip_average: bool) -> None:
         self._flip_average = flip_average
@@ -46,36 +46,39 @@ class _Scoring(Hook):
     def step(self, model: nn.Module, batch: Any) -> StepResult:
         images, labels, _ = batch
         logits = scores(model, images, self._flip_average)
-        loss = nn.functional.cross_entropy(
-            logits, labels, ignore_index=logits.shape[1], reduction="none"
-        ).mean()
+        unknown_label = logits.shape[1]
+        losses = nn.functional.cross_entropy(logits, labels, ignore_index=unknown_label, reduction="none")
+        loss = losses.mean()
         top1, top5 = count_correct(logits, labels, (1, 5))
         return StepResult(loss, len(labels), {"top1": 100 * top1, "top5": 100 * top5}, logits)
 
     def on_step(self, trainer: Trainer, phase: Phase) -> None:
         _, labels, ids = phase.batch
-        self.take(phase.result.output.cpu(), labels.cpu(), ids)
+        self.on_batch(phase.result.output.cpu(), labels.cpu(), ids)
 
 
 def evaluate_open_set(job: Job, world: World) -> tuple[float, float, float]:
-    """Returns top-1 and top-5 among the known images, and the rate."""
+    """Return top-1 and top-5 among the known images, and the throughput."""
     config, scoring, digest = job.config, _Scoring(job.config.val_flip), digest_of(job.model)
-    batches: list[Columns] = []
+    batches: list[_Columns] = []
     with monitor_hooks(job, world) as monitors:
-        hooks = [*monitors, *([Progress(None, config.print_freq)] if world.is_main else []), scoring]
+        hooks = list(monitors)
+        if world.is_main:
+            hooks.append(Progress(None, config.print_freq))
+        hooks.append(scoring)
         trainer = Trainer(job.model, task=scoring, precision=job.precision, hooks=hooks)
         model = _fit(job, trainer, scoring, digest, world)
-        scoring.take = lambda *batch: batches.append(_predict_batch(model, *batch))
-        figures = _one_pass(job, trainer, job.loaders.val, "val")
+        scoring.on_batch = lambda *batch: batches.append(_predict_batch(model, *batch))
+        metrics = _run_pass(job, trainer, job.loaders.val, "val")
     with world.share_errors():
-        pooled = [batch for share in world.gather(batches) for batch in share]
+        pooled = [batch for rank_batches in world.gather(batches) for batch in rank_batches]
         order = np.argsort(np.concatenate([batch["id"] for batch in pooled]))
         columns = {name: np.concatenate([batch[name] for batch in pooled])[order] for name in pooled[0]}
         if world.is_main:
             model.save(job.folder / OPEN_SET_MODEL)
             _report(job, columns)
-    known_share = float(np.mean(columns["label"] != job.dataset.num_classes)) or 1.0
-    return figures["top1"] / known_share, figures["top5"] / known_share, figures["images_per_s"]
+    known_fraction = float(np.mean(columns["label"] != job.dataset.num_classes)) or 1.0
+    return metrics["top1"] / known_fraction, metrics["top5"] / known_fraction, metrics["images_per_s"]
 
 
 def _fit(job: Job, trainer: Trainer, scoring: _Scoring, digest: str, world: World) -> OpenSetModel:
@@ -83,69 +86,67 @@ def _fit(job: Job, trainer: Trainer, scoring: _Scoring, digest: str, world: Worl
     width, images = job.dataset.num_classes, len(job.loaders.fitting.index)
     with world.share_errors(), explain_os_errors(f"write in {job.folder}"):
         job.folder.mkdir(parents=True, exist_ok=True)
-        check_free_space(
-            job.folder, 4 * width * images // world.size, "Fitting", "Name another folder with -c."
-        )
+        logits_bytes = 4 * width * images // world.size
+        check_free_space(job.folder, logits_bytes, "Fitting", "Name another folder with -c.")
     log.info("Fitting to %d training images of the known classes.", images)
-    with tempfile.TemporaryFile(dir=job.folder) as spool:
-        fitter = Fitter(job.config, width, spool)
-        scoring.take = lambda logits, labels, _: fitter.add(logits, labels)
-        _one_pass(job, trainer, job.loaders.fitting, "train")
+    with tempfile.TemporaryFile(dir=job.folder) as logits_file:
+        fitter = Fitter(job.config, width, logits_file)
+        scoring.on_batch = lambda logits, labels, _: fitter.add(logits, labels)
+        _run_pass(job, trainer, job.loaders.fitting, "train")
         with world.share_errors():
             return fitter.finish(job.dataset.classes, digest, world)
 
 
-def _one_pass(job: Job, trainer: Trainer, loader: Any, name: str) -> dict[str, float]:
+def _run_pass(job: Job, trainer: Trainer, loader: Any, name: str) -> dict[str, float]:
     bad_files = BadFiles(job.folder, job.config.max_bad_files, job.is_writer, val_name=name)
-    trainer.val_loader, trainer.hooks = loader, [*trainer.hooks, bad_files]
-    figures = trainer.validate()
+    trainer.val_loader = loader
+    trainer.hooks = [*trainer.hooks, bad_files]
+    metrics = trainer.validate()
     bad_files.check(trainer)
     trainer.hooks.pop()
-    return figures
+    return metrics
 
 
-def _predict_batch(model: OpenSetModel, logits: Tensor, labels: Tensor, ids: Tensor) -> Columns:
+def _predict_batch(model: OpenSetModel, logits: Tensor, labels: Tensor, ids: Tensor) -> _Columns:
     columns = {"id": ids, "label": labels, "largest": logits.abs().amax(1)}
     for method, decisions in model.predict(logits).items():
         columns |= {f"{method}_{name}": values for name, values in decisions._asdict().items()}
     return {name: values.numpy().copy() for name, values in columns.items()}
 
 
-def _report(job: Job, columns: Columns) -> None:
+def _report(job: Job, columns: _Columns) -> None:
     labels, unknown = columns["label"], job.dataset.num_classes
-    _warn_of_odd_cases(columns, unknown)
+    _warn_of_edge_cases(columns, unknown)
     if job.config.weibull_threshold * unknown <= 1:
         log.info("No top probability of %d classes is under --weibull-threshold. Raise it.", unknown)
-    own_scores = {method: columns[f"{method}_score"] for method in METHODS}
-    curves = {m: compute_curves(labels, columns[f"{m}_best_known"], own_scores[m], unknown) for m in METHODS}
-    results = {
-        method: compute_metrics(labels, columns[f"{method}_prediction"], curves[method]) for method in METHODS
-    }
+    method_scores = {method: columns[f"{method}_score"] for method in METHODS}
+    curves, results = {}, {}
+    for method in METHODS:
+        best_known = columns[f"{method}_best_known"]
+        curves[method] = compute_curves(labels, best_known, method_scores[method], unknown)
+        results[method] = compute_metrics(labels, columns[f"{method}_prediction"], curves[method])
     write_atomic(job.folder / OPEN_SET_METRICS, json.dumps(results, indent=2) + "\n")
-    draw_open_set(own_scores, curves, labels != unknown, job.folder / OPEN_SET_PLOT)
+    draw_open_set(method_scores, curves, labels != unknown, job.folder / OPEN_SET_PLOT)
     if job.config.predictions:
         names = ["label", *(f"{method}_{name}" for method in METHODS for name in ("prediction", "score"))]
-        rows = zip(
-            map(job.loaders.val.path, columns["id"]), *(columns[name].tolist() for name in names), strict=True
-        )
+        paths = map(job.loaders.val.path, columns["id"])
+        rows = zip(paths, *(columns[name].tolist() for name in names), strict=True)
         write_csv(Path(job.config.predictions).expanduser(), ["path", *names], rows)
     log.info("Scored %d known and %d unknown images.", (labels != unknown).sum(), (labels == unknown).sum())
     lines: list[Sequence[str]] = [["method", *results["softmax"]]]
-    lines += [
-        [m, *("-" if value is None else f"{value:.4f}" for value in own.values())]
-        for m, own in results.items()
-    ]
+    for method, metrics in results.items():
+        lines.append([method, *("-" if value is None else f"{value:.4f}" for value in metrics.values())])
     print(table(lines), flush=True)
 
 
-def _warn_of_odd_cases(columns: Columns, unknown: int) -> None:
+def _warn_of_edge_cases(columns: _Columns, unknown: int) -> None:
     is_known, is_finite = columns["label"] != unknown, np.isfinite(columns["largest"])
     if is_known.all() or not is_known.any():
         kind = "unknown" if is_known.all() else "known"
         log.warning("There are no %s validation images, so AUROC, FPR and OSCR are not defined.", kind)
     if not is_finite.all():
         log.warning("%d image(s) have logits that are not finite. They count as wrong.", (~is_finite).sum())
-    if (largest := columns["largest"][is_finite].max(initial=0)) > _OVERFLOWS_FLOAT32:
+    if (largest := columns["largest"][is_finite].max(initial=0)) > _MAX_FLOAT32_EXPONENT:
         log.warning(
             "Logits reach %.3g, so probabilities round to 1. Images are ranked by their log-odds.", largest
         )

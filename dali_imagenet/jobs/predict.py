@@ -32,7 +32,7 @@ from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.run_files import OPEN_SET_MODEL
 
-_MOST_AT_ONCE = 64
+_MAX_BATCH_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -54,20 +54,21 @@ class TrainedModel:
 
 
 def load_trained(path: str, flags: Settings) -> TrainedModel:
-    """`path` is a checkpoint, weights or a run's folder. `flags` override what it says of itself."""
+    """`path` is a checkpoint, weights or a run's folder. `flags` override the stored settings."""
     source = discovery.named(path, Path(), World())
     if source is None:
         raise UserError(f"There is no checkpoint {path}.")
     config = config_for_checkpoint(ConfigLayers({**flags, "evaluate": True}), source)
     source = source.with_ema_weights() if config.use_ema else source
     architecture = find_architecture(config.arch)
-    images, classes = choose_preprocessing(config, architecture), _classes(source, flags.get("class_map"))
-    model = architecture.build(len(classes), images.crop_size)
+    preprocessing = choose_preprocessing(config, architecture)
+    classes = _classes(source, flags.get("class_map"))
+    model = architecture.build(len(classes), preprocessing.crop_size)
     if has_blurpool(source.weights):
         add_blurpool(model)
     load_weights(model, source, config.arch, len(classes), may_replace_head=False)
     model.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return TrainedModel(model, resolve(config, images, blurpool=has_blurpool(source.weights)), classes)
+    return TrainedModel(model, resolve(config, preprocessing, blurpool=has_blurpool(source.weights)), classes)
 
 
 def _classes(source: Checkpoint, class_map: str | None) -> list[str]:
@@ -76,21 +77,21 @@ def _classes(source: Checkpoint, class_map: str | None) -> list[str]:
     names = source.classes or (imagenet_wordnet_ids() if width == 1000 else [])
     if class_map:
         names = read_class_map(Path(class_map).expanduser(), frozenset(names))
-        if len(names) != (wanted := len(source.classes or ()) or width):
+        wanted = len(source.classes) if source.classes else width
+        if len(names) != wanted:
             raise UserError(f"{class_map} names {len(names)} classes, but {source.origin} has {wanted}.")
     return [*names, *map(str, range(len(names), width))]
 
 
 def image_files(names: Sequence[str]) -> list[str]:
-    """A folder stands for the images in it, at any depth."""
+    """The named files, with each folder replaced by the images in it, at any depth."""
     files = []
     for name in names:
         path = Path(name).expanduser()
-        found = (
-            [str(path / file) for file in Tree(path, images_only=True).files()]
-            if path.is_dir()
-            else [str(path)]
-        )
+        if path.is_dir():
+            found = [str(path / file) for file in Tree(path, images_only=True).files()]
+        else:
+            found = [str(path)]
         if not found:
             raise UserError(f"There are no images in {path}.")
         files += found
@@ -107,17 +108,19 @@ def open_set_model(place: str, trained: TrainedModel) -> OpenSetModel:
 
 
 def logits_of_files(trained: TrainedModel, files: Sequence[str]) -> Iterator[tuple[str, Tensor | str]]:
-    """Each file with its logits, or with why it cannot be read. Those come last."""
+    """Yield each file with its logits. Unreadable files come last, each with the reason instead."""
     root = Path(Path.cwd().anchor)
     paths = [str(Path(file).absolute().relative_to(root)) for file in files]
     index = DatasetIndex.of(root, ["any"], paths, None, [0] * len(paths))
-    faults = probe_unknown(index, SingleProcess())
-    sound, unscored = np.flatnonzero(index.sizes[:, 0]), set(range(len(files)))
-    for ids, logits in _batches(trained, index.subset(sound)) if len(sound) else ():
-        for number, row in zip(sound[ids.numpy()].tolist(), logits, strict=True):
-            unscored.remove(number)
-            yield files[number], row
-    yield from ((files[number], faults.get(number, "it cannot be decoded")) for number in sorted(unscored))
+    errors = probe_unknown(index, SingleProcess())
+    readable, unscored = np.flatnonzero(index.sizes[:, 0]), set(range(len(files)))
+    if len(readable):
+        for ids, logits in _batches(trained, index.subset(readable)):
+            for number, row in zip(readable[ids.numpy()].tolist(), logits, strict=True):
+                unscored.remove(number)
+                yield files[number], row
+    for number in sorted(unscored):
+        yield files[number], errors.get(number, "it cannot be decoded")
 
 
 @torch.no_grad()
@@ -133,7 +136,7 @@ def _batches(trained: TrainedModel, index: DatasetIndex) -> Iterator[tuple[Tenso
         backend = trusted_mode(on_cpu, config.loader == "auto", device, World(), lambda: False).backend
     loader = val_loader(
         index,
-        min(config.batch_size, _MOST_AT_ONCE),
+        min(config.batch_size, _MAX_BATCH_SIZE),
         config.val_crop_size or config.crop_size,
         config.val_size,
         device=device,

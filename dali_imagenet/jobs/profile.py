@@ -11,9 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from dali_imagenet.distributed.world import World
 from dali_imagenet.hooks.progress import Progress
-from dali_imagenet.jobs.evaluate import (
-    make_evaluator,
-)
+from dali_imagenet.jobs.evaluate import make_evaluator
 from dali_imagenet.jobs.setup import Job
 from dali_imagenet.jobs.train import make_trainer, resume, starting_state
 from dali_imagenet.utils.files import atomic_write
@@ -24,8 +22,8 @@ log = logging.getLogger(__name__)
 _PROFILED_STEPS = 10
 _STEPS_TO_COMPILE = 4  # CUDA graphs are warmed up, then recorded, then replayed
 
-# Only one profiler at a time can listen to CUDA.
-_SIGNS_OF_NVIDIAS_PROFILERS = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")
+# NVIDIA's profilers set these environment variables. Only one profiler at a time can trace CUDA.
+_NVIDIA_PROFILER_VARIABLES = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")
 
 
 def profile_job(job: Job, world: World) -> tuple[float, float, float]:
@@ -33,26 +31,29 @@ def profile_job(job: Job, world: World) -> tuple[float, float, float]:
         trainer = make_evaluator(job)
     else:
         start = {**starting_state(job), "progress": None}
-        resume(trainer := make_trainer(job, bool(job.config.cuda_graph)), job, start)
+        trainer = make_trainer(job, cuda_graph=bool(job.config.cuda_graph))
+        resume(trainer, job, start)
     with trainer.keep_graphs():
         if job.loaders.train and (job.config.compile != "off" or job.config.cuda_graph):
-            trainer.train_epoch(_STEPS_TO_COMPILE)  # or that would swamp the trace
+            trainer.train_epoch(_STEPS_TO_COMPILE)  # compile first, so that it does not fill the trace
         trainer.hooks = [Progress(None, job.config.print_freq)] if world.is_main else []
-        with traced(job.folder, job.device, world):
+        with _tracing(job.folder, job.device, world):
             trained = trainer.train_epoch(_PROFILED_STEPS) if job.loaders.train else None
             val = trainer.validate(_PROFILED_STEPS)
     return val["top1"], val["top5"], (trained or val)["images_per_s"]
 
 
 @contextmanager
-def traced(folder: Path, device: torch.device, world: World) -> Iterator[None]:
-    """Rank 0 writes folder/trace.json."""
-    if not world.is_main or any(name in os.environ for name in _SIGNS_OF_NVIDIAS_PROFILERS):
+def _tracing(folder: Path, device: torch.device, world: World) -> Iterator[None]:
+    """Profile the block on rank 0, and write the trace in `folder`."""
+    if not world.is_main or any(name in os.environ for name in _NVIDIA_PROFILER_VARIABLES):
         yield
         return
-    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.type == "cuda" else [])]
+    activities = [ProfilerActivity.CPU]
+    if device.type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
     with profile(activities=activities, acc_events=True) as profiler:
         yield
-    with atomic_write(folder / TRACE) as scratch:
-        profiler.export_chrome_trace(str(scratch))
+    with atomic_write(folder / TRACE) as temporary:
+        profiler.export_chrome_trace(str(temporary))
     log.info("Wrote %s. Open it in Perfetto or chrome://tracing.", folder / TRACE)

@@ -29,14 +29,14 @@ log = logging.getLogger(__name__)
 class Start:
     config: Config  # as requested, with the checkpoint's settings
     folder: Path
-    is_writer: bool
+    is_writer: bool  # whether this rank writes in the folder
     identity: JobIdentity
     resumed: Checkpoint | None
-    source: Checkpoint | None  # of the weights
+    source: Checkpoint | None  # where the model's weights come from
 
 
 def find_start(layers: ConfigLayers, world: World, cleanup: ExitStack, started: float) -> Start:
-    """Lock the run folder and read the checkpoint. A restarted job always resumes its own."""
+    """Lock the run folder and read the checkpoint. A restarted job always resumes its own checkpoint."""
     given = layers.given
     check_consensus(given, world)
     identity = JobIdentity.of(given, world, started)
@@ -54,7 +54,7 @@ def find_start(layers: ConfigLayers, world: World, cleanup: ExitStack, started: 
         return locked[folder.resolve()]
 
     def own_checkpoint(folder: Path) -> Checkpoint | None:
-        """The newest one of an earlier attempt at this job."""
+        """The newest checkpoint that an earlier attempt at this job saved."""
         if not (trains and identity.can_be_restarted):
             return None
         return discovery.newest(folder, world, lambda checkpoint: identity.restarts(checkpoint.content))
@@ -62,17 +62,20 @@ def find_start(layers: ConfigLayers, world: World, cleanup: ExitStack, started: 
     folder = run_folder(given)
     if given.checkpoint or given.resume == "auto":
         lock(folder)  # before reading, since a run that is ending may still save
-    if (restarted := own_checkpoint(folder)) is None:
+    restarted = own_checkpoint(folder)
+    if restarted is None:
         config, resumed, source = _read_requested(layers, world)
         if source and config.use_ema and (config.evaluate or not resumed):
             source = source.with_ema_weights()
         requested_folder = _folder_of(config, resumed, world)
         is_writer = lock(requested_folder)
-        if requested_folder == folder or (restarted := own_checkpoint(requested_folder)) is None:
+        if requested_folder != folder:
+            restarted = own_checkpoint(requested_folder)
+        if restarted is None:
             return Start(config, requested_folder, is_writer, identity, resumed, source)
         folder = requested_folder
 
-    log.info("This is a restart of the job that saved %s, so it goes on from there.", restarted.origin)
+    log.info("This is a restart of the job that saved %s, so it continues from there.", restarted.origin)
     config, saved_job = config_for_restart(layers, restarted, world.size), restarted.content["job"]
     if identity.has_agent_of(saved_job):
         identity = replace(identity, started=saved_job["started"])
@@ -126,5 +129,6 @@ def _find_resumed(given: Config, world: World) -> Checkpoint | None:
 def _folder_of(config: Config, resumed: Checkpoint | None, world: World) -> Path:
     if config.checkpoint or resumed is None:
         return run_folder(config)
-    views = world.gather(run_folder(config, resumed))  # a node that has just joined sees no run there
-    return next((folder for folder in views if folder != run_folder(config)), views[0])
+    # Ask every rank: a node that has just joined has no copy of the run, and would choose the default.
+    choices = world.gather(run_folder(config, resumed))
+    return next((folder for folder in choices if folder != run_folder(config)), choices[0])

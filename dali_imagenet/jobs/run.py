@@ -29,7 +29,7 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> dict[str, float]:
     Args:
         config: The settings. Those that differ from the defaults, or from the recipe's, count as flags, and
             so override the settings of a resumed checkpoint.
-        hooks: Your own hooks. They run after those of `config.hooks`.
+        hooks: Custom hooks. They run after those of `config.hooks`.
 
     Returns:
         The last validation's `top1` and `top5`, in percent, and `images_per_s`.
@@ -41,13 +41,15 @@ def run(config: Config, hooks: Sequence[Hook] = ()) -> dict[str, float]:
             return run_job(layers, world, started, hooks)
         except Stopped as stop:
             status = stop.status
-    raise KeyboardInterrupt if status == 128 + signal.SIGINT else SystemExit(status)
+    if status == 128 + signal.SIGINT:
+        raise KeyboardInterrupt
+    raise SystemExit(status)
 
 
 def run_job(
     layers: ConfigLayers, world: World, started: float, hooks: Sequence[Hook] = ()
 ) -> dict[str, float]:
-    """The one entry of a rank: the command, `run` and Ray's workers all call this."""
+    """The entry point of every rank: the command, `run` and Ray's workers all call it."""
     with ExitStack() as cleanup:
         with world.share_errors():
             job = set_up(layers, world, cleanup, started, hooks)

@@ -39,14 +39,14 @@ from dali_imagenet.utils.plugins import call_checked, import_callable, require
 
 log = logging.getLogger(__name__)
 
-_STARTING_SECONDS = 30  # for the loader, cuDNN's autotuning and NCCL to get going
+_STARTUP_SECONDS = 30  # for the loader, cuDNN's autotuning and NCCL to start
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config  # with every default resolved
     folder: Path
-    is_writer: bool  # of the folder, for its node and any that share it
+    is_writer: bool  # whether this rank writes in the folder; each copy of the folder has one writer
     identity: JobIdentity
     resumed: Checkpoint | None
     dataset: Dataset
@@ -55,14 +55,14 @@ class Job:
     model: nn.Module
     loaders: Loaders
     task: Task
-    hooks: Sequence[Hook]  # the user's
-    has_custom_code: bool  # a model, loss or hook of the user's
+    hooks: Sequence[Hook]  # the custom hooks
+    has_custom_code: bool  # whether the model, the loss or a hook is custom
 
 
 def set_up(
     layers: ConfigLayers, world: World, cleanup: ExitStack, started: float, hooks: Sequence[Hook] = ()
 ) -> Job:
-    """`cleanup` takes what must be undone when the job ends."""
+    """Build the job on every rank. Whatever must be undone when the job ends is added to `cleanup`."""
     warn_if_nodes_cannot_join()
     start = find_start(layers, world, cleanup, started)
     config, folder, resumed, source = start.config, start.folder, start.resumed, start.source
@@ -70,7 +70,7 @@ def set_up(
         cleanup.enter_context(rank_log(folder, world.rank))
     check_rank_counts(config.nworkers, config.nwpernode, world)
     architecture = find_architecture(config.arch)
-    hooks = [*map(make_hook, config.hooks), *hooks]
+    hooks = [*map(_make_hook, config.hooks), *hooks]
     if config.tensorboard and not config.evaluate:
         require("tensorboard", "--tensorboard", "tensorboard")
     data = None if config.synthetic else find_data(config, resumed)
@@ -81,25 +81,27 @@ def set_up(
     device = select_device(config.device, world)
     tune_for_speed(device)
     bind_to_gpu(device, world, config.numa_bind)
-    images = choose_preprocessing(config, architecture)
+    preprocessing = choose_preprocessing(config, architecture)
     if source is None and config.pretrained:
-        source = world.from_main(lambda: fetch_pretrained(architecture, images.crop_size))
+        source = world.from_main(lambda: fetch_pretrained(architecture, preprocessing.crop_size))
 
     if data is None:
         dataset = synthetic_dataset(config, world, device.type == "cuda")
     else:
         # A checkpoint holds its run's classes, so the class map is read only if it is given again.
         dataset = open_dataset(config, data, source, resumed is not None, world, layers.given.class_map)
-    model = build_model(config, architecture, images.crop_size, dataset, source, resumed is not None)
+    model = build_model(config, architecture, preprocessing.crop_size, dataset, source, resumed is not None)
     has_custom_code = bool(hooks) or architecture.is_custom or is_custom_loss(config.loss)
     precision = _choose_precision(config, device, model, resumed)
-    config = resolve(config, images, data=data or config.data, checkpoint=folder, precision=precision.name)
+    config = resolve(
+        config, preprocessing, data=data or config.data, checkpoint=folder, precision=precision.name
+    )
 
     if not has_custom_code:
         precision.use_low_precision_inputs(device)
-    loaders = make_loaders(config, dataset, images, world, device, precision.input_dtype)
+    loaders = make_loaders(config, dataset, preprocessing, world, device, precision.input_dtype)
     smallest_batch = min(loaders.train.shard.step_batch_sizes()) if loaders.train else 1
-    for crop in {images.crop_size, config.start_crop_size or images.crop_size}:
+    for crop in {preprocessing.crop_size, config.start_crop_size or preprocessing.crop_size}:
         check_input(model, architecture, crop, smallest_batch, loaders.train is not None)
     if config.val_crop_size:
         check_input(model, architecture, config.val_crop_size, 1, training=False)
@@ -124,10 +126,10 @@ def set_up(
     )
 
 
-def _with_sync_batch_norm(model: nn.Module, batches_in_a_step: int, world: World) -> nn.Module:
+def _with_sync_batch_norm(model: nn.Module, batches_per_step: int, world: World) -> nn.Module:
     from dali_imagenet.distributed.sync_bn import with_sync_batch_norm  # it loads timm
 
-    if len(set(world.gather(batches_in_a_step))) > 1:
+    if len(set(world.gather(batches_per_step))) > 1:
         raise UserError("--sync-bn needs as many batches in a step on every rank. Use a larger -b.")
     return with_sync_batch_norm(model)
 
@@ -169,7 +171,7 @@ def _make_mixup(config: Config, num_classes: int) -> Callable[[Tensor, Tensor], 
     return v2.RandomChoice([kind(alpha=alpha, num_classes=num_classes) for kind, alpha in kinds if alpha])
 
 
-def make_hook(path: str) -> Hook:
+def _make_hook(path: str) -> Hook:
     hook = call_checked(import_callable(path, "--hooks"), f"The hook {path}")
     if not isinstance(hook, Hook):
         raise UserError(f"--hooks: {path} makes a {type(hook).__name__}. Derive it from dali_imagenet.Hook.")
@@ -178,13 +180,14 @@ def make_hook(path: str) -> Hook:
 
 @contextmanager
 def monitor_hooks(job: Job, world: World) -> Iterator[list[Hook]]:
+    """Yield the hooks that every kind of job has: the rank's progress log and the watchdog, if enabled."""
     config = job.config
     hooks: list[Hook] = [RankProgress(config.print_freq)] if config.rank_logs else []
     timeout = config.seconds("timeout") or (DEFAULT_TIMEOUT if world.size > 1 else None)
     if timeout is None:
         yield hooks
         return
-    allowance = _STARTING_SECONDS if config.compile == "off" else COMPILE_TIMEOUT.total_seconds()
-    watchdog = Watchdog(timeout, allowance, world)
+    startup_seconds = _STARTUP_SECONDS if config.compile == "off" else COMPILE_TIMEOUT.total_seconds()
+    watchdog = Watchdog(timeout, startup_seconds, world)
     with watchdog.watching():
         yield [*hooks, watchdog]

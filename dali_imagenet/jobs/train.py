@@ -1,11 +1,10 @@
-"""A training job: its trainer, the state that it takes up, and the hooks that keep it safe."""
+"""A training job: its trainer, its hooks, the state that it resumes, and the self-check of CUDA graphs."""
 
 import copy
 import gc
 import logging
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -24,6 +23,7 @@ from dali_imagenet.diagnostics.replay import check_replay
 from dali_imagenet.distributed.factory import make_sync
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.ema import ModelEma
+from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.hooks.bad_files import BadFiles
 from dali_imagenet.hooks.checkpoints import CheckpointPolicy, Checkpoints
@@ -44,53 +44,39 @@ log = logging.getLogger(__name__)
 
 _NEW_RUN: dict[str, Any] = {"epoch": 0, "step": 0, "history": [], "progress": None, "earlier": None}
 
-_EAGERLY = "Training without CUDA graphs: %s."
+_NO_GRAPHS_MESSAGE = "Training without CUDA graphs: %s."
 
 
 def train(job: Job, world: World) -> tuple[float, float, float]:
+    """Train to the last epoch. Return the last top-1 and top-5, and the mean throughput."""
     config, start = job.config, starting_state(job)
-    first = start["epoch"]
-    last = min(config.epochs, first + 1) if config.test else config.epochs
+    first_epoch = start["epoch"]
+    last_epoch = min(config.epochs, first_epoch + 1) if config.test else config.epochs
     with world.share_errors():
-        if first >= last and (config.start_epoch is not None or not start["history"]):
-            finished = f"--start-epoch {first}" if config.start_epoch is not None else f"Epoch {first}"
-            raise UserError(f"{finished} leaves nothing to train. Raise --epochs, which is {last}.")
-        description = _description(job, start, last, world)
-        prepare_folder(
-            job.folder, job.resumed, {**start, **description}, config.keep_checkpoints, world, job.is_writer
-        )
-        if job.is_writer and (first < last or not (job.folder / CONFIG).exists()):
-            write_config(job.folder / CONFIG, config)
-    if first >= last:
-        log.info("The run has finished %d epochs already. To go on, give a larger --epochs.", first)
+        _check_epochs(job, start, last_epoch)
+        description = _description(job, start, last_epoch, world)
+        _prepare_run_dir(job, start, description, last_epoch, world)
+    is_finished = first_epoch >= last_epoch
+    if is_finished:
+        log.info("The run has finished %d epochs already. To continue, give a larger --epochs.", first_epoch)
 
-    make_trial = partial(make_trainer, cuda_graph=True, is_trial=True)
-    trainer = make_trainer(job, first < last and uses_cuda_graphs(job, first, make_trial, world))
-    with ExitStack() as running:
-        trainer.hooks += running.enter_context(monitor_hooks(job, world))
-        if world.is_main:
-            trainer.hooks += [running.enter_context(Progress(last, config.print_freq)), Advice(job)]
-        if world.is_main and config.tensorboard:
-            events = TensorBoard(job.folder / TENSORBOARD, config.print_freq, start["step"])
-            trainer.hooks.append(running.enter_context(events))
-        trainer.hooks += [
-            Divergence(job.folder, config.print_freq),
-            *job.hooks,
-            *([running.enter_context(Curves(job.folder))] if job.is_writer else []),
-            _checkpoints(job, description, last, world, running),
-            BadFiles(job.folder, config.max_bad_files, job.is_writer),
-        ]
+    cuda_graph = not is_finished and _should_use_cuda_graphs(job, first_epoch, world)
+    trainer = make_trainer(job, cuda_graph)
+    with ExitStack() as cleanup:
+        trainer.hooks += _make_hooks(job, start["step"], last_epoch, description, world, cleanup)
         resume(trainer, job, start)
-        history = trainer.fit(last)
+        history = trainer.fit(last_epoch)
     with world.share_errors():
         if job.is_writer and trainer.epoch >= config.epochs:
-            _leave_final_weights(job, trainer, description)
-    timed = [record for record in history if record["epoch"] > first] or history
-    return history[-1]["val_top1"], history[-1]["val_top5"], harmonic_mean(r["images_per_s"] for r in timed)
+            _write_final_weights(job, trainer, description)
+
+    timed = [record for record in history if record["epoch"] > first_epoch] or history
+    throughput = harmonic_mean(record["images_per_s"] for record in timed)
+    return history[-1]["val_top1"], history[-1]["val_top5"], throughput
 
 
 def make_trainer(job: Job, cuda_graph: bool = False, is_trial: bool = False) -> Trainer:
-    """A trial has no loader. It takes lists of as many batches as the job's step has."""
+    """With `is_trial`, for the self-check of CUDA graphs, it has no loader and is given lists of batches."""
     config, loader = job.config, job.loaders.train
     assert loader is not None
     return Trainer(
@@ -112,7 +98,7 @@ def make_trainer(job: Job, cuda_graph: bool = False, is_trial: bool = False) -> 
 
 
 def starting_state(job: Job) -> dict[str, Any]:
-    """Call this before `make_trainer`, which may halve the model."""
+    """The trainer state to start from. Call it before `make_trainer`, which may cast the model to fp16."""
     assert job.loaders.train is not None
     if job.resumed is None or job.resumed.is_ours:
         state = job.resumed.content if job.resumed else _NEW_RUN
@@ -132,14 +118,56 @@ def resume(trainer: Trainer, job: Job, start: dict[str, Any]) -> None:
             warn_if_lr_differs(job.resumed, trainer.schedule, trainer.epoch)
 
 
-def _leave_final_weights(job: Job, trainer: Trainer, description: dict[str, Any]) -> None:
+def _check_epochs(job: Job, start: dict[str, Any], last_epoch: int) -> None:
+    """Refuse a job with no epoch to train, unless it resumes a run that has finished."""
+    first_epoch = start["epoch"]
+    if first_epoch < last_epoch:
+        return
+    problem = f"leaves nothing to train. Raise --epochs, which is {last_epoch}."
+    if job.config.start_epoch is not None:
+        raise UserError(f"--start-epoch {first_epoch} {problem}")
+    if not start["history"]:
+        raise UserError(f"Epoch {first_epoch} {problem}")
+
+
+def _prepare_run_dir(
+    job: Job, start: dict[str, Any], description: dict[str, Any], last_epoch: int, world: World
+) -> None:
+    state = {**start, **description}
+    prepare_folder(job.folder, job.resumed, state, job.config.keep_checkpoints, world, job.is_writer)
+    if job.is_writer and (start["epoch"] < last_epoch or not (job.folder / CONFIG).exists()):
+        write_config(job.folder / CONFIG, job.config)
+
+
+def _make_hooks(
+    job: Job, first_step: int, last_epoch: int, description: dict[str, Any], world: World, cleanup: ExitStack
+) -> list[Hook]:
+    """The hooks in the order in which they run. `cleanup` closes them."""
+    config = job.config
+    hooks = list(cleanup.enter_context(monitor_hooks(job, world)))
+    if world.is_main:
+        hooks.append(cleanup.enter_context(Progress(last_epoch, config.print_freq)))
+        hooks.append(Advice(job))
+    if world.is_main and config.tensorboard:
+        tensorboard = TensorBoard(job.folder / TENSORBOARD, config.print_freq, first_step)
+        hooks.append(cleanup.enter_context(tensorboard))
+    hooks.append(Divergence(job.folder, config.print_freq))
+    hooks.extend(job.hooks)
+    if job.is_writer:
+        hooks.append(cleanup.enter_context(Curves(job.folder)))
+    hooks.append(_checkpoint_hook(job, description, last_epoch, world, cleanup))
+    hooks.append(BadFiles(job.folder, config.max_bad_files, job.is_writer))
+    return hooks
+
+
+def _write_final_weights(job: Job, trainer: Trainer, description: dict[str, Any]) -> None:
     write_weights(trainer.precision.weights(), description, job.folder / FINAL, ["pth"])
     if trainer.ema:
         write_weights(trainer.ema.weights, description, job.folder / FINAL_EMA, ["pth"])
 
 
 def _description(job: Job, start: dict[str, Any], last_epoch: int, world: World) -> dict[str, Any]:
-    """What every checkpoint of this job says besides the trainer's state."""
+    """What every checkpoint of this job stores besides the trainer's state."""
     config, dataset = job.config, job.dataset
     assert job.loaders.train is not None and dataset.train is not None
     splits = {} if config.synthetic else {"training": dataset.train, "validation": dataset.val}
@@ -162,65 +190,71 @@ def _description(job: Job, start: dict[str, Any], last_epoch: int, world: World)
 
 def _warn_of_changes(saved: dict[str, Any], now: dict[str, Any], job: Job) -> None:
     effects = {
-        "training": "The epoch under way may repeat or miss images." if saved["progress"] else "",
-        "validation": "Its accuracy no longer compares with that of earlier epochs.",
+        "training": "The current epoch may repeat or miss images." if saved["progress"] else "",
+        "validation": "Its accuracy cannot be compared with that of earlier epochs.",
     }
     for name, earlier in saved.get("data", {}).items():
         if name in now["data"] and (change := how_changed(earlier, now["data"][name])):
-            log.warning(
-                "%s", f"The {name} data has changed since the checkpoint: {change}. {effects[name]}".strip()
-            )
+            message = f"The {name} data has changed since the checkpoint: {change}. {effects[name]}"
+            log.warning("%s", message.strip())
     if saved.get("global_batch") not in (None, now["global_batch"]) and not job.config.global_batch_size:
         log.warning(
-            "The global batch changes from %d to %d. --global-batch-size %d would hold it.",
-            *(saved["global_batch"], now["global_batch"], saved["global_batch"]),
+            "The global batch changes from %d to %d. --global-batch-size %d would keep it the same.",
+            saved["global_batch"],
+            now["global_batch"],
+            saved["global_batch"],
         )
 
 
-def _checkpoints(
-    job: Job, description: dict[str, Any], last_epoch: int, world: World, running: ExitStack
+def _checkpoint_hook(
+    job: Job, description: dict[str, Any], last_epoch: int, world: World, cleanup: ExitStack
 ) -> Checkpoints:
     config, requests, saver = job.config, StopRequests(), None
-    running.enter_context(requests.listening())
+    cleanup.enter_context(requests.listening())
     if job.is_writer:
         parameters = dict(job.model.named_parameters()).keys()
         saver = Saver(job.folder, config.keep_checkpoints, parameters, partial(append_logs, job.folder))
-        running.callback(saver.close)  # whatever ends the run, a save that has begun is finished
+        cleanup.callback(saver.close)  # finishes a save in progress, however the run ends
     deadline = job.identity.started + (config.seconds("time_limit") or float("inf"))
 
     def stop_status() -> int:
         return requests.status() or (OUT_OF_TIME if time.time() > deadline else 0)
 
-    at_once = bool(job.hooks) and job.resumed is None  # or a restart would call their on_start again
+    # A new run with custom hooks saves after its first step, so that a restart does not repeat on_start.
+    at_once = bool(job.hooks) and job.resumed is None
     policy = CheckpointPolicy(
-        config.checkpoint_every, config.seconds("checkpoint_interval"), at_once, last_epoch, stop_status
+        every=config.checkpoint_every,
+        interval=config.seconds("checkpoint_interval"),
+        at_once=at_once,
+        last_epoch=last_epoch,
+        stop_status=stop_status,
     )
     return Checkpoints(saver, description, policy, world)
 
 
-def uses_cuda_graphs(job: Job, epoch: int, make_trial: Callable[[Job], Trainer], world: World) -> bool:
-    """For every rank, and all agree. `make_trial` makes a trainer with graphs, for lists of batches."""
+def _should_use_cuda_graphs(job: Job, epoch: int, world: World) -> bool:
+    """Call it on every rank. All ranks get the same answer."""
     asked = job.config.cuda_graph
     if asked is False or (asked is None and job.device.type != "cuda"):
         return False
     if asked is None and job.has_custom_code:
-        log.info(_EAGERLY, "they are off for your own model, loss or hooks, unless you add --cuda-graph")
+        log.info(
+            _NO_GRAPHS_MESSAGE, "they are off for your own model, loss or hooks, unless you add --cuda-graph"
+        )
         return False
-    reason = (
-        _why_not(job, epoch, make_trial, world) if job.device.type == "cuda" else "the run is not on a GPU"
-    )
+    reason = _why_graphs_fail(job, epoch, world) if job.device.type == "cuda" else "the run is not on a GPU"
     gc.collect()
     torch.cuda.empty_cache()
     job.model.to(job.device)
     if reason:
-        log.warning(_EAGERLY, reason)
+        log.warning(_NO_GRAPHS_MESSAGE, reason)
     else:
         log.info("The step runs as CUDA graphs, which have passed their self-check.")
     return not reason
 
 
-def _why_not(job: Job, epoch: int, make_trial: Callable[[Job], Trainer], world: World) -> str | None:
-    """The check trains a copy of the model, so it leaves no trace in the run."""
+def _why_graphs_fail(job: Job, epoch: int, world: World) -> str | None:
+    """Run the self-check on a copy of the model, so that the run is unaffected. None if it passes."""
     reason = None
     try:
         model, task = copy.deepcopy((job.model, job.task))
@@ -231,18 +265,19 @@ def _why_not(job: Job, epoch: int, make_trial: Callable[[Job], Trainer], world: 
     job.model.cpu()  # so that the check needs no more of the GPU's memory than the run
     try:
         trial = replace(job, model=model, task=task, precision=copy.copy(job.precision))
-        verdict = _check(make_trial(trial), job, epoch, world)
+        result = _run_self_check(make_trainer(trial, cuda_graph=True, is_trial=True), job, epoch, world)
     except Exception as error:
         if isinstance(error, UserError) or world.size > 1:  # the other ranks would wait in the all-reduce
-            error.add_note("This was in the self-check of CUDA graphs, which --no-cuda-graph leaves out.")
+            error.add_note("This was in the self-check of CUDA graphs, which --no-cuda-graph skips.")
             raise
         return f"their self-check failed ({first_line(error)})"
-    return next((detail for passed, detail in world.gather(verdict) if not passed), None)
+    return next((detail for passed, detail in world.gather(result) if not passed), None)
 
 
-def _check(trial: Trainer, job: Job, epoch: int, world: World) -> CheckResult:
+def _run_self_check(trial: Trainer, job: Job, epoch: int, world: World) -> CheckResult:
     assert job.loaders.train is not None and job.config.crop_size is not None
-    crop, sizes = crop_sizes(job.config, job.config.crop_size), job.loaders.train.shard.step_batch_sizes()
-    with monitor_hooks(job, world) as hooks:  # its all-reduce can hang too
+    crop = crop_sizes(job.config, job.config.crop_size)
+    sizes = job.loaders.train.shard.step_batch_sizes()
+    with monitor_hooks(job, world) as hooks:  # the check's all-reduce can hang too
         trial.hooks = [hook for hook in hooks if isinstance(hook, Watchdog)]
         return check_replay(trial, sizes, crop(epoch) if callable(crop) else crop, job.dataset.num_classes)
