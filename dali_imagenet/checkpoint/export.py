@@ -20,40 +20,48 @@ from dali_imagenet.utils.checkpoint import DESCRIPTION_KEYS, write_description
 from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.files import atomic_write, write_atomic
 
-_SETTINGS = ("blurpool", "crop_size", "val_crop_size", "val_size", "interpolation", "mean", "std", "val_flip")
+_EXPORTED_SETTINGS = (
+    "blurpool",
+    "crop_size",
+    "val_crop_size",
+    "val_size",
+    "interpolation",
+    "mean",
+    "std",
+    "val_flip",
+)
 
 PACKAGES = ("onnx", "onnxscript", "onnxruntime")
-_TOLERANCE = 1e-3  # of the largest logit
+_ONNX_TOLERANCE = 1e-3  # relative to the largest logit
 
 
 def write_weights(
-    weights: Mapping[str, Tensor], described: Mapping[str, Any], stem: Path, formats: Sequence[str]
+    weights: Mapping[str, Tensor], description: Mapping[str, Any], stem: Path, formats: Sequence[str]
 ) -> list[Path]:
-    """An old_resnet's keys become those of torchvision's ResNet. The description comes last in the result."""
-    is_network = described["arch"] in BACKBONES
-    plain = {
-        resnet_key(key) if is_network else key: tensor.detach()
-        .cpu()
-        .clone(memory_format=torch.contiguous_format)
-        for key, tensor in weights.items()
-    }
-    files = [Path(f"{stem}.{ending}") for ending in formats]
+    """Write `stem` in each format, and its JSON description. Return the files, with the description last."""
+    is_network = description["arch"] in BACKBONES
+    plain = {}
+    for key, tensor in weights.items():
+        name = resnet_key(key) if is_network else key  # an old_resnet gets the keys of torchvision's ResNet
+        plain[name] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    files = [Path(f"{stem}.{extension}") for extension in formats]
     for file in files:
         write_atomic(file, _pickled(plain) if file.suffix == ".pth" else safetensors.torch.save(plain))
-    return [*files, write_description(Path(f"{stem}.json"), _description(described), files)]
+    return [*files, write_description(Path(f"{stem}.json"), _json_description(description), files)]
 
 
 def _pickled(weights: Mapping[str, Tensor]) -> memoryview:
-    torch.save(weights, content := io.BytesIO())
+    content = io.BytesIO()
+    torch.save(weights, content)
     return content.getbuffer()
 
 
-def _description(described: Mapping[str, Any]) -> dict[str, Any]:
-    settings = described["settings"]
+def _json_description(description: Mapping[str, Any]) -> dict[str, Any]:
+    settings = description["settings"]
     return {
-        **{key: described[key] for key in sorted(DESCRIPTION_KEYS)},
-        "settings": {name: settings[name] for name in ("arch", *_SETTINGS)},
-        "class_names": readable_names(described["classes"]),
+        **{key: description[key] for key in sorted(DESCRIPTION_KEYS)},
+        "settings": {name: settings[name] for name in ("arch", *_EXPORTED_SETTINGS)},
+        "class_names": readable_names(description["classes"]),
         "preprocessing": {
             "resize_shorter_side": settings["val_size"],
             "center_crop": settings["val_crop_size"] or settings["crop_size"],
@@ -72,12 +80,12 @@ class _Scorer(nn.Module):
         return scores(self.model, images, self._flip_average)
 
 
-def write_onnx(model: nn.Module, side: int, flip_average: bool, path: Path) -> float:
-    """From normalised `images`, in a batch of any size, to `logits`. Returns onnxruntime's largest error."""
-    # Before anything loads onnxruntime, or it reports to its makers.
+def write_onnx(model: nn.Module, crop_size: int, flip_average: bool, path: Path) -> float:
+    """Export a graph from normalized `images` (any batch size) to `logits`. Return its largest error."""
+    # This must be set before onnxruntime is imported, or it sends telemetry.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     scorer = _Scorer(model, flip_average).eval()
-    images = torch.randn(3, 3, side, side, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(3, 3, crop_size, crop_size, generator=torch.Generator().manual_seed(0))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -95,19 +103,20 @@ def write_onnx(model: nn.Module, side: int, flip_average: bool, path: Path) -> f
             f"torch cannot export this model to ONNX: {first_line(error.__cause__ or error)}"
         ) from error
     assert program is not None
-    with atomic_write(path) as scratch:
-        scratch.write_bytes(program.model_proto.SerializeToString())
-        return max(_checked_error(scratch, scorer, batch) for batch in (images, images[:1]))
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(program.model_proto.SerializeToString())
+        return max(_checked_error(temporary, scorer, batch) for batch in (images, images[:1]))
 
 
 @torch.no_grad()
 def _checked_error(path: Path, scorer: nn.Module, images: Tensor) -> float:
+    """The largest difference between onnxruntime's logits and torch's. Raises if it is too large."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     expected = scorer(images).numpy()
     error = float(np.abs(session.run(None, {"images": images.numpy()})[0] - expected).max())
-    if not error <= _TOLERANCE * max(np.abs(expected).max(), 1):
+    if not error <= _ONNX_TOLERANCE * max(np.abs(expected).max(), 1):
         raise UserError(f"The ONNX model's logits differ from torch's by {error:.3g}, so it was not written.")
     return error

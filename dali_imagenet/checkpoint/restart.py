@@ -1,4 +1,4 @@
-"""A job's identity: its ranks must agree on it, and it tells a restart from a new run."""
+"""A job's identity, which is the same on all ranks and distinguishes a restart from a new run."""
 
 import os
 import socket
@@ -15,6 +15,7 @@ from dali_imagenet.distributed.world import World
 from dali_imagenet.utils.errors import UserError
 
 RAY_JOB, RAY_ATTEMPT = "DALI_IMAGENET_RAY_JOB", "DALI_IMAGENET_RAY_ATTEMPT"
+# These settings may differ between attempts at one job.
 _MAY_CHANGE = ("epochs", "resume", "start_epoch", "test", "time_limit")
 
 # Nodes may keep these files in different places.
@@ -25,17 +26,17 @@ _GIVEN_ON_ALL_OR_NONE = ("checkpoint", "stage_to")
 
 @dataclass(frozen=True)
 class JobIdentity:
-    """The same on every rank. A checkpoint keeps it."""
+    """Identifies a job across restarts. It is the same on every rank, and checkpoints store it."""
 
     command: str  # a digest of the settings as given
     agents: list[str]  # torchrun's processes, each of which serves one job only
-    attempts: dict[str, int]  # how often it has been restarted, by the name that a launcher has for it
+    attempts: dict[str, int]  # the number of restarts, by each launcher's id for the job
     started: float
 
     @classmethod
     def of(cls, given: Config, world: World, started: float) -> Self:
         agents, attempts = zip(*world.gather((_agent(), _attempts())), strict=True)
-        settings = {name: value for name, value in common_settings(given).items() if name not in _MAY_CHANGE}
+        settings = {name: value for name, value in _common_settings(given).items() if name not in _MAY_CHANGE}
         return cls(
             xxh3_64_hexdigest(ascii(settings).encode()),
             sorted(set(filter(None, agents))),
@@ -54,11 +55,12 @@ class JobIdentity:
         return bool(other and set(self.agents) & set(other["agents"]))
 
     def restarts(self, saved: Mapping[str, Any]) -> bool:
-        """Whether `saved`, a checkpoint's content, is from an earlier attempt at this very job."""
+        """Whether `saved`, a checkpoint's content, is from an earlier attempt at this job."""
         job = saved.get("job")
         if not job or job["command"] != self.command:
             return False
-        # Scripts reuse --rdzv-id, and new agents count from 0 again. So there, only unfinished work counts.
+        # Scripts reuse --rdzv-id, and new agents count from 0 again. So under torchrun, an
+        # unfinished run with the same id counts as an earlier attempt, and a finished one does not.
         is_unfinished = saved["epoch"] < job["last_epoch"]
         return self.has_agent_of(job) or any(
             count > job["attempts"][name] or (name.startswith("torchrun") and is_unfinished)
@@ -74,7 +76,7 @@ def _agent() -> str | None:
 
 
 def _birth(process: int) -> str:
-    """Containers give their agents the same process id again and again."""
+    """The start time of a process. In containers, different agents often have the same process id."""
     try:
         return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[19]
     except OSError:
@@ -94,8 +96,8 @@ def _attempts() -> dict[str, int]:
     }
 
 
-def common_settings(config: Config) -> dict[str, Any]:
-    """Those that must be the same on every rank, but for defaults: a later release has more of them."""
+def _common_settings(config: Config) -> dict[str, Any]:
+    """The settings that all ranks must share. Defaults are left out, since later releases add settings."""
     settings = {}
     for name, option in OPTIONS.items():
         value = getattr(config, name)
@@ -109,7 +111,8 @@ def common_settings(config: Config) -> dict[str, Any]:
 
 
 def check_consensus(given: Config, world: World) -> None:
-    first, *others = world.gather(common_settings(given))
+    """Raise UserError if the ranks were started with different settings."""
+    first, *others = world.gather(_common_settings(given))
     for rank, settings in enumerate(others, start=1):
         differences = [
             f"{option.flag} is {_shown(settings, name)} on rank {rank}, but {_shown(first, name)} on rank 0"

@@ -1,4 +1,4 @@
-"""Claiming a run's folder: one writer for each copy of it, and no second run."""
+"""Locking a run's folder, so that each copy of it has one writer and no second run can use it."""
 
 import errno
 import fcntl
@@ -20,8 +20,8 @@ from dali_imagenet.utils.run_files import LOCK
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 3  # for a run that is just ending
-_PATIENCE_WITH_OWN_JOB_SECONDS = 180  # an NFS server frees a lost node's lock after 90
+_TIMEOUT_SECONDS = 3  # how long to wait for a run that is ending
+_RESTART_TIMEOUT_SECONDS = 180  # an NFS server frees a lost node's lock after 90 seconds
 
 
 class Owner(Protocol):
@@ -36,12 +36,12 @@ class Owner(Protocol):
 
 @contextmanager
 def lock_run_dir(folder: Path, world: World, job: Owner) -> Iterator[bool]:
-    """For every rank. Yields whether this one writes. Folders that stay empty are removed again."""
+    """Call it on every rank. Yields whether this rank writes. A new folder that stays empty is removed."""
     with ExitStack() as held:
         with explain_os_errors(f"write in {folder} (name another place with -c)"):
             if world.is_local_main:
-                held.enter_context(_existing(folder))
-            is_writer = _is_first_to_see(folder, world)
+                held.enter_context(_created(folder))
+            is_writer = _elect_writer(folder, world)
             if is_writer:
                 held.enter_context(_locked(folder / LOCK, job))
         world.barrier()
@@ -49,7 +49,7 @@ def lock_run_dir(folder: Path, world: World, job: Owner) -> Iterator[bool]:
 
 
 @contextmanager
-def _existing(folder: Path) -> Iterator[None]:
+def _created(folder: Path) -> Iterator[None]:
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -60,33 +60,33 @@ def _existing(folder: Path) -> Iterator[None]:
                 path.rmdir()
 
 
-def _is_first_to_see(folder: Path, world: World) -> bool:
-    """Each node leaves a mark. Nodes that see each other's marks share the folder."""
+def _elect_writer(folder: Path, world: World) -> bool:
+    """Each node creates a marker file. Of the nodes that see each other's markers, the first one writes."""
     if world.size == 1:
         return True
     prefix = f".node-{world.from_main(lambda: uuid.uuid4().hex[:8])}-"
-    mark = folder / f"{prefix}{world.rank}" if world.is_local_main else None
+    marker = folder / f"{prefix}{world.rank}" if world.is_local_main else None
     try:
-        if mark:
-            mark.touch()
+        if marker:
+            marker.touch()
         world.barrier()
-        seen = [int(path.name.removeprefix(prefix)) for path in folder.glob(f"{prefix}*")] if mark else []
+        seen = [int(path.name.removeprefix(prefix)) for path in folder.glob(f"{prefix}*")] if marker else []
         world.barrier()
     finally:
-        if mark:
-            mark.unlink(missing_ok=True)
+        if marker:
+            marker.unlink(missing_ok=True)
     return min(seen, default=-1) == world.rank
 
 
 @contextmanager
 def _locked(path: Path, job: Owner) -> Iterator[None]:
-    """The system frees the lock when its process dies, so a file that is left behind means nothing."""
+    """The system frees the lock when its process dies, so a lock file that is left behind is harmless."""
     started = time.monotonic()
     while not _try_lock(file := path.open("a+"), path):
         with file:
             holder = _holder(file)
-        is_own = job.has_agent_of(holder.get("job"))
-        if time.monotonic() - started > (_PATIENCE_WITH_OWN_JOB_SECONDS if is_own else _PATIENCE_SECONDS):
+        timeout = _RESTART_TIMEOUT_SECONDS if job.has_agent_of(holder.get("job")) else _TIMEOUT_SECONDS
+        if time.monotonic() - started > timeout:
             who = f" (process {holder['process']} on {holder['host']})" if holder else ""
             raise UserError(
                 f"Another run{who} is using {path.parent}. Stop it, or name another folder with -c."
@@ -107,7 +107,8 @@ def _locked(path: Path, job: Owner) -> Iterator[None]:
 def _try_lock(file: IO[str], path: Path) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return os.path.samestat(os.fstat(file.fileno()), path.stat())  # its last holder may have removed it
+        # The last holder of the lock may have removed the file since it was opened.
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except (BlockingIOError, FileNotFoundError):
         return False
     except OSError as error:

@@ -35,20 +35,14 @@ def append_logs(folder: Path, state: Mapping[str, Any]) -> None:
 
 
 def log_contents(state: Mapping[str, Any]) -> dict[str, str]:
-    """What both files hold at a checkpoint, by file name. The table starts with any older script's rows."""
+    """The text of both logs at a checkpoint, by file name. log.txt starts with a legacy run's rows."""
     history = state["history"]
     rows = [list(_COLUMNS), *(state["earlier"] or {}).get("rows", []), *map(_row, history)]
     return {LOG: "".join(map(format_row, rows)), METRICS: "".join(map(json_line, history))}
 
 
-def read_records(path: Path) -> list[dict[str, float]]:
-    """A table's rows, in the names of metrics.jsonl."""
-    rows = enumerate(read_rows(path), start=1)
-    return [{"epoch": epoch, **dict(zip(_COLUMNS.values(), row, strict=True))} for epoch, row in rows]
-
-
 def read_rows(path: Path) -> list[list[float]]:
-    """The whole rows of a table that has our columns."""
+    """The complete rows of a log.txt. Empty if its columns are not the expected ones."""
     header, *lines = (line.rstrip().split("\t") for line in read_text(path, "log").split("\n"))
     try:
         rows = [[float(cell) for cell in line] for line in lines if len(line) == len(_COLUMNS)]
@@ -58,29 +52,38 @@ def read_rows(path: Path) -> list[list[float]]:
 
 
 def json_line(record: Mapping[str, Any]) -> str:
-    """JSON has no NaN or infinity: such a figure becomes null."""
-    is_lost = {name: isinstance(value, float) and not math.isfinite(value) for name, value in record.items()}
-    return json.dumps({name: None if is_lost[name] else value for name, value in record.items()}) + "\n"
+    """JSON has no NaN or infinity: such a metric becomes null."""
+    values = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in record.items()
+    }
+    return json.dumps(values) + "\n"
+
+
+def read_history(path: Path) -> History:
+    """Read the epochs of a run's folder, a metrics.jsonl, or a log.txt, which may be a legacy script's."""
+    if path.is_dir():
+        logs = [path / name for name in (METRICS, LOG) if (path / name).exists()]
+        if not logs:
+            raise UserError(f"{path} is not a run's folder: it has neither {METRICS} nor {LOG}.")
+        path = logs[0]
+    history = _read_json_lines(path) if path.suffix == ".jsonl" else _read_table(path)
+    if not history:
+        raise UserError(f"{path} has no finished epoch to draw.")
+    return history
+
+
+def _read_table(path: Path) -> list[dict[str, float]]:
+    """The rows of a log.txt, with the keys of metrics.jsonl."""
+    rows = enumerate(read_rows(path), start=1)
+    return [{"epoch": epoch, **dict(zip(_COLUMNS.values(), row, strict=True))} for epoch, row in rows]
 
 
 def _row(record: Mapping[str, Any]) -> list[Any]:
     return [record[name] for name in _COLUMNS.values()]
 
 
-def read_history(path: Path) -> History:
-    """Of a run's folder, its metrics.jsonl, or a log.txt, which may be an older script's."""
-    if path.is_dir():
-        logs = [path / name for name in (METRICS, LOG) if (path / name).exists()]
-        if not logs:
-            raise UserError(f"{path} is not a run's folder: it has neither {METRICS} nor {LOG}.")
-        path = logs[0]
-    history = _read_lines(path) if path.suffix == ".jsonl" else read_records(path)
-    if not history:
-        raise UserError(f"{path} has no finished epoch to draw.")
-    return history
-
-
-def _read_lines(path: Path) -> History:
+def _read_json_lines(path: Path) -> History:
     *lines, unfinished = read_text(path, "log").split("\n")
     history = []
     for number, line in enumerate([*lines, unfinished], start=1):
@@ -88,6 +91,6 @@ def _read_lines(path: Path) -> History:
             record = json.loads(line)
             history.append({**record, "epoch": int(record["epoch"])})
         except (ValueError, TypeError, KeyError):
-            if line.strip() and number <= len(lines):  # the last may be being written
+            if line.strip() and number <= len(lines):  # the run may still be writing the last line
                 raise UserError(f"Line {number} of {path} is not an epoch's record.") from None
     return history

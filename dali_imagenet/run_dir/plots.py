@@ -1,4 +1,4 @@
-"""Loss, accuracy, rate and throughput by epoch."""
+"""Plots of loss, accuracy, learning rate and throughput by epoch."""
 
 import math
 from collections.abc import Mapping
@@ -12,41 +12,41 @@ _PANELS = {
     "Loss": ("val_loss", "train_loss", "ema_loss"),
     "Top-1 accuracy (%)": ("val_top1", "train_top1", "ema_top1"),
     "Learning rate, at the epoch's end": ("lr",),
-    "Training images a second": ("images_per_s",),
+    "Training images per second": ("images_per_s",),
 }
-_LINES: dict[str, Any] = {"validation": "-", "training": "--", "moving average": ":"}
-_MOST_MARKED_EPOCHS = 30
+_LINE_STYLES: dict[str, Any] = {"validation": "-", "training": "--", "EMA": ":"}
+_MAX_EPOCHS_WITH_MARKERS = 30
 
 
 def draw_curves(runs: Mapping[str, History], path: Path) -> None:
-    """Not through pyplot, whose state belongs to the user's program and its main thread."""
+    """Plot the runs in one image. This avoids pyplot, whose state belongs to the user's main thread."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(11, 7.5))
     figure.subplots_adjust(left=0.07, right=0.98, top=0.95, bottom=0.13 + 0.03 * (len(runs) // 4), hspace=0.3)
-    colours, kinds = {}, {}
+    run_lines, style_lines = {}, {}
     for axes, (title, keys) in zip(figure.subplots(2, 2).flat, _PANELS.items(), strict=True):
         for number, (name, history) in enumerate(runs.items()):
-            marker = "." if len(history) <= _MOST_MARKED_EPOCHS else ""
-            for key, (kind, line) in zip(keys, _LINES.items(), strict=False):
-                if points := [(record["epoch"], _number(record[key])) for record in history if key in record]:
-                    (colours[name],) = axes.plot(
-                        *zip(*points, strict=True), linestyle=line, marker=marker, color=f"C{number}"
+            marker = "." if len(history) <= _MAX_EPOCHS_WITH_MARKERS else ""
+            for key, (kind, style) in zip(keys, _LINE_STYLES.items(), strict=False):
+                points = [(record["epoch"], _number(record[key])) for record in history if key in record]
+                if points:
+                    (run_lines[name],) = axes.plot(
+                        *zip(*points, strict=True), linestyle=style, marker=marker, color=f"C{number}"
                     )
-                    kinds[kind] = Line2D([], [], color="grey", linestyle=line)
+                    style_lines[kind] = Line2D([], [], color="grey", linestyle=style)
         axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         if len(keys) == 1:
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
-    labels = [name.encode(errors="replace").decode().replace("$", r"\$") for name in colours]
-    figure.legend(
-        [*colours.values(), *kinds.values()], [*labels, *kinds], loc="lower center", ncols=4, frameon=False
-    )
-    with atomic_write(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:].lower())
+    labels = [name.encode(errors="replace").decode().replace("$", r"\$") for name in run_lines]
+    handles = [*run_lines.values(), *style_lines.values()]
+    figure.legend(handles, [*labels, *style_lines], loc="lower center", ncols=4, frameon=False)
+    with atomic_write(path) as temporary:
+        figure.savefig(temporary, format=path.suffix[1:].lower())
 
 
 def _number(value: object) -> float:
