@@ -14,7 +14,9 @@ from typing import Any, TypeVar
 
 from dali_imagenet.utils.errors import UserError, did_you_mean
 
-_PATH = re.compile(r"(?P<module>[^:(]+(?=:)|[\w.]+(?=\.))[:.](?P<name>[\w.]+)(?P<call>\(.*\))?", re.DOTALL)
+_IMPORT_PATH = re.compile(
+    r"(?P<module>[^:(]+(?=:)|[\w.]+(?=\.))[:.](?P<name>[\w.]+)(?P<call>\(.*\))?", re.DOTALL
+)
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -47,14 +49,14 @@ class Registry(dict[str, Callable[..., Any]]):
 
 def is_import_path(text: str) -> bool:
     """Whether it has the form `package.module:Name`, `package.module.Name` or `file.py:Name`."""
-    return bool(_PATH.fullmatch(text)) and not text.startswith("timm:")
+    return bool(_IMPORT_PATH.fullmatch(text)) and not text.startswith("timm:")
 
 
 def import_callable(path: str, flag: str) -> partial[Any]:
     """Import a class or function, and bind any literal arguments, as in `my.hooks:Notify(every=5)`."""
-    if not (match := _PATH.fullmatch(path)):
+    if not (match := _IMPORT_PATH.fullmatch(path)):
         raise UserError(f"{flag} takes an import path such as my_package.module:Name, not {path!r}.")
-    found: Any = _module(match["module"], flag)
+    found: Any = _import_module(match["module"], flag)
     for name in match["name"].split("."):
         if not hasattr(found, name):
             hint = did_you_mean(name, [known for known in dir(found) if not known.startswith("_")])
@@ -75,7 +77,7 @@ def import_callable(path: str, flag: str) -> partial[Any]:
 
 
 def call_checked(function: Callable[..., Any], what: str, **arguments: Any) -> Any:
-    """Arguments that do not fit the signature raise UserError. Other errors keep their traceback."""
+    """Call `function`. Arguments that do not fit raise UserError, and other errors keep their traceback."""
     try:
         inspect.signature(function).bind(**arguments)
     except (TypeError, ValueError) as error:
@@ -99,10 +101,10 @@ def lazy_exports(package: str, **modules: str) -> tuple[Callable[[str], Any], Ca
     return get, lambda: sorted({*vars(sys.modules[package]), *modules})
 
 
-def _module(name: str, flag: str) -> ModuleType:
+def _import_module(name: str, flag: str) -> ModuleType:
     if name.endswith(".py"):
-        return _from_file(Path(name).expanduser().resolve(), flag)
-    if str(Path.cwd()) not in sys.path:  # an installed command does not look there
+        return _import_file(Path(name).expanduser().resolve(), flag)
+    if str(Path.cwd()) not in sys.path:  # an installed command does not search the current folder
         sys.path.append(str(Path.cwd()))
     importlib.invalidate_caches()
     try:
@@ -111,7 +113,7 @@ def _module(name: str, flag: str) -> ModuleType:
         raise UserError(f"{flag}: cannot import {name} ({error}). Is its folder on PYTHONPATH?") from None
 
 
-def _from_file(path: Path, flag: str) -> ModuleType:
+def _import_file(path: Path, flag: str) -> ModuleType:
     name = re.sub(r"\W", "_", str(path))
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)

@@ -27,12 +27,12 @@ Results = dict[str, Any]
 
 
 def run_command(command: Command, argv: Sequence[str]) -> int:
-    """Return its exit status. A user's mistake becomes one message, with no traceback."""
+    """Return the command's exit status. A user's mistake becomes one message, with no traceback."""
     try:
         with show_log_messages():
             return command(argv)
     except UserError as error:
-        report_once_per_node(error)
+        _report_once_per_node(error)
         return USER_ERROR
     except KeyboardInterrupt:
         if not is_launched():
@@ -47,10 +47,11 @@ def report(message: object) -> None:
     sys.stderr.flush()
 
 
-def report_once_per_node(error: Exception) -> None:
-    """For a fault found before the ranks can talk, such as a bad flag, which each of them finds."""
+def _report_once_per_node(error: Exception) -> None:
+    """Report an error that every rank finds before the process group exists, such as a bad flag."""
     if not is_local_rank_zero():
-        time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)  # the launcher ends this rank as soon as that one has spoken
+        # The launcher ends this rank as soon as local rank 0 has reported the error and exited.
+        time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)
     report(error)
 
 
@@ -62,19 +63,19 @@ def run_and_print(measure: Callable[[], Results], as_text: Callable[[Results], s
     return 0
 
 
-def format_throughput(spread: Mapping[str, float]) -> str:
-    digits = 1 if spread["median"] < 100 else 0
-    return "{median:.{0}f} ({min:.{0}f} to {max:.{0}f})".format(digits, **spread)
+def format_throughput(stats: Mapping[str, float]) -> str:
+    digits = 1 if stats["median"] < 100 else 0
+    return f"{stats['median']:.{digits}f} ({stats['min']:.{digits}f} to {stats['max']:.{digits}f})"
 
 
-def format_ratio(spread: Mapping[str, float]) -> str:
-    return "{median:.2f}x ({min:.2f} to {max:.2f})".format(**spread)
+def format_ratio(stats: Mapping[str, float]) -> str:
+    return f"{stats['median']:.2f}x ({stats['min']:.2f} to {stats['max']:.2f})"
 
 
 def on_this_rank(
     work: Callable[[World], object], placement: Placement, may_use_gpu: bool, timeout: float | None = None
 ) -> int:
-    """Returns the exit status."""
+    """Join the process group, run `work`, and return the exit status."""
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     from dali_imagenet.distributed.world import SharedError
     from dali_imagenet.launch.process_group import init_distributed
@@ -91,12 +92,12 @@ def on_this_rank(
         except (Exception, KeyboardInterrupt) as error:
             if world.size == 1:
                 raise
-            _fail_alone(error, world.rank)
+            _exit_immediately(error, world.rank)
     return 0
 
 
-def _fail_alone(error: BaseException, rank: int) -> NoReturn:
-    """Exit at once. The peers are inside a collective, and an orderly shutdown would wait for them."""
+def _exit_immediately(error: BaseException, rank: int) -> NoReturn:
+    """Skip the normal shutdown, which would wait for the other ranks while they wait in a collective."""
     status = FAILURE
     if isinstance(error, KeyboardInterrupt):
         status = INTERRUPTED

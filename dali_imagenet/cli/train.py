@@ -17,18 +17,17 @@ from dali_imagenet.utils.plugins import require
 
 def main(argv: Sequence[str]) -> int:
     flags = parse_train_flags(argv)
-    nproc, settings_file, address = (flags.pop(name, None) for name in ("nproc", "config", "ray"))
-    layers = ConfigLayers(
-        flags, {} if settings_file is None else read_config(Path(settings_file).expanduser())
-    )
+    nproc, settings_file, ray_address = (flags.pop(name, None) for name in ("nproc", "config", "ray"))
+    file_settings = {} if settings_file is None else read_config(Path(settings_file).expanduser())
+    layers = ConfigLayers(flags, file_settings)
     config = layers.given
-    if address is not None:
+    if ray_address is not None:
         if is_launched():
             raise UserError("--ray starts its own ranks. Run it without a launcher.")
         require("ray", "--ray", "ray")
         from dali_imagenet.ray_backend.train import train_on_ray
 
-        return train_on_ray(layers, address or None, nproc)
+        return train_on_ray(layers, ray_address or None, nproc)
     if nproc not in (None, 1) and not is_launched():
         return spawn_ranks(nproc, ["train", *argv])
     placement = read_placement(config.local_rank)

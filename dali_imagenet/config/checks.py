@@ -33,6 +33,7 @@ def check_combinations(config: Config) -> None:
 
 
 def _contradictions(config: Config) -> dict[str, object]:
+    """Each error message, with whether it applies to `config`."""
     is_topk = config.compressor_in_use == "topk"
     return {
         "--pretrained and --weights both say where to start. Give one of them.": (

@@ -10,7 +10,7 @@ from typing import Any, get_args, get_origin
 
 from dali_imagenet.utils.errors import UserError, did_you_mean
 
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class Scope(Enum):
@@ -32,7 +32,7 @@ class Option:
     scope: Scope = Scope.RUN
     metavar: str | tuple[str, ...] | None = None
     choices: Collection[str] = ()  # may be a Registry, to which users can still add
-    bare: str | None = None  # the choice that the flag alone, or `true`, stands for; `false` is the default
+    bare: str | None = None  # the value of the flag alone, or of `true`; `false` then means the default
     takes_numbers: bool = False  # a text option that also accepts a number, such as a duration
     words: tuple[str, ...] = ()  # words that a numeric option also accepts, such as "auto"
     at_least: float | None = None
@@ -47,12 +47,9 @@ class Option:
     @property
     def kind(self) -> Any:
         """The annotation without its `| None`."""
-        is_union = isinstance(self.annotation, UnionType)
-        return (
-            next(arg for arg in get_args(self.annotation) if arg is not NoneType)
-            if is_union
-            else self.annotation
-        )
+        if not isinstance(self.annotation, UnionType):
+            return self.annotation
+        return next(arg for arg in get_args(self.annotation) if arg is not NoneType)
 
     @property
     def length(self) -> int | str | None:
@@ -68,18 +65,19 @@ class Option:
         if self.length is None:
             return self._convert_one(self.kind, value)
         if self.length == "*":
-            value = value if isinstance(value, list | tuple) else [] if value is None else [value]
+            if not isinstance(value, list | tuple):
+                value = [] if value is None else [value]
         elif not isinstance(value, list | tuple) or len(value) != self.length:
             raise self._error(f"{self.length} numbers", value)
         return tuple(self._convert_one(get_args(self.kind)[0], item) for item in value)
 
     def _convert_one(self, kind: type, value: Any) -> Any:
         if kind is bool:
-            if str(value).lower() not in _TRUTH:
+            if str(value).lower() not in _BOOLEANS:
                 raise self._error("true or false", value)
-            return _TRUTH[str(value).lower()]
-        if self.bare and str(value).lower() in _TRUTH:
-            return self.bare if _TRUTH[str(value).lower()] else self.default
+            return _BOOLEANS[str(value).lower()]
+        if self.bare and str(value).lower() in _BOOLEANS:
+            return self.bare if _BOOLEANS[str(value).lower()] else self.default
         if kind is not str:
             return value if value in self.words else self._number(kind, value)
         if self.takes_numbers and isinstance(value, int | float):

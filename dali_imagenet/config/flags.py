@@ -44,7 +44,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_train_flags(argv: Sequence[str]) -> dict[str, Any]:
-    """Only what was typed: settings by name, and perhaps `config`, `nproc` and `ray`."""
+    """Return only the flags that were given: settings by name, and perhaps `config`, `nproc` and `ray`."""
     given = vars(_train_parser().parse(argv))
     if given.pop("fp16", False) and given.setdefault("precision", "fp16") != "fp16":
         raise UserError(f"--fp16 contradicts --precision {given['precision']}. Give one of them.")

@@ -18,8 +18,8 @@ RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes"
 
 _SIZES = ("val_size", "val_crop_size", "start_crop_size")
 
-# Giving a setting resets these others, if a lower layer has set them: they would override or contradict it.
-_DISPLACES = {
+# Giving a setting resets the listed ones in lower layers, which would otherwise override or contradict it.
+_RESETS = {
     "crop_size": _SIZES,
     "val_crop_size": ("val_size",),
     "crop_area": ("crop_padding",),
@@ -31,6 +31,7 @@ _DISPLACES = {
     "pretrained": ("weights",),
     "weights": ("pretrained",),
 }
+# These values reset nothing.
 _COMPATIBLE_VALUES = (("merge", "overlapped"), ("compressor", "topk"))
 
 
@@ -56,7 +57,8 @@ class ConfigLayers:
         merged: dict[str, Any] = {}
         for layer in (defaults or {}, self.file, inherited, self.flags):
             changed = [(name, value) for name, value in layer.items() if value != merged.get(name)]
-            merged |= {other: OPTIONS[other].default for given in changed for other in displaced_by(*given)}
+            for name, value in changed:
+                merged |= {other: OPTIONS[other].default for other in _reset_by(name, value)}
             merged.update(layer)
         return Config(**merged)  # which fills in the recipe
 
@@ -80,23 +82,23 @@ def with_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
     name, dataset = settings.get("recipe"), settings.get("dataset")
     if name is None and dataset in RECIPES:
         name = dataset
-    displaced = {other for given in settings.items() for other in displaced_by(*given)}
+    reset = {other for key, value in settings.items() for other in _reset_by(key, value)}
     if "lr" in settings:
-        displaced.add("lr_batch_size")  # the user's own learning rate is not scaled
+        reset.add("lr_batch_size")  # the user's own learning rate is not scaled
     published = recipe_settings(None if name is None else str(name))
     return {
-        **{key: value for key, value in published.items() if key not in displaced},
+        **{key: value for key, value in published.items() if key not in reset},
         **settings,
         "recipe": name,
     }
 
 
-def displaced_by(name: str, value: object) -> tuple[str, ...]:
+def _reset_by(name: str, value: object) -> tuple[str, ...]:
     is_harmless = value is None or value is False or (name, value) in _COMPATIBLE_VALUES
-    return () if is_harmless else _DISPLACES.get(name, ())
+    return () if is_harmless else _RESETS.get(name, ())
 
 
 def data_folder(given: str | None, stored: str | None = None) -> Path:
     """-d, else $IMAGENET_DIR, else a resumed run's `stored` folder if it still exists, else data/imagenet."""
-    last_resort = stored if stored and Path(stored).is_dir() else "data/imagenet"
-    return Path(given or os.environ.get("IMAGENET_DIR") or last_resort).expanduser()
+    fallback = stored if stored and Path(stored).is_dir() else "data/imagenet"
+    return Path(given or os.environ.get("IMAGENET_DIR") or fallback).expanduser()

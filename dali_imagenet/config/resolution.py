@@ -20,7 +20,7 @@ from dali_imagenet.utils.preprocessing import Preprocessing
 # What --weights takes from one of our checkpoints, since the weights depend on it.
 _FROM_WEIGHTS = ("arch", "blurpool", "mean", "std")
 _FROM_WEIGHTS_WITHOUT_RECIPE = ("crop_size", "val_crop_size", "val_size", "interpolation", "val_flip")
-# The saved state depends on these, or for a recipe, the saved settings do.
+# These cannot change on resume: the saved state depends on them, or for `recipe`, the saved settings do.
 _FIXED_FOR_A_RUN = ("optimizer", "no_decay", "blurpool", "momentum_correction", "recipe")
 
 
@@ -53,7 +53,7 @@ def config_for_checkpoint(
 ) -> Config:
     """To resume or evaluate a checkpoint. `stored` replaces its settings, as a legacy file needs."""
     given, stored = layers.given, dict(checkpoint.settings if stored is None else stored)
-    if given.evaluate:  # which must work without the code that the training needed
+    if given.evaluate:  # evaluation must work without the custom code that training needed
         unused = ["hooks", "loss", "bce_threshold"]
         unused += [
             name for name in ("optimizer", "schedule") if str(stored.get(name)) not in OPTIONS[name].choices
@@ -69,7 +69,7 @@ def config_for_restart(layers: ConfigLayers, checkpoint: Checkpoint, world_size:
     config, saved = config_for_checkpoint(layers, checkpoint), checkpoint.content
     global_batch = config.global_batch_size
     if global_batch is None and saved["job"]["world_size"] != world_size:
-        global_batch = saved["global_batch"]  # nobody is there to adjust -b
+        global_batch = saved["global_batch"]  # the restart is automatic, so nobody can adjust -b
     return replace(config, start_epoch=None, global_batch_size=global_batch)
 
 

@@ -1,4 +1,4 @@
-"""Settings files."""
+"""Reading and writing settings as YAML."""
 
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ def write_config(path: Path, config: Config) -> None:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Each option's declaration gives its value a type, not YAML's guess: `lr: 1e-3` is a number."""
+    """Values get the type that their option declares, not YAML's guess, so `lr: 1e-3` is a number."""
     try:
         document = yaml.compose(read_text(path, "config"), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

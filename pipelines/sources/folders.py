@@ -1,5 +1,6 @@
 """Class folders (SPLIT/CLASS/**/IMAGE), and the listing of a folder tree."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,11 +18,12 @@ from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import explain_os_errors, retry
 from dali_imagenet.utils.run_files import CURVES, METRICS, OPEN_SET_METRICS, OPEN_SET_PLOT
 
-_MOST_FILES_ASKED = 20_000  # asking for a million sizes takes seconds, or over a network, minutes
+_MOST_FILES_ASKED = 20_000  # a million stat calls take seconds, or minutes over a network
 _SEPARATOR = "\0"
-_PLOTS_OF_A_RUN = {CURVES: METRICS, OPEN_SET_PLOT: OPEN_SET_METRICS}
+# A run's plots, each with a file that a run writes beside it. Such a plot is not a dataset's image.
+_RUN_PLOTS = {CURVES: METRICS, OPEN_SET_PLOT: OPEN_SET_METRICS}
 
-_NEVER_IMAGES = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".db", ".ini", ".cls", ".yaml", ".yml")
+_NON_IMAGE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".db", ".ini", ".cls", ".yaml", ".yml")
 
 
 def is_hidden(name: str) -> bool:
@@ -38,15 +40,16 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 class _Folder(NamedTuple):
-    names: str  # of its files, sorted and joined: a million separate strings would take far more memory
+    names: str  # the file names, sorted and joined: a million separate strings would take far more memory
     file_count: int
     subfolders: dict[str, tuple[Path, ...]]
 
 
 class Tree:
-    """The names of all files under a folder, listed on first use. Threads would only contend for the GIL.
+    """The names of all files under a folder, listed on first use.
 
-    Symlinks are followed, except those that lead back to a parent.
+    Symlinks are followed, except those that lead back to a parent. Listing uses one thread, since more would
+    only contend for the GIL.
     """
 
     def __init__(self, root: Path, images_only: bool = False) -> None:
@@ -58,13 +61,13 @@ class Tree:
             yield from (folder + name for name in names.split(_SEPARATOR) if name)
 
     def top_folders(self) -> list[str]:
-        """The root's subfolders. This lists the root alone."""
+        """The root's subfolders. This lists only the root."""
         return list(self._top.subfolders)
 
     def fingerprint(self) -> str:
-        """A digest of every name, and of each file's size and time. A large tree is sampled for those."""
+        """A digest of every name, and of the files' sizes and times, which are sampled in a large tree."""
         count = sum(names.count(_SEPARATOR) + 1 for names in self._names.values() if names)
-        digest, stride = xxh3_128(), -(-count // _MOST_FILES_ASKED) or 1
+        digest, stride = xxh3_128(), max(1, math.ceil(count / _MOST_FILES_ASKED))
         for folder, names in self._names.items():
             digest.update(os.fsencode(f"{folder}{_SEPARATOR}{names}{_SEPARATOR * 2}"))
             for name in filter(None, names.split(_SEPARATOR)[::stride]):
@@ -99,9 +102,12 @@ class Tree:
                 is_folder = entry.is_dir()
             except OSError:  # a loop of symlinks
                 is_folder = False
-            (folder_names if is_folder else names).append(entry.name)
+            if is_folder:
+                folder_names.append(entry.name)
+            else:
+                names.append(entry.name)
         if self._images_only:  # so that a run's files in the same folder do not change the fingerprint
-            plots = [plot for plot, companion in _PLOTS_OF_A_RUN.items() if companion in names]
+            plots = [plot for plot, companion in _RUN_PLOTS.items() if companion in names]
             names = [name for name in names if is_image_name(name) and name not in plots]
         subfolders = {}
         for name in sorted(folder_names):
@@ -112,6 +118,8 @@ class Tree:
 
 
 class ClassFolders:
+    """A split with a folder for each class, as a Source."""
+
     def __init__(self, tree: Tree) -> None:
         self.root, self._tree = tree.root, tree
 
@@ -125,35 +133,39 @@ class ClassFolders:
         classes = self._tree.top_folders()
         paths: dict[str, list[str]] = {name: [] for name in classes}
         loose: list[str] = []
-        strange: list[str] = []
+        unrecognized: list[str] = []
         for path in self._tree.files():
-            folder, is_within, _ = path.partition("/")
-            if is_image_name(path):
-                (paths[folder] if is_within else loose).append(path)
-            elif is_within and not path.lower().endswith(_NEVER_IMAGES):
-                strange.append(path)
+            folder, is_in_folder, _ = path.partition("/")
+            is_image = is_image_name(path)
+            if is_image and is_in_folder:
+                paths[folder].append(path)
+            elif is_image:
+                loose.append(path)
+            elif is_in_folder and not path.lower().endswith(_NON_IMAGE_SUFFIXES):
+                unrecognized.append(path)
         if not any(paths.values()):
-            raise UserError(self._why_empty(loose, strange))
+            raise UserError(self._why_empty(loose, unrecognized))
 
         notes = []
         if loose:
             notes.append(f"{len(loose)} image(s) outside any class folder are not used: {first_few(loose)}.")
-        if strange:
+        if unrecognized:
             notes.append(
-                f"{len(strange)} file(s) have no image's extension, and are not used: {first_few(strange)}."
+                f"{len(unrecognized)} file(s) have no image extension, and are not used: "
+                f"{first_few(unrecognized)}."
             )
         ordered = [path for name in classes for path in sorted(paths[name])]
         labels = [label for label, name in enumerate(classes) for _ in paths[name]]
         return replace(DatasetIndex.of(self.root, classes, ordered, None, labels), notes=tuple(notes))
 
-    def _why_empty(self, loose: list[str], strange: list[str]) -> str:
+    def _why_empty(self, loose: list[str], unrecognized: list[str]) -> str:
         if loose:
             return (
                 f"{self.root} holds images but no class folders, so they have no labels. Sort them into a "
                 f"folder for each class, or list them in {self.root.name}.csv beside it. For ImageNet's "
                 "validation images, `dali-imagenet data prepare` does the sorting."
             )
-        found = f" These have no image's extension: {first_few(strange)}." if strange else ""
+        found = f" These have no image extension: {first_few(unrecognized)}." if unrecognized else ""
         return f"{self.root} has no images. Each class needs a folder of them, as in CLASS/photo.jpg.{found}"
 
 

@@ -32,7 +32,7 @@ _RECORD = np.dtype(
 @dataclass(frozen=True)
 class PackSettings:
     encoding: str = "jpeg"
-    size: int | None = None  # the cap on the shorter side
+    size: int | None = None  # the maximum length of the shorter side
     quality: int | None = None  # of the JPEGs that had to be resized
 
     def flags(self) -> str:
@@ -43,7 +43,7 @@ class PackSettings:
 class Manifest:
     settings: PackSettings
     classes: list[str]
-    shards: list[str] | None  # the checksum of each one's index; None until all of them are written
+    shards: list[str] | None  # the checksum of each shard's index; None until all shards are written
 
 
 def shard_name(number: int) -> str:
@@ -95,13 +95,13 @@ class PackedImage(NamedTuple):
 class ShardIndex(NamedTuple):
     records: NDArray[np.void]
     paths: bytes
-    origin: bytes  # a digest of what the shard was made from, by which packing can skip it
+    origin: bytes  # a digest of the shard's inputs, so that a repeated `data pack` can skip the shard
     checksum: str
 
 
 def write_shard(path: Path, images: Iterable[PackedImage], origin: bytes) -> None:
     records, paths = [], []
-    with atomic_write(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
         end = file.write(_HEADER)
         for image in images:
             start, end = end, end + file.write(image.content)
@@ -133,7 +133,7 @@ def read_shard_index(path: Path) -> ShardIndex:
 
 
 def is_intact_shard(path: Path, origin: bytes) -> bool:
-    """Whether it was made from `origin`, and every image in it still has its checksum."""
+    """Whether the shard was made from `origin`, and every image in it still has its checksum."""
     try:
         index = read_shard_index(path)
     except DamagedPackError:
@@ -159,7 +159,7 @@ class Pack:
         return self._manifest.classes
 
     def listing(self) -> DatasetIndex:
-        """This verifies every checksum but the images', which are verified as they are read."""
+        """Verifies the manifest and the shards' indexes. Each image is verified later, when it is read."""
         split, manifest, checksums = self.root, self._manifest, self._shard_checksums()
         names = tuple(map(shard_name, range(len(checksums))))
         shards = [read_shard_index(split / name) for name in names]
@@ -170,19 +170,20 @@ class Pack:
         records = np.concatenate([shard.records for shard in shards])
         files = np.repeat(np.arange(len(shards)), [len(shard.records) for shard in shards])
         path_ends = np.cumsum(records["path_length"], dtype=np.int64)
+        # An image whose shorter side equals the pack's size never needs Pillow.
+        may_need_pillow = records["size"].min(axis=1) != (manifest.settings.size or 0)
         return DatasetIndex(
-            split,
-            tuple(manifest.classes),
-            b"".join(shard.paths for shard in shards),
-            np.column_stack([path_ends - records["path_length"], path_ends]),
-            records["size"].copy(),
-            records["label"].copy(),
-            records["size"].min(axis=1)
-            != (manifest.settings.size or 0),  # an image at the size cap never needs Pillow
-            Extents(
-                names,
-                np.column_stack([files, records["span"]]),
-                records["checksum"].copy(),
+            root=split,
+            classes=tuple(manifest.classes),
+            path_bytes=b"".join(shard.paths for shard in shards),
+            path_spans=np.column_stack([path_ends - records["path_length"], path_ends]),
+            sizes=records["size"].copy(),
+            labels=records["label"].copy(),
+            needs_pillow=may_need_pillow,
+            extents=Extents(
+                files=names,
+                spans=np.column_stack([files, records["span"]]),
+                checksums=records["checksum"].copy(),
                 is_raw=manifest.settings.encoding == "raw",
             ),
             is_numbered=manifest.classes == [str(number) for number in range(len(manifest.classes))],
@@ -196,7 +197,7 @@ class Pack:
     def _shard_checksums(self) -> list[str]:
         if self._manifest.shards is None:
             raise UserError(
-                f"The pack {self.root} is unfinished. To go on with it, repeat "
+                f"The pack {self.root} is unfinished. To finish it, repeat "
                 f"`dali-imagenet data pack SRC DST {self._manifest.settings.flags()}`."
             )
         return self._manifest.shards

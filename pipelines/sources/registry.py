@@ -28,10 +28,10 @@ class Source(Protocol):
     """One split in one format.
 
     A source that knows its classes without listing its images may also have `class_names()`. An evaluation
-    then takes the label order from the training split at no cost.
+    then takes the label order from the training split without listing it.
     """
 
-    root: Path  # the images' paths are relative to it; it is the dataset's folder, or inside that
+    root: Path  # image paths are relative to this: the dataset's folder, or a folder inside it
 
     def fingerprint(self) -> str:
         """The key of the index cache: quick to compute, the same in a copy, and different after a change."""
@@ -44,21 +44,31 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Split:
-    """Where to look for one split of a dataset."""
+    """Where to look for one split of a dataset. The functions of `register_source` are given one.
+
+    Args:
+        dataset: The dataset's folder.
+        names: The names that the split may have, in lower case. Validation has several.
+        folder: The split's own folder, or None if it has none.
+        files: The files and folders in `dataset`, by lower-case name.
+    """
 
     dataset: Path
-    names: tuple[str, ...]  # in lower case; validation has several
-    folder: Path | None  # the split's own, if it has one
-    files: dict[str, Path]  # what the dataset's folder holds, by lower-case name
+    names: tuple[str, ...]
+    folder: Path | None
+    files: dict[str, Path]
 
     @cached_property
     def source(self) -> Source | None:
-        """Later entries of the registry are asked first, since class folders would match any folder."""
-        return next(filter(None, (find(self) for find in reversed(SOURCES.values()))), None)
+        """The first format that matches. Later entries go first, since class folders match any folder."""
+        for find in reversed(SOURCES.values()):
+            if source := find(self):
+                return source
+        return None
 
     @cached_property
     def tree(self) -> Tree | None:
-        """Shared by the formats, so that the folder is listed only once."""
+        """The listing of `folder`. All formats share it, so that the folder is listed only once."""
         return None if self.folder is None else Tree(self.folder)
 
 
@@ -95,9 +105,10 @@ def _find_label_file(split: Split) -> Source | None:
     if not files:
         return None
     if split.tree is None:
-        return LabelFile(files, Tree(split.dataset, images_only=True), False, folders_suffice=False)
+        tree = Tree(split.dataset, images_only=True)
+        return LabelFile(files, tree, is_own_folder=False, folders_suffice=False)
     folders_suffice = _are_classes(split.tree.top_folders()) and not _val_depends_on_label_file(split)
-    return LabelFile(files, split.tree, True, folders_suffice=folders_suffice)
+    return LabelFile(files, split.tree, is_own_folder=True, folders_suffice=folders_suffice)
 
 
 @register_source("tar shards")
@@ -137,13 +148,15 @@ def explain_missing_split(dataset: Path, name: str) -> str:
 
 
 def _label_files(split: Split) -> list[Path]:
-    """Kaggle's or Tiny ImageNet's file if there is one, and else all with a common name."""
+    """The label file of Kaggle's ImageNet or Tiny ImageNet, or else all files with a conventional name."""
     dataset, folder, names = split.dataset, split.folder, split.names
     published = []
     if "val" in names:  # LOC_train_solution.csv lists only the images that have boxes, so it is never used
-        above = folder.parents[:4] if folder and folder.parent.name == "CLS-LOC" else ()
-        published += [home / "LOC_val_solution.csv" for home in (dataset, *above)]
-    published += [home / f"{name}_annotations.txt" for name in names for home in (folder, dataset) if home]
+        ancestors = folder.parents[:4] if folder and folder.parent.name == "CLS-LOC" else ()
+        published += [parent / "LOC_val_solution.csv" for parent in (dataset, *ancestors)]
+    published += [
+        parent / f"{name}_annotations.txt" for name in names for parent in (folder, dataset) if parent
+    ]
     if found := next(filter(Path.is_file, published), None):
         return [found]
     stems = [*names, *(f"{name}_labels" for name in names)]
@@ -154,7 +167,7 @@ def _label_files(split: Split) -> list[Path]:
 
 
 def _val_depends_on_label_file(split: Split) -> bool:
-    """Then the training split must use its label file too: it defines the numbers, or divides the images."""
+    """If so, training must use its label file too, which defines the numbers or divides the images."""
     val = find_split(split.dataset / "val") if split.names == ("train",) else None
     if val is None or not _label_files(val):
         return False
@@ -162,7 +175,7 @@ def _val_depends_on_label_file(split: Split) -> bool:
 
 
 def _files_by_name(dataset: Path) -> dict[str, Path]:
-    """By lower-case name. A folder that may be entered but not listed has none."""
+    """The dataset's entries by lower-case name. Empty for a folder that cannot be listed."""
     try:
         return {path.name.lower(): path for path in dataset.iterdir() if not is_hidden(path.name)}
     except OSError:

@@ -34,7 +34,7 @@ _HEAD_BYTES = 4096
 
 
 class Communicator(Protocol):
-    """The engine's World is one."""
+    """The part of `distributed.World` that opening a split needs."""
 
     @property
     def rank(self) -> int: ...
@@ -64,7 +64,7 @@ class IndexOptions:
     cache: Path = field(default_factory=cache_folder)
     max_bad_files: BadFileLimit = None
     comm: Communicator = field(default_factory=SingleProcess)
-    anew: bool = False  # trust nothing in the cache
+    anew: bool = False  # ignore the cache, and list the files again
 
 
 def open_index(
@@ -74,7 +74,7 @@ def open_index(
 ) -> DatasetIndex:
     """`source` is DATASET/NAME, which need not be a folder if label files or tar shards carry that name."""
     if not isinstance(source, DatasetIndex):
-        source = _open(Path(source).absolute(), indexing or IndexOptions())
+        source = _open_split(Path(source).absolute(), indexing or IndexOptions())
     return source if classes is None else source.with_classes(classes)
 
 
@@ -83,23 +83,24 @@ def open_val_index(
     classes: Sequence[str] | None = None,
     indexing: IndexOptions | None = None,
 ) -> DatasetIndex:
-    """Without `classes`, labels follow the training set beside it, if that has all of its classes."""
+    """Without `classes`, labels follow the dataset's training split, if that has every class in use."""
     if isinstance(source, DatasetIndex):
         return open_index(source, classes)
     indexing = indexing or IndexOptions()
     index = open_index(source, None, indexing)
     if classes is not None and not index.is_numbered:
         return index.with_classes(classes)
-    trained = training_labels(Path(source).absolute().parent, indexing.cache)
-    index = name_numbers(index, trained, classes)
+    train = training_labels(Path(source).absolute().parent, indexing.cache)
+    index = name_numbers(index, train, classes)
     if classes is not None:
         return index.with_classes(classes)
-    has_them_all = trained is not None and set(index.used_classes()) <= set(trained.classes)
-    return index.with_classes(trained.classes) if trained is not None and has_them_all else index
+    if train is not None and set(index.used_classes()) <= set(train.classes):
+        return index.with_classes(train.classes)
+    return index
 
 
 def training_labels(dataset: Path, cache: Path) -> DatasetIndex | None:
-    """An index with the training set's classes, and none of its images. They need not be there."""
+    """An index with the training split's classes and no images. The image files need not exist."""
     split = find_split(dataset / "train")
     if split is None:
         return None
@@ -117,13 +118,13 @@ def training_labels(dataset: Path, cache: Path) -> DatasetIndex | None:
 
 
 def name_numbers(val: DatasetIndex, train: DatasetIndex | None, order: Sequence[str] | None) -> DatasetIndex:
-    """Bare numbers mean what they do in the training set's label file; else places in the class order."""
+    """Give numeric labels the names from the training label file, or else from their place in `order`."""
     if not val.is_numbered or train is None or train.is_numbered:
         return val
     numbers = train.numbers or numbering(order or train.classes)
     if not all(int(name) in numbers for name in val.used_classes()):
         if train.numbers:
-            return val.with_names(numbers)  # the unknown ones are refused by name, once classes are applied
+            return val.with_names(numbers)  # `with_classes` later refuses the numbers that have no name
         return val
     if not train.numbers:
         first = min(numbers)
@@ -136,7 +137,7 @@ def name_numbers(val: DatasetIndex, train: DatasetIndex | None, order: Sequence[
     return val.with_names(numbers)
 
 
-def _open(split: Path, indexing: IndexOptions) -> DatasetIndex:
+def _open_split(split: Path, indexing: IndexOptions) -> DatasetIndex:
     comm = indexing.comm
     index, main_split = comm.from_main(lambda: (_list_split(split, indexing), split))
     # Nodes may keep the dataset in different places.
@@ -145,14 +146,14 @@ def _open(split: Path, indexing: IndexOptions) -> DatasetIndex:
     for note in index.notes:
         log.warning("%s: %s", index.root, note)
 
-    unknown = np.count_nonzero(index.sizes[:, 0] == 0)  # bad files among them, which may have been mended
+    unknown = np.count_nonzero(index.sizes[:, 0] == 0)  # includes bad files, which may have been fixed
     if unknown == len(index) > 0:
         log.info("Checking the %d images of %s, once.", unknown, split)
-    faults = probe_unknown(index, comm)
-    if comm.rank == 0 and len(faults) < unknown:
+    errors = probe_unknown(index, comm)
+    if comm.rank == 0 and len(errors) < unknown:
         save_index(indexing.cache, index)
-    if faults:
-        found = (BadFile(index.path(image_id), reason) for image_id, reason in sorted(faults.items()))
+    if errors:
+        found = (BadFile(index.path(image_id), reason) for image_id, reason in sorted(errors.items()))
         index = replace(index.subset(np.flatnonzero(index.sizes[:, 0])), bad_files=(*index.bad_files, *found))
     check_bad_files(index, indexing.max_bad_files)
     if index.bad_files:
@@ -163,23 +164,25 @@ def _open(split: Path, indexing: IndexOptions) -> DatasetIndex:
 
 
 def _check_copies(index: DatasetIndex, split: Path, indexing: IndexOptions) -> None:
-    """Where ranks read a copy of rank 0's files, one of them lists that copy too."""
+    """Check that each other copy of the dataset matches rank 0's. One rank lists each copy."""
     comm = indexing.comm
     if comm.size == 1:
         return
     with explain_os_errors(f"read {index.root}"):
         status = index.root.stat()
-    folders = comm.gather((status.st_ino, status.st_ctime_ns))  # alike on all clients of one file system
+    folders = comm.gather((status.st_ino, status.st_ctime_ns))  # equal on all clients of one file system
     if len(set(folders)) == 1:
         return
     sample = comm.from_main(lambda: sample_digests(index))
     is_first_reader = comm.rank > 0 and folders.index(folders[comm.rank]) == comm.rank
-    if is_first_reader and (fault := how_copy_differs(index, _list_split(split, indexing), sample)):
-        raise UserError(f"{split} differs from the data of rank 0: {fault}. Give every rank the same files.")
+    if is_first_reader and (difference := how_copy_differs(index, _list_split(split, indexing), sample)):
+        raise UserError(
+            f"{split} differs from the data of rank 0: {difference}. Give every rank the same files."
+        )
 
 
 def _list_split(path: Path, indexing: IndexOptions, split: Split | None = None) -> DatasetIndex:
-    """From the cache if the files are unchanged. `split` saves finding it again."""
+    """List a split, from the cache if its files are unchanged. Pass `split` if it has been found already."""
     split = split or find_split(path)
     if split is None or split.source is None:
         raise UserError(explain_missing_split(path.parent, path.name))
@@ -188,25 +191,25 @@ def _list_split(path: Path, indexing: IndexOptions, split: Split | None = None) 
     if cached is not None:
         return cached
     index = replace(split.source.listing(), fingerprint=fingerprint)
-    # Listing a tar file means reading through it. A pack holds its own index.
+    # Cache tar shards now, since listing them reads every file. A pack holds its own index.
     if index.extents is not None and not index.is_pack:
         save_index(indexing.cache, index)
     return index
 
 
 def probe_unknown(index: DatasetIndex, comm: Communicator) -> dict[int, str]:
-    """Fill in the sizes that are zero, each rank taking a share. Return why some stay zero."""
+    """Read the image sizes that are still zero, shared among the ranks. Return the errors, by image id."""
     shares = np.array_split(np.flatnonzero(index.sizes[:, 0] == 0), comm.size)
-    faults: dict[int, str] = {}
+    errors: dict[int, str] = {}
     reports = comm.gather(_probe_all(index, shares[comm.rank], comm))
-    for share, (found, their_faults) in zip(shares, reports, strict=True):
+    for share, (found, rank_errors) in zip(shares, reports, strict=True):
         index.sizes[share], index.needs_pillow[share] = found[:, :2], found[:, 2]
-        faults |= their_faults
-    return faults
+        errors |= rank_errors
+    return errors
 
 
 def probe(reader: ImageReader, image_id: int) -> tuple[int, int, bool]:
-    """Width, height, and whether it needs Pillow. All but a JPEG with a sound start and end is decoded."""
+    """Return width, height and whether it needs Pillow. A JPEG with a valid start and end is not decoded."""
     try:
         size = whole_jpeg_size(*reader.read_ends(image_id, _HEAD_BYTES))
         if size is None:
@@ -224,13 +227,13 @@ def probe(reader: ImageReader, image_id: int) -> tuple[int, int, bool]:
 def _probe_all(
     index: DatasetIndex, ids: NDArray[np.int64], comm: Communicator
 ) -> tuple[NDArray, dict[int, str]]:
-    reader, found, faults = ImageReader(index), np.zeros((len(ids), 3), np.int32), {}
+    reader, found, errors = ImageReader(index), np.zeros((len(ids), 3), np.int32), {}
 
-    def probe_one(place: int) -> None:
+    def probe_one(position: int) -> None:
         try:
-            found[place] = probe(reader, ids[place])
+            found[position] = probe(reader, ids[position])
         except BadImageError as error:
-            faults[error.image_id] = error.reason
+            errors[error.image_id] = error.reason
 
     run_with_progress(probe_one, range(len(ids)), "indexing", is_shown=comm.rank == 0)
-    return found, faults
+    return found, errors
