@@ -20,7 +20,7 @@ _WRAPPERS_IN_FRONT = ("1.", "network.")  # network_to_half; FP16Model
 _HEAD_WEIGHT = re.compile(r"(^|\.)(fc|head|classifier)(\.\d+)?\.weight$")
 
 
-class OtherClassCountError(UserError):
+class ClassCountMismatchError(UserError):
     """The weights fit the model, except for the head's number of classes."""
 
 
@@ -63,7 +63,7 @@ def load_weights(
 
     saved_classes = None if missing or extra else _saved_class_count(mismatched, weights, wanted, num_classes)
     if saved_classes and not may_replace_head:
-        raise OtherClassCountError(
+        raise ClassCountMismatchError(
             f"The head of {source.origin} has {saved_classes} classes, "
             f"which does not fit this run's {num_classes}."
         )

@@ -193,14 +193,14 @@ class TrainShard(Shard):
     """A global batch is a range of consecutive positions. A rank takes a slice, in `accumulate` batches."""
 
     accumulate: int = 1
-    held_global_batch: int | None = None  # a fixed global batch; `batch_size` is then an upper limit
+    fixed_global_batch: int | None = None  # a fixed global batch; `batch_size` is then an upper limit
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.accumulate < 1:
             raise UserError(f"accumulate must be at least 1, not {self.accumulate}.")
-        if self.held_global_batch is not None and self.held_global_batch < 1:
-            raise UserError(f"The global batch size must be at least 1, not {self.held_global_batch}.")
+        if self.fixed_global_batch is not None and self.fixed_global_batch < 1:
+            raise UserError(f"The global batch size must be at least 1, not {self.fixed_global_batch}.")
         if self.total < self.world_size:
             raise UserError(
                 f"There are fewer training images ({self.total}) than ranks ({self.world_size}). "
@@ -209,8 +209,8 @@ class TrainShard(Shard):
 
     @property
     def requested_global_batch(self) -> int:
-        if self.held_global_batch:
-            return max(self.held_global_batch, self.world_size)
+        if self.fixed_global_batch:
+            return max(self.fixed_global_batch, self.world_size)
         return self.batch_size * self.accumulate * self.world_size
 
     @property
@@ -227,7 +227,7 @@ class TrainShard(Shard):
 
     def _in_batches(self, positions: Positions) -> list[Positions]:
         """Split a fixed global batch evenly, and alike on all ranks: a small remainder harms BatchNorm."""
-        if not self.held_global_batch:
+        if not self.fixed_global_batch:
             return super()._in_batches(positions)
         count = max(self.accumulate, -(-self.global_batch // (self.batch_size * self.world_size)))
         return np.array_split(positions, min(count, len(positions)))

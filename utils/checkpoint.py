@@ -115,7 +115,7 @@ class Checkpoint:
     content: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def is_ours(self) -> bool:
+    def is_resumable(self) -> bool:
         """Whether it has all that resuming needs."""
         return self.content.keys() >= _RESUME_KEYS
 

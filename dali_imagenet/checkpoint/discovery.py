@@ -64,7 +64,7 @@ def _recency(checkpoint: Checkpoint | None) -> tuple[float, float]:
     """A sort key: the time of saving, which legacy files lack, and then the epoch."""
     if checkpoint is None:
         return 0.0, -1
-    saved_at = checkpoint.content["saved_at"] if checkpoint.is_ours else 0.0
+    saved_at = checkpoint.content["saved_at"] if checkpoint.is_resumable else 0.0
     epoch = checkpoint.content.get("epoch")
     return saved_at, epoch if isinstance(epoch, int) else -1
 

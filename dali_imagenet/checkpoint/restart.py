@@ -72,10 +72,10 @@ class JobIdentity:
 def _agent() -> str | None:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
-    return f"{socket.gethostname()}:{os.getppid()}:{_birth(os.getppid())}"
+    return f"{socket.gethostname()}:{os.getppid()}:{_process_start_time(os.getppid())}"
 
 
-def _birth(process: int) -> str:
+def _process_start_time(process: int) -> str:
     """The start time of a process. In containers, different agents often have the same process id."""
     try:
         return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[19]

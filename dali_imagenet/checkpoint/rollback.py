@@ -99,7 +99,7 @@ def _existing(folder: Path, names: Sequence[str]) -> list[Path]:
 
 def _is_ancestor(checkpoint: Checkpoint | None, start: State) -> bool:
     """Whether the checkpoint is from the same run as `start`, at the same step or an earlier one."""
-    if checkpoint is None or not checkpoint.is_ours:
+    if checkpoint is None or not checkpoint.is_resumable:
         return False
     content, epochs = checkpoint.content, len(checkpoint.content["history"])
     is_same_run = content["run"] == start["run"] or (content["run"] is None and epochs > 0)
@@ -148,7 +148,7 @@ def _is_best_file(path: Path, record: Mapping[str, Any] | None) -> bool:
     checkpoint = peek(path)
     if checkpoint is None:
         return False
-    if not checkpoint.is_ours:
+    if not checkpoint.is_resumable:
         return record is None
     return _same_repr(checkpoint.content["history"][-1:], [record]) and checkpoint.content["progress"] is None
 

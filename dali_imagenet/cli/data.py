@@ -112,13 +112,13 @@ def _check_dataset(args: Namespace, problems: list[str]) -> Results:
 
 def _check_as_training_does(indexes: list[DatasetIndex], limit: str | None) -> None:
     from dali_imagenet.pipelines.bad_files import check_bad_files
-    from dali_imagenet.pipelines.splits.checks import check_agreement
+    from dali_imagenet.pipelines.splits.checks import check_splits_agree
 
     for index in indexes:
         check_bad_files(index, limit)
     if len(indexes) == 2:
         train, val = indexes
-        check_agreement(train, val.with_classes(train.classes, f"the classes of {train.root}"))
+        check_splits_agree(train, val.with_classes(train.classes, f"the classes of {train.root}"))
 
 
 def _check_report(results: Results) -> str:
@@ -330,16 +330,21 @@ def _open_splits(
     splits: dict[str, Path], cache: str | None, max_bad_files: str | None, rescan: bool = False
 ) -> dict[str, DatasetIndex]:
     """Each split keeps its own classes. Labels that are only numbers get the training set's class names."""
-    from dali_imagenet.pipelines.splits.open import IndexOptions, name_numbers, open_index, training_labels
+    from dali_imagenet.pipelines.splits.open import (
+        IndexOptions,
+        name_numeric_labels,
+        open_index,
+        training_labels,
+    )
     from dali_imagenet.utils.files import cache_folder
 
     _check_bad_file_limit(max_bad_files)
-    options = IndexOptions(cache_folder(cache), max_bad_files, anew=rescan)
+    options = IndexOptions(cache_folder(cache), max_bad_files, rescan=rescan)
     opened = {name: open_index(split, None, options) for name, split in splits.items()}
     for name in opened.keys() - {"train"}:
         if opened[name].is_numbered:
             train = opened.get("train") or training_labels(splits[name].parent, options.cache)
-            opened[name] = name_numbers(opened[name], train, None)
+            opened[name] = name_numeric_labels(opened[name], train, None)
     return opened
 
 

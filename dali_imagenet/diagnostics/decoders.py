@@ -139,7 +139,7 @@ def check_decoder(mode: DecodingMode, device: torch.device) -> CheckResult:
     return mode.check.run(str(device))
 
 
-def trusts_kernels(are_wanted: bool, device: torch.device, world: World) -> bool:
+def kernels_pass_check(are_wanted: bool, device: torch.device, world: World) -> bool:
     """Whether to use the Triton kernels. Call it on every rank; all get the same answer."""
     if not all(world.gather(are_wanted and has_triton())):
         return False
@@ -150,9 +150,9 @@ def trusts_kernels(are_wanted: bool, device: torch.device, world: World) -> bool
     return not failure
 
 
-def trusted_mode(
+def choose_working_mode(
     wanted: DecodingMode,
-    may_leave_dali: bool,
+    may_fall_back_to_torch: bool,
     device: torch.device,
     world: World,
     kernels_pass: Callable[[], bool],
@@ -172,10 +172,10 @@ def trusted_mode(
     mode = DecodingMode(mode.backend, on_gpu=False)
     if mode.backend == "dali" and (failure := mode.check.failure(str(device), world)):
         problem = f"DALI failed its check {failure}"
-        if not may_leave_dali:
+        if not may_fall_back_to_torch:
             raise UserError(f"{problem}. Use --loader torch. {_RECHECK_HINT}")
         log.warning("%s, so the torch loader takes over. %s", problem, _RECHECK_HINT)
-        return trusted_mode(DecodingMode("torch", on_gpu), False, device, world, kernels_pass)
+        return choose_working_mode(DecodingMode("torch", on_gpu), False, device, world, kernels_pass)
     if decoder_failure:
         log.warning(
             "GPU decoding failed its check %s, so images are decoded on the CPU. %s",

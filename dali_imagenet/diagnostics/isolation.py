@@ -29,7 +29,7 @@ from dali_imagenet.utils.files import cache_folder, write_atomic
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 600.0
+_TIMEOUT_SECONDS = 600.0
 _CRASHES = (signal.SIGSEGV, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGBUS)
 _OUT_OF_MEMORY = re.compile("out of memory|bad_?alloc|cudaErrorMemoryAllocation", re.IGNORECASE)
 
@@ -55,10 +55,10 @@ def run_isolated(check: Callable[..., Any], *arguments: Any, ranks: int = 1) -> 
             processes.append(subprocess.Popen(command, env=environment, stdout=output, stderr=output))
             cleanup.callback(processes[-1].wait)
             cleanup.callback(processes[-1].kill)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while is_running_without_failure(processes):
             if time.monotonic() > deadline:
-                raise CheckFailedError(f"no answer in {_PATIENCE_SECONDS:g} s")
+                raise CheckFailedError(f"no answer in {_TIMEOUT_SECONDS:g} s")
             time.sleep(0.05)
         for process, log in zip(processes, logs, strict=True):
             if status := process.returncode:
@@ -160,6 +160,7 @@ def versions() -> dict[str, str]:
     }
 
 
+@cache  # it reads the metadata of every installed package
 def _installed(prefix: str) -> str:
     """NVIDIA's packages carry the CUDA version in their names."""
     names = ((package.name or "", package) for package in metadata.distributions())

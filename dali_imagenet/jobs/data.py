@@ -13,7 +13,7 @@ import torch
 
 from dali_imagenet.config.options import Config
 from dali_imagenet.config.precedence import data_folder
-from dali_imagenet.diagnostics.decoders import DecodingMode, trusted_mode, trusts_kernels
+from dali_imagenet.diagnostics.decoders import DecodingMode, choose_working_mode, kernels_pass_check
 from dali_imagenet.distributed.world import World
 from dali_imagenet.jobs.classes import choose_classes, mapped_classes, stored_classes
 from dali_imagenet.launch.hardware import cores_for_rank, set_threads
@@ -23,8 +23,8 @@ from dali_imagenet.pipelines.index import DatasetIndex, numbering
 from dali_imagenet.pipelines.loaders import Loader, TrainLoader, choose_backend, train_loader, val_loader
 from dali_imagenet.pipelines.sampler import TrainShard, ValShard
 from dali_imagenet.pipelines.sources.registry import explain_missing_split, find_split
-from dali_imagenet.pipelines.splits.checks import check_agreement
-from dali_imagenet.pipelines.splits.open import IndexOptions, name_numbers, open_index, training_labels
+from dali_imagenet.pipelines.splits.checks import check_splits_agree
+from dali_imagenet.pipelines.splits.open import IndexOptions, name_numeric_labels, open_index, training_labels
 from dali_imagenet.pipelines.splits.staging import stage
 from dali_imagenet.pipelines.tools.synthetic import FixedBatch, synthetic_index
 from dali_imagenet.utils.checkpoint import Checkpoint
@@ -97,7 +97,7 @@ def open_dataset(
     mapped = world.from_main(lambda: mapped_classes(class_map, train_labels, val))
     stored = stored_classes(source) if resumes or config.evaluate else None
     had_class_map = source is not None and source.settings.get("class_map")
-    val = name_numbers(val, train_labels, mapped or (stored if had_class_map else None))
+    val = name_numeric_labels(val, train_labels, mapped or (stored if had_class_map else None))
     must_be_known = train if train and config.openset else val  # the model must know this split's classes
     classes, origin = world.from_main(
         lambda: choose_classes(
@@ -173,7 +173,7 @@ def _apply_classes(
     val = val.with_classes(classes, origin)
     if train:
         train = train.with_classes(classes, origin)
-        world.from_main(partial(check_agreement, train, val))
+        world.from_main(partial(check_splits_agree, train, val))
     val = val.first_classes(num_classes)
     if train:
         train = train.first_classes(num_classes)
@@ -238,13 +238,13 @@ def make_loaders(
     mode, triton = DecodingMode(backend, on_gpu=False), False
     if device.type == "cuda":
         # A function, so that the kernels are checked only if they would run.
-        kernels_pass = cache(partial(trusts_kernels, config.triton, device, world))
+        kernels_pass = cache(partial(kernels_pass_check, config.triton, device, world))
         wanted = DecodingMode(
             backend,
             on_gpu=not (config.dali_cpu or is_raw),
             region=config.gpu_region_decode and backend == "dali",
         )
-        mode = trusted_mode(wanted, config.loader == "auto", device, world, kernels_pass)
+        mode = choose_working_mode(wanted, config.loader == "auto", device, world, kernels_pass)
         triton = mode.triton or (dataset.train is not None and augmentation.changes_pixels and kernels_pass())
     threads = set_threads(cores_for_rank(world), config.workers, mode.on_gpu)
     shared: dict[str, Any] = {

@@ -14,7 +14,7 @@ from dali_imagenet.jobs.classes import head_rows
 from dali_imagenet.jobs.data import Dataset
 from dali_imagenet.models.registry import Architecture
 from dali_imagenet.models.tweaks import add_blurpool, has_blurpool, init_linear_layers, zero_init_residual
-from dali_imagenet.models.weights import Head, OtherClassCountError, head_width, load_weights
+from dali_imagenet.models.weights import ClassCountMismatchError, Head, head_width, load_weights
 from dali_imagenet.utils.checkpoint import Checkpoint
 from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.preprocessing import Preprocessing
@@ -89,7 +89,7 @@ def _load_source(
         head = Head([key for key, value in wider.items() if value.shape != own[key].shape], rows)
     try:
         load_weights(model, source, config.arch, num_classes, may_replace_head=is_fine_tuning, head=head)
-    except OtherClassCountError as error:
+    except ClassCountMismatchError as error:
         advice = "Name its classes with --class-map FILE, or set the head's width with --train-class-num."
         if not config.evaluate:
             advice = "To train on other classes, start from --weights instead of --resume."

@@ -13,7 +13,7 @@ from dali_imagenet.checkpoint import discovery
 from dali_imagenet.config.options import Config
 from dali_imagenet.config.precedence import ConfigLayers, Settings
 from dali_imagenet.config.resolution import config_for_checkpoint, resolve
-from dali_imagenet.diagnostics.decoders import DecodingMode, trusted_mode
+from dali_imagenet.diagnostics.decoders import DecodingMode, choose_working_mode
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.task import scores
 from dali_imagenet.jobs.model import choose_preprocessing
@@ -133,7 +133,7 @@ def _batches(trained: TrainedModel, index: DatasetIndex) -> Iterator[tuple[Tenso
     backend = choose_backend(config.loader)
     if device.type == "cuda":
         on_cpu = DecodingMode(backend, on_gpu=False)
-        backend = trusted_mode(on_cpu, config.loader == "auto", device, World(), lambda: False).backend
+        backend = choose_working_mode(on_cpu, config.loader == "auto", device, World(), lambda: False).backend
     loader = val_loader(
         index,
         min(config.batch_size, _MAX_BATCH_SIZE),

@@ -102,7 +102,7 @@ def _read_requested(
         )
     if given.evaluate:
         config = config_for_checkpoint(layers, resumed)
-    elif resumed.is_ours:
+    elif resumed.is_resumable:
         config = config_for_checkpoint(layers, resumed)
         check_same_run(config, resumed)
     else:

@@ -47,7 +47,7 @@ def describe(job: Job, world: World) -> None:
         )
     if job.resumed:
         saved = job.resumed.content
-        if job.resumed.is_ours and saved["progress"]:
+        if job.resumed.is_resumable and saved["progress"]:
             log.info(
                 "Loaded %s, saved in epoch %d after step %d.",
                 job.resumed.origin,

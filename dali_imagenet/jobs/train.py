@@ -35,7 +35,7 @@ from dali_imagenet.jobs.setup import Job, monitor_hooks
 from dali_imagenet.jobs.summary import Advice
 from dali_imagenet.launch.signals import OUT_OF_TIME, StopRequests
 from dali_imagenet.optim.registry import make_optimizer, make_schedule
-from dali_imagenet.pipelines.splits.checks import how_changed, identify
+from dali_imagenet.pipelines.splits.checks import describe_change, identify
 from dali_imagenet.run_dir.logs import append_logs
 from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.run_files import CONFIG, FINAL, FINAL_EMA, TENSORBOARD
@@ -100,7 +100,7 @@ def make_trainer(job: Job, cuda_graph: bool = False, is_trial: bool = False) -> 
 def starting_state(job: Job) -> dict[str, Any]:
     """The trainer state to start from. Call it before `make_trainer`, which may cast the model to fp16."""
     assert job.loaders.train is not None
-    if job.resumed is None or job.resumed.is_ours:
+    if job.resumed is None or job.resumed.is_resumable:
         state = job.resumed.content if job.resumed else _NEW_RUN
     else:
         state = as_trainer_state(job.resumed, job.model, job.config, job.loaders.train.steps_left(0))
@@ -114,7 +114,7 @@ def resume(trainer: Trainer, job: Job, start: dict[str, Any]) -> None:
     trainer.epoch = start["epoch"]
     if job.resumed:
         trainer.load_state_dict(start)
-        if not job.resumed.is_ours and trainer.schedule:
+        if not job.resumed.is_resumable and trainer.schedule:
             warn_if_lr_differs(job.resumed, trainer.schedule, trainer.epoch)
 
 
@@ -194,7 +194,7 @@ def _warn_of_changes(saved: dict[str, Any], now: dict[str, Any], job: Job) -> No
         "validation": "Its accuracy cannot be compared with that of earlier epochs.",
     }
     for name, earlier in saved.get("data", {}).items():
-        if name in now["data"] and (change := how_changed(earlier, now["data"][name])):
+        if name in now["data"] and (change := describe_change(earlier, now["data"][name])):
             message = f"The {name} data has changed since the checkpoint: {change}. {effects[name]}"
             log.warning("%s", message.strip())
     if saved.get("global_batch") not in (None, now["global_batch"]) and not job.config.global_batch_size:

@@ -12,7 +12,9 @@ OUT_OF_TIME = 124  # the exit status of timeout(1)
 SPAWNED_BY = "DALI_IMAGENET_SPAWNED_BY"
 
 _ORIGINAL_PARENT = os.getppid()
-passed_on: list[int] = []  # signals forwarded by a launcher that cannot send real ones, such as Ray's driver
+forwarded_signals: list[
+    int
+] = []  # signals forwarded by a launcher that cannot send real ones, such as Ray's driver
 
 
 class Stopped(SystemExit):
@@ -39,7 +41,7 @@ class StopRequests:
 
     def status(self) -> int:
         """The exit status that the first request calls for, or 0."""
-        if received := self._received or passed_on:
+        if received := self._received or forwarded_signals:
             return 128 + received[0]
         return 128 + signal.SIGTERM if _has_lost_its_launcher() else 0
 

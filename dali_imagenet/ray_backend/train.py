@@ -133,7 +133,7 @@ def _take_captured(_: Worker) -> list[tuple[int, str]]:
 
 
 def _ask_to_stop(number: int, _: Worker) -> None:
-    signals.passed_on.append(number)
+    signals.forwarded_signals.append(number)
 
 
 def _run_rank(layers: ConfigLayers, started: float, job_id: str, attempt: int, _: Worker) -> int:

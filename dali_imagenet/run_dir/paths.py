@@ -22,7 +22,7 @@ def run_folder(config: Config, resumed: Checkpoint | None = None) -> Path:
     if resumed:
         folder = Path(resumed.origin).parent
         logs = [METRICS]
-        if config.evaluate or not resumed.is_ours:
+        if config.evaluate or not resumed.is_resumable:
             logs.append(LOG)  # the only log that a legacy run has
         if any((folder / name).exists() for name in logs):
             return folder

@@ -27,7 +27,7 @@ IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".avif",
     ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2",
 )  # fmt: skip
-MOST_PIXELS = 250_000_000
+MAX_PIXELS = 250_000_000
 TAIL_BYTES = 8
 
 _SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME, _RESTART_INTERVAL, _SCAN = (0xC0, 0xC1), 0xC2, 0xDD, 0xDA
@@ -36,7 +36,7 @@ _PNG_8_BIT_GREY_OR_RGB = (b"\x08\x00", b"\x08\x02")
 
 # Pillow's own limit is lower than ours, and would refuse photos from the largest cameras.
 if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 warnings.filterwarnings("ignore", "Palette images with Transparency", UserWarning)  # alpha is dropped anyway
 
 _UNUSED_ROWS_WARNING = "extraneous bytes before marker 0xd9"
@@ -78,7 +78,7 @@ def read_jpeg_header(content: Content) -> JpegHeader | None:
     return None
 
 
-def whole_jpeg_size(head: Content, tail: Content) -> tuple[int, int] | None:
+def intact_jpeg_size(head: Content, tail: Content) -> tuple[int, int] | None:
     """The (width, height) of an ordinary JPEG that has its end marker; None for anything else."""
     header = read_jpeg_header(head) if tail[-2:] == b"\xff\xd9" else None
     return header.size if header else None
@@ -88,12 +88,12 @@ def needs_pillow(content: Content) -> bool:
     """Whether DALI might fail on this image, or decode it differently from Pillow."""
     if content[:16] == _PNG_START:
         return content[24:26] not in _PNG_8_BIT_GREY_OR_RGB or content[-8:] != _PNG_END
-    return whole_jpeg_size(content, content) is None
+    return intact_jpeg_size(content, content) is None
 
 
 def check_pixel_count(size: tuple[int, int]) -> None:
-    if size[0] * size[1] > MOST_PIXELS:
-        raise UnreadableError(f"{size[0]} x {size[1]} is more than {MOST_PIXELS // 10**6} megapixels")
+    if size[0] * size[1] > MAX_PIXELS:
+        raise UnreadableError(f"{size[0]} x {size[1]} is more than {MAX_PIXELS // 10**6} megapixels")
 
 
 @contextmanager
@@ -109,7 +109,7 @@ def opened(content: Content) -> Iterator[Image.Image]:
         is_page = bytes(content[:64]).lstrip().startswith(b"<")
         raise UnreadableError("an HTML or XML page, not an image" if is_page else "not an image") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise UnreadableError(f"more than {MOST_PIXELS // 10**6} megapixels") from None
+        raise UnreadableError(f"more than {MAX_PIXELS // 10**6} megapixels") from None
     except (UnreadableError, MemoryError):
         raise
     except Exception as error:  # damaged bytes surface as almost any exception type

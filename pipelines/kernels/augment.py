@@ -49,7 +49,7 @@ def augment_batch(images: Tensor, edits: AugmentPlan, output: OutputSpec) -> Ten
         _apply[grid](pixels, table, lut, results, side, block)
         pixels = results
     batch = torch.empty_like(pixels, dtype=output.dtype)
-    _normalise_and_erase[grid](pixels, last_table, batch, side, block)
+    _normalize_and_erase[grid](pixels, last_table, batch, side, block)
     return batch.permute(0, 3, 1, 2)
 
 
@@ -211,7 +211,7 @@ def _apply(
 
 
 @triton.jit(do_not_specialize=["side"])
-def _normalise_and_erase(
+def _normalize_and_erase(
     images: tl.tensor, table: tl.tensor, batch: tl.tensor, side: tl.tensor, block: tl.constexpr
 ) -> None:
     """A row holds the erased box (left, top, right, bottom), then three gains and three biases."""

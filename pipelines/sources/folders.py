@@ -18,7 +18,7 @@ from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import explain_os_errors, retry
 from dali_imagenet.utils.run_files import CURVES, METRICS, OPEN_SET_METRICS, OPEN_SET_PLOT
 
-_MOST_FILES_ASKED = 20_000  # a million stat calls take seconds, or minutes over a network
+_MAX_STAT_CALLS = 20_000  # a million stat calls take seconds, or minutes over a network
 _SEPARATOR = "\0"
 # A run's plots, each with a file that a run writes beside it. Such a plot is not a dataset's image.
 _RUN_PLOTS = {CURVES: METRICS, OPEN_SET_PLOT: OPEN_SET_METRICS}
@@ -67,7 +67,7 @@ class Tree:
     def fingerprint(self) -> str:
         """A digest of every name, and of the files' sizes and times, which are sampled in a large tree."""
         count = sum(names.count(_SEPARATOR) + 1 for names in self._names.values() if names)
-        digest, stride = xxh3_128(), max(1, math.ceil(count / _MOST_FILES_ASKED))
+        digest, stride = xxh3_128(), max(1, math.ceil(count / _MAX_STAT_CALLS))
         for folder, names in self._names.items():
             digest.update(os.fsencode(f"{folder}{_SEPARATOR}{names}{_SEPARATOR * 2}"))
             for name in filter(None, names.split(_SEPARATOR)[::stride]):

@@ -28,7 +28,7 @@ def identify(index: DatasetIndex) -> dict[str, Any]:
     return {"images": len(index), "listing": digest.hexdigest(), "sample": sample_digests(index)}
 
 
-def how_changed(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
+def describe_change(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
     """Describe how two results of `identify` differ; None if they do not."""
     if earlier["images"] != now["images"]:
         return f"it had {earlier['images']} images, and has {now['images']}"
@@ -37,7 +37,7 @@ def how_changed(earlier: dict[str, Any], now: dict[str, Any]) -> str | None:
     return "images have other content" if _differing(earlier["sample"], now["sample"]) else None
 
 
-def how_copy_differs(original: DatasetIndex, copy: DatasetIndex, sample: list[str]) -> str | None:
+def describe_copy_difference(original: DatasetIndex, copy: DatasetIndex, sample: list[str]) -> str | None:
     """Describe how a node's copy of a split differs from the original; None if it does not.
 
     Both indexes are as their sources list them. `sample` is `sample_digests(original)`, because this
@@ -71,7 +71,7 @@ def sample_digests(index: DatasetIndex) -> list[str]:
     return list(map_with_progress(digest, _sampled_ids(index), "sampling", is_shown=False))
 
 
-def check_agreement(train: DatasetIndex, val: DatasetIndex) -> None:
+def check_splits_agree(train: DatasetIndex, val: DatasetIndex) -> None:
     """Check validation against training: unknown classes, and shared images. Their `classes` must match."""
     if train.is_numbered:  # a number that training skips has a label, but is not a real class
         trained = set(train.used_classes())

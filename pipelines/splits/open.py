@@ -15,13 +15,13 @@ from dali_imagenet.pipelines.decode.formats import (
     UnreadableError,
     check_pixel_count,
     decode,
+    intact_jpeg_size,
     needs_pillow,
-    whole_jpeg_size,
 )
 from dali_imagenet.pipelines.decode.reader import BadImageError, ImageReader
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex, load_index, numbering, save_index
 from dali_imagenet.pipelines.sources.registry import Split, explain_missing_split, find_split
-from dali_imagenet.pipelines.splits.checks import how_copy_differs, sample_digests
+from dali_imagenet.pipelines.splits.checks import describe_copy_difference, sample_digests
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import PathLike, cache_folder, explain_os_errors
 from dali_imagenet.utils.threads import run_with_progress
@@ -64,7 +64,7 @@ class IndexOptions:
     cache: Path = field(default_factory=cache_folder)
     max_bad_files: BadFileLimit = None
     comm: Communicator = field(default_factory=SingleProcess)
-    anew: bool = False  # ignore the cache, and list the files again
+    rescan: bool = False  # ignore the cache, and list the files again
 
 
 def open_index(
@@ -91,7 +91,7 @@ def open_val_index(
     if classes is not None and not index.is_numbered:
         return index.with_classes(classes)
     train = training_labels(Path(source).absolute().parent, indexing.cache)
-    index = name_numbers(index, train, classes)
+    index = name_numeric_labels(index, train, classes)
     if classes is not None:
         return index.with_classes(classes)
     if train is not None and set(index.used_classes()) <= set(train.classes):
@@ -117,7 +117,9 @@ def training_labels(dataset: Path, cache: Path) -> DatasetIndex | None:
         return None
 
 
-def name_numbers(val: DatasetIndex, train: DatasetIndex | None, order: Sequence[str] | None) -> DatasetIndex:
+def name_numeric_labels(
+    val: DatasetIndex, train: DatasetIndex | None, order: Sequence[str] | None
+) -> DatasetIndex:
     """Give numeric labels the names from the training label file, or else from their place in `order`."""
     if not val.is_numbered or train is None or train.is_numbered:
         return val
@@ -175,7 +177,9 @@ def _check_copies(index: DatasetIndex, split: Path, indexing: IndexOptions) -> N
         return
     sample = comm.from_main(lambda: sample_digests(index))
     is_first_reader = comm.rank > 0 and folders.index(folders[comm.rank]) == comm.rank
-    if is_first_reader and (difference := how_copy_differs(index, _list_split(split, indexing), sample)):
+    if is_first_reader and (
+        difference := describe_copy_difference(index, _list_split(split, indexing), sample)
+    ):
         raise UserError(
             f"{split} differs from the data of rank 0: {difference}. Give every rank the same files."
         )
@@ -187,7 +191,7 @@ def _list_split(path: Path, indexing: IndexOptions, split: Split | None = None) 
     if split is None or split.source is None:
         raise UserError(explain_missing_split(path.parent, path.name))
     fingerprint = split.source.fingerprint()
-    cached = None if indexing.anew else load_index(indexing.cache, split.source.root, fingerprint)
+    cached = None if indexing.rescan else load_index(indexing.cache, split.source.root, fingerprint)
     if cached is not None:
         return cached
     index = replace(split.source.listing(), fingerprint=fingerprint)
@@ -211,10 +215,10 @@ def probe_unknown(index: DatasetIndex, comm: Communicator) -> dict[int, str]:
 def probe(reader: ImageReader, image_id: int) -> tuple[int, int, bool]:
     """Return width, height and whether it needs Pillow. A JPEG with a valid start and end is not decoded."""
     try:
-        size = whole_jpeg_size(*reader.read_ends(image_id, _HEAD_BYTES))
+        size = intact_jpeg_size(*reader.read_ends(image_id, _HEAD_BYTES))
         if size is None:
             content = reader.read(image_id)
-            size = whole_jpeg_size(content, content)  # the header may be long
+            size = intact_jpeg_size(content, content)  # the header may be long
             if size is None:
                 height, width, _ = decode(content).shape
                 return width, height, needs_pillow(content)

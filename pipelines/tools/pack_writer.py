@@ -37,7 +37,7 @@ from dali_imagenet.utils.threads import map_ahead
 log = logging.getLogger(__name__)
 
 _MAX_SHARDS = 64  # each stays open while it is mapped, and macOS allows a process 256 files
-_FEWEST_IMAGES_IN_A_SHARD = 64
+_MIN_IMAGES_PER_SHARD = 64
 
 DEFAULT_QUALITY = 90
 _MAX_JPEG_SIDE = 65500
@@ -96,7 +96,7 @@ def convert(reader: ImageReader, image_id: int, settings: PackSettings) -> Packe
 
 def _plan_shards(folder: Path, index: DatasetIndex, settings: PackSettings) -> list[_Shard]:
     # A power of two, so that removing a bad file does not move the edges of the shards before it.
-    length = max(_FEWEST_IMAGES_IN_A_SHARD, 1 << ((len(index) - 1) // _MAX_SHARDS).bit_length())
+    length = max(_MIN_IMAGES_PER_SHARD, 1 << ((len(index) - 1) // _MAX_SHARDS).bit_length())
     reader, shards = ImageReader(index), []
     for number, first in enumerate(range(0, len(index), length)):
         ids = range(first, min(first + length, len(index)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from torchvision.io import ImageReadMode, decode_jpeg
 
-from dali_imagenet.pipelines.decode.formats import whole_jpeg_size
+from dali_imagenet.pipelines.decode.formats import intact_jpeg_size
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.sampler import Samples
@@ -75,7 +75,7 @@ class DeviceImages:
 
     def _read_one(self, image_id: int, size: list[int]) -> Tensor:
         content = self._reader.read(image_id)
-        if whole_jpeg_size(content, content) == tuple(size):
+        if intact_jpeg_size(content, content) == tuple(size):
             return torch.frombuffer(content, dtype=torch.uint8)
         return self._through_pillow(image_id)
 

@@ -176,7 +176,7 @@ def test_a_legacy_run_continues_in_its_folder_with_its_log_and_its_best(data, tw
     rows = Path("old/log.txt").read_text()
     flags = ["-d", data, "--crop-size", 16, "-b", 8, "--resume", "old/checkpoint.pth.tar"]
     assert command(*flags, "--start-epoch", 2, "--epochs", 3) == 0
-    assert "saved at a rate of 0.2, and this run goes on at 0.1" in capsys.readouterr().err
+    assert "saved at a learning rate of 0.2, and this run continues at 0.1" in capsys.readouterr().err
     assert command(*flags, "--epochs", 4) == 0
     assert (
         Path("old/log.txt").read_text().startswith(rows)

@@ -52,7 +52,7 @@ def test_auto_falls_back_from_a_damaged_file_and_keeps_it(data, capsys, damage, 
     assert command("--resume", LATEST, "--epochs", 3) == 2
     capsys.readouterr()
     assert command(*tiny_flags(data, "run", "--resume", "auto", "--epochs", 3)) == 0
-    assert f"warning: Damaged: {LATEST}. Going on from run/" in capsys.readouterr().err
+    assert f"warning: Damaged: {LATEST}. Continuing from run/" in capsys.readouterr().err
     assert_same_training("whole", "run")
     assert Path("run/earlier-1", LATEST.name).read_bytes() == damaged
 

@@ -11,7 +11,7 @@ from support import on_ranks
 
 from dali_imagenet.config.options import Config
 from dali_imagenet.diagnostics import decoders, isolation
-from dali_imagenet.diagnostics.decoders import DecodingMode, trusted_mode
+from dali_imagenet.diagnostics.decoders import DecodingMode, choose_working_mode
 from dali_imagenet.diagnostics.isolation import CheckFailedError, run_isolated
 from dali_imagenet.distributed.world import World
 from dali_imagenet.jobs.data import make_loaders, open_dataset
@@ -37,7 +37,7 @@ def _no_cached_checks(tmp_path, monkeypatch):
     ],
 )
 def test_a_crash_an_error_and_a_hang_fail_the_check(monkeypatch, check, argument, detail):
-    monkeypatch.setattr(isolation, "_PATIENCE_SECONDS", 3 if check is time.sleep else 60)
+    monkeypatch.setattr(isolation, "_TIMEOUT_SECONDS", 3 if check is time.sleep else 60)
     with pytest.raises(CheckFailedError, match=detail):
         run_isolated(check, argument)
 
@@ -78,7 +78,7 @@ def test_wrong_pixels_fail_the_check(monkeypatch, defect):
 
 
 def trusted(mode, world=None):
-    return trusted_mode(mode, True, GPU, world or World(), lambda: True)
+    return choose_working_mode(mode, True, GPU, world or World(), lambda: True)
 
 
 def fake_checks(monkeypatch, answer):

@@ -127,7 +127,7 @@ def test_a_resume_at_2_1_4_and_3_ranks_holds_the_batch_and_takes_each_sample_onc
 @pytest.mark.slow
 def test_a_batch_that_cannot_be_held_or_is_not_held_is_announced(data):
     errors = train_on_ranks(3, *tiny_flags(data, "small", "--global-batch-size", 2, "--test"))
-    assert "cannot be held on 3 ranks" in errors and saved("small")["global_batch"] == 3
+    assert "is too small for 3 ranks" in errors and saved("small")["global_batch"] == 3
     assert signalled(signal.SIGTERM, 1, *tiny_flags(data, "run", "--test")) == 143
     errors = train_on_ranks(2, "--resume", "run", "--test")
     assert "changes from 8 to 16" in errors and metrics("run")[0]["train_samples"] == 40
@@ -166,7 +166,7 @@ def test_a_restart_resumes_and_a_new_job_does_not(data, monkeypatch, launcher):
         names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT")
         if launcher == "torchrun":
             names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
-            monkeypatch.setattr("dali_imagenet.checkpoint.restart._birth", lambda _: job)
+            monkeypatch.setattr("dali_imagenet.checkpoint.restart._process_start_time", lambda _: job)
         for name, value in zip(names, (job, count), strict=True):
             monkeypatch.setenv(name, str(value))
 
@@ -223,4 +223,4 @@ def test_what_shapes_the_saved_state_cannot_change_on_a_resume(data, capsys):
         assert command("--resume", "run", "--epochs", 2, *flags) == 2
         assert f"{flags[0]} cannot change within a run" in capsys.readouterr().err
     assert command("-e", "--resume", "run", "--use-ema") == 2
-    assert "holds no moving average" in capsys.readouterr().err
+    assert "holds no EMA weights" in capsys.readouterr().err

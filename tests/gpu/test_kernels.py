@@ -139,7 +139,7 @@ def test_the_kernels_compile(capability, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(Path("cache").absolute()))
     names = {
         resize: ["_blend_rows", "_blend_columns"],
-        augment: ["_tabulate", "_apply", "_normalise_and_erase"],
+        augment: ["_tabulate", "_apply", "_normalize_and_erase"],
     }
     launches = {getattr(module, name): Launches() for module in names for name in names[module]}
     with monkeypatch.context() as patch:

@@ -25,7 +25,7 @@ def test_waiting_for_the_host_is_reported_apart_from_computing_with_advice(
     ("data_share", "communication", "expected"),
     [
         (0.05, 0.05, None),
-        (0.5, 0.2, "Data holds the run back. Try --loader torch, or a pack"),
+        (0.5, 0.2, "Data loading is the bottleneck. Try --loader torch, or a pack"),
         (0.2, 0.5, "--merge adaptive"),
     ],
 )
@@ -36,5 +36,5 @@ def test_each_epoch_reports_its_shares_with_at_most_one_line_of_advice(
     assert command(*tiny_flags(data, "run", "--test")) == 0
     printed = capsys.readouterr().out
     assert f"{data_share:.0%} waiting for data" in printed and metrics("run")[0]["data_share"] == data_share
-    lines = [line for line in printed.splitlines() if "holds the run back" in line]
+    lines = [line for line in printed.splitlines() if "is the bottleneck" in line]
     assert [expected in line for line in lines] == ([True] if expected else [])

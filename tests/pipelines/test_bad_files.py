@@ -35,7 +35,7 @@ from dali_imagenet import Trainer, pipelines
 from dali_imagenet.cli.main import main
 from dali_imagenet.pipelines import train_loader, val_loader
 from dali_imagenet.pipelines.decode import formats, reader
-from dali_imagenet.pipelines.decode.formats import read_jpeg_header, whole_jpeg_size
+from dali_imagenet.pipelines.decode.formats import intact_jpeg_size, read_jpeg_header
 from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.utils import UserError, files
 
@@ -122,9 +122,9 @@ def test_jpeg_headers_are_read_as_pillow_reads_them():
         thumbnail = encoded(photo((5, 7)))  # a whole JPEG inside the header
         options = {"progressive": rng.random() < 0.3, "restart_marker_rows": rng.randint(0, 1)}
         content = encoded(photo(size).convert(mode), comment=thumbnail * rng.randint(0, 9), **options)
-        assert whole_jpeg_size(content, content) == (None if mode == "CMYK" else size)
+        assert intact_jpeg_size(content, content) == (None if mode == "CMYK" else size)
         cut = content[: rng.randrange(len(content))]
-        assert whole_jpeg_size(cut, cut) is None
+        assert intact_jpeg_size(cut, cut) is None
 
 
 def test_a_damaged_header_gives_pillows_size_or_none():
@@ -172,7 +172,7 @@ def test_broken_files_are_left_out_counted_and_listed(data, backend, capsys):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 def test_the_pixel_limit_is_applied_from_the_header(kind, monkeypatch):
-    assert formats.MOST_PIXELS >= 200_000_000
+    assert formats.MAX_PIXELS >= 200_000_000
     write_split(Path("split"), {"red": 1})
     content = bytearray(encoded(photo(), kind))
     if kind == "JPEG":

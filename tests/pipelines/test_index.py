@@ -67,7 +67,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(data, tmp_path, monkeypat
 
 
 def test_a_large_split_notices_added_and_removed_files_without_a_stat_of_each(tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "_MOST_FILES_ASKED", 1)
+    monkeypatch.setattr(folders, "_MAX_STAT_CALLS", 1)
     split = write_split(tmp_path / "split", {"red": 4})
     assert len(open_index(split)) == 4
     shutil.copy(split / "red/0.jpg", split / "red/9.jpg")

@@ -43,7 +43,7 @@ def pack(*arguments):
 
 @pytest.fixture(autouse=True)
 def _small_shards(monkeypatch):
-    monkeypatch.setattr(pack_writer, "_FEWEST_IMAGES_IN_A_SHARD", 16)
+    monkeypatch.setattr(pack_writer, "_MIN_IMAGES_PER_SHARD", 16)
 
 
 def everything(dataset, backend, **options):
@@ -159,7 +159,7 @@ def test_a_shard_that_is_cut_short_in_mid_run_is_named(data, backend, length):
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_stopped_packing_continues_to_the_same_bytes(tmp_path, stop, capsys, monkeypatch):
-    monkeypatch.setattr(pack_writer, "_FEWEST_IMAGES_IN_A_SHARD", 64)
+    monkeypatch.setattr(pack_writer, "_MIN_IMAGES_PER_SHARD", 64)
     (tmp_path / "set/train/a").mkdir(parents=True)
     Image.effect_noise((600, 600), 50).save(tmp_path / "photo.jpg")
     for number in range(640):
@@ -199,8 +199,8 @@ def test_the_estimate_of_space_is_near_and_a_full_disk_is_found_first(real_image
     ("arguments", "message"),
     [
         ("nowhere new", "no data folder"),
-        ("set set", "would lie inside"),
-        ("set set/train/red/pack", "would lie inside"),
+        ("set set", "would be inside"),
+        ("set set/train/red/pack", "would be inside"),
         ("set other", "not empty, and is not a pack"),
         ("set pack --size 20", "holds a pack made with --encoding jpeg"),
         ("other pack", "holds a pack of other images"),

@@ -121,7 +121,7 @@ def test_validation_takes_each_position_once(total, world_size):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5, 7, 16])
 @pytest.mark.parametrize(("held", "most"), [(16, 4), (17, 16), (65, 64), (100, 7), (3, 8)])
 def test_a_fixed_global_batch_is_exact_even_and_within_the_batch_size(ranks, held, most):
-    shards = [TrainShard(250, most, rank, ranks, held_global_batch=held) for rank in range(ranks)]
+    shards = [TrainShard(250, most, rank, ranks, fixed_global_batch=held) for rank in range(ranks)]
     sizes = [size for shard in shards for size in shard.step_batch_sizes()]
     assert sum(sizes) == max(held, ranks) and min(sizes) + 1 >= max(sizes) <= most
     positions = sorted(p for shard in shards for batch in shard.batches(9) for p in batch.tolist())

@@ -74,4 +74,4 @@ def test_the_tune_example_finds_the_learning_rate_that_learns(data):
     printed = isolated(
         REPOSITORY / "examples/tune_learning_rate.py", data, "--epochs", 12, "--rates", 1e-7, 0.02
     )
-    assert "The best rate is 0.02" in printed
+    assert "The best learning rate is 0.02" in printed
