@@ -1,7 +1,7 @@
 """The run's datasets and loaders."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache, partial
 from pathlib import Path
@@ -91,11 +91,11 @@ def open_dataset(
     that the model's weights come from, and `resumes` says whether it was given to --resume.
     """
     train, val, train_labels = _open_splits(config, data, source, world)
+    stored = stored_classes(source) if resumes or config.evaluate else None
     if not config.openset:
-        val = _drop_unknown_images(val, train_labels)
+        val = _drop_unknown_images(val, stored or (() if train_labels is None else train_labels.classes))
 
     mapped = world.from_main(lambda: mapped_classes(class_map, train_labels, val))
-    stored = stored_classes(source) if resumes or config.evaluate else None
     had_class_map = source is not None and source.settings.get("class_map")
     val = name_numeric_labels(val, train_labels, mapped or (stored if had_class_map else None))
     must_be_known = train if train and config.openset else val  # the model must know this split's classes
@@ -140,9 +140,9 @@ def _open_splits(
     return train, val, train_labels
 
 
-def _drop_unknown_images(val: DatasetIndex, train: DatasetIndex | None) -> DatasetIndex:
+def _drop_unknown_images(val: DatasetIndex, trained_classes: Sequence[str]) -> DatasetIndex:
     """Leave out the legacy folder of unknown images, unless training has it as a class."""
-    if _UNKNOWN_CLASS not in val.classes or (train and _UNKNOWN_CLASS in train.classes):
+    if _UNKNOWN_CLASS not in val.classes or _UNKNOWN_CLASS in trained_classes:
         return val
     log.info("The validation images in %s belong to no class. Only `openset` scores them.", _UNKNOWN_CLASS)
     known = val.subset(np.flatnonzero(val.labels != val.classes.index(_UNKNOWN_CLASS)))

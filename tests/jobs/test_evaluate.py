@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from support import (
     command,
     csv_rows,
@@ -65,3 +66,14 @@ def test_labels_follow_the_checkpoint_or_a_class_map(data):
     Path("map.txt").write_text("rouge\nbleu\nvert\n")
     assert command("-e", "--resume", "run", "-d", "only", "--class-map", "map.txt") == 0
     assert evaluation("run")["top1"] == 100
+
+
+@pytest.mark.parametrize("weights", ["checkpoint.pth.tar", "bare.pth"])
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_the_open_set_folder_is_scored_only_if_training_has_it_as_a_class(weights, is_trained):
+    write_split(Path("data/train"), {"red": 8, "n99999999" if is_trained else "green": 8})
+    write_split(Path("data/val"), {"red": 3, "n99999999": 4})
+    assert command(*tiny_flags("data", "run", "--epochs", 1)) == 0
+    torch.save(saved("run")["state_dict"], "run/bare.pth")
+    assert command(*tiny_flags("data", "scores", "--evaluate", "--weights", f"run/{weights}")) == 0
+    assert evaluation("scores")["samples"] == metrics("run")[0]["val_samples"] == (7 if is_trained else 3)
