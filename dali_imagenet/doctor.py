@@ -23,6 +23,7 @@ from dali_imagenet.launch.process_group import init_distributed
 from dali_imagenet.pipelines.kernels import has_triton
 from dali_imagenet.pipelines.loaders import has_dali, train_loader
 from dali_imagenet.pipelines.splits.open import open_index
+from dali_imagenet.utils.device import synchronize
 from dali_imagenet.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -172,11 +173,11 @@ def all_reduce_seconds(device_type: str) -> float:
         seconds = []
         for _ in range(4):
             values = torch.full((_ALL_REDUCE_MEGABYTES * 250_000,), world.rank + 1.0, device=device)
-            _synchronize(device)
+            synchronize(device)
             world.barrier()
             start = time.perf_counter()
             dist.all_reduce(values)
-            _synchronize(device)
+            synchronize(device)
             seconds.append(time.perf_counter() - start)
             if not (values == world.size * (world.size + 1) / 2).all():
                 raise ArithmeticError("the sum is wrong")
@@ -236,10 +237,5 @@ def _images_per_second(work: Callable[[], int], device: torch.device) -> float:
     images, start = 0, time.perf_counter()
     while time.perf_counter() - start < _MEASURE_SECONDS:
         images += work()
-    _synchronize(device)
+    synchronize(device)
     return images / (time.perf_counter() - start)
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

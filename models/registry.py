@@ -110,6 +110,10 @@ class Architecture:
         """The preprocessing that the model's authors use."""
         return Preprocessing()
 
+    @property
+    def default_crop_size(self) -> int:
+        return self.preprocessing(pretrained=False).crop_size
+
 
 class Registered(Architecture):
     """A model that a factory function builds."""

@@ -13,9 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dali_imagenet.pipelines.sampler import Positions
-from dali_imagenet.utils.device import CAPTURE_LOCK
+from dali_imagenet.utils.device import CAPTURE_LOCK, upload
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.preprocessing import IMAGENET_MEAN, IMAGENET_STD, INTERPOLATIONS
+from dali_imagenet.utils.preprocessing import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    INTERPOLATIONS,
+    PIXEL_MEAN,
+    PIXEL_STD,
+)
 
 Batch = tuple[Tensor, Tensor, Tensor]
 """Normalized channels-last images (N x 3 x H x W) and labels, on the device; image ids, on the host."""
@@ -45,12 +51,21 @@ class OutputSpec:
 
     def as_pixels(self) -> Self:
         """The same output, but as uint8 pixels that are not normalized."""
-        return replace(self, mean=(0, 0, 0), std=(1 / 255,) * 3, dtype=torch.uint8)
+        return replace(self, mean=PIXEL_MEAN, std=PIXEL_STD, dtype=torch.uint8)
 
     def gain_and_bias(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Per-channel constants, such that `uint8 pixel * gain + bias` is the normalized value."""
         mean, std = (np.broadcast_to(values, 3) for values in (self.mean, self.std))
         return (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
+
+
+def normalized(pixels: Tensor, output: OutputSpec) -> Tensor:
+    """Turn pixels of 0 to 255 into the channels-last images that `output` describes."""
+    if output.dtype == torch.uint8:
+        return pixels.to(torch.uint8, memory_format=torch.channels_last)
+    gain, bias = upload(np.stack(output.gain_and_bias()), pixels.device)[..., None, None]
+    images = torch.empty_like(pixels, dtype=output.dtype, memory_format=torch.channels_last)
+    return torch.addcmul(bias, pixels, gain, out=images)
 
 
 class Executor(Protocol):
@@ -74,7 +89,7 @@ class ProgressiveResize:
         return self._current[size].run(epoch, batches)
 
 
-def loader_threads(count: int, name: str, device: torch.device) -> ThreadPoolExecutor:
+def loader_pool(count: int, name: str, device: torch.device) -> ThreadPoolExecutor:
     """A thread pool bound to `device`. A new thread would otherwise create a CUDA context on GPU 0."""
     initializer = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
     return ThreadPoolExecutor(count, name, initializer)

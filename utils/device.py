@@ -1,4 +1,4 @@
-"""Moving tensors between the host and a GPU."""
+"""Moving tensors between the host and a GPU, and waiting for the GPU."""
 
 import copy
 import threading
@@ -11,6 +11,12 @@ from torch import Tensor
 
 CAPTURE_LOCK = threading.Lock()
 """Held while a CUDA graph is captured, and by a loader's thread while it uses the GPU through torch."""
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait until the device has finished its work. A CPU always has."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def upload(values: NDArray, device: torch.device) -> Tensor:

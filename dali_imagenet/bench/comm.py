@@ -23,6 +23,7 @@ from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.trainer import Trainer
+from dali_imagenet.utils.device import synchronize
 from dali_imagenet.utils.errors import UserError
 
 _BASELINE, _PROFILER = "--merge delayed", "--merge adaptive"
@@ -55,8 +56,7 @@ class _OurSync(Hook):
 
     def on_step(self, trainer: Trainer, phase: Phase) -> None:
         if phase.batches_done == phase.batches:  # stop the clock before the metrics are all-reduced
-            if trainer.device.type == "cuda":
-                torch.cuda.synchronize()
+            synchronize(trainer.device)
             self._ended = time.perf_counter()
 
 

@@ -21,6 +21,7 @@ from dali_imagenet.pipelines.loaders import TrainLoader
 from dali_imagenet.pipelines.sampler import TrainShard
 from dali_imagenet.pipelines.tools.synthetic import FixedBatch, synthetic_index
 from dali_imagenet.precision.modes import choose_precision
+from dali_imagenet.utils.device import synchronize
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.schedules import ramp
 
@@ -59,7 +60,7 @@ def compare_steps(workload: Workload, compile_modes: Sequence[str], rounds: int)
     tune_for_speed(workload.device)
     on_gpu, eager = workload.device.type == "cuda", workload.resolved()
     try:
-        peers = _peers(eager, eager.precision)
+        peers = _peers(eager)
         ours = {}
         if on_gpu:
             ours["ours, --no-cuda-graph"] = our_trainer(eager, cuda_graph=False)
@@ -155,8 +156,8 @@ def _host_milliseconds(loop: Step | Trainer, steps: int) -> float:
     return clock.milliseconds()
 
 
-def _peers(workload: Workload, precision: str) -> dict[str, Step]:
-    batch, own_dtype = workload.batch(), _COMPUTE_DTYPES[precision]
+def _peers(workload: Workload) -> dict[str, Step]:
+    batch, own_dtype = workload.batch(), _COMPUTE_DTYPES[workload.precision]
     inputs = (batch.images, batch.labels)
     half = workload.device.type == "cuda" or own_dtype == torch.float16
     dtype = torch.float16 if half else own_dtype
@@ -172,8 +173,7 @@ def _repeat_step(step: Step, workload: Workload) -> Candidate:
     def run() -> int:
         for _ in range(workload.steps):
             step()
-        if workload.device.type == "cuda":
-            torch.cuda.synchronize(workload.device)
+        synchronize(workload.device)
         return workload.steps * workload.batch_size
 
     return run

@@ -322,4 +322,4 @@ def _add_model_flags(
 def _default_crop(arch: str) -> int:
     from dali_imagenet.models.registry import find_architecture
 
-    return find_architecture(arch).preprocessing(pretrained=False).crop_size
+    return find_architecture(arch).default_crop_size

@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> int:
     from dali_imagenet.models.registry import find_architecture
     from dali_imagenet.pipelines.splits.open import open_index
 
-    default_crop = find_architecture(args.arch).preprocessing(pretrained=False).crop_size
+    default_crop = find_architecture(args.arch).default_crop_size
     split = first_split(args.data) if args.data else None
     if split:
         open_index(split)  # index in this process: a subprocess would hide the progress bar and errors

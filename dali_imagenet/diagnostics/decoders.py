@@ -20,13 +20,12 @@ from dali_imagenet.pipelines.kernels import has_triton
 from dali_imagenet.pipelines.loaders import train_loader, val_loader
 from dali_imagenet.pipelines.sampler import Plan, TrainPlan, ValPlan
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.preprocessing import INTERPOLATIONS
+from dali_imagenet.utils.preprocessing import INTERPOLATIONS, PIXEL_MEAN, PIXEL_STD
 
 log = logging.getLogger(__name__)
 
 _IMAGES, _CROP, _SIZE = 64, 224, 256  # nvJPEG takes its batched path only above 50 images
 _RESIZED_IMAGES, _KERNEL_CROP = 4, 90
-_NO_NORMALIZATION = ((0, 0, 0), (1 / 255,) * 3)  # a mean and a std that leave pixels in 0..255
 
 # The limit for the worst image. Different chroma upsampling stays well below it; a wrong crop is far above.
 _MAX_DISTANCE_FROM_PILLOW = 4.0
@@ -53,7 +52,7 @@ def draw_photographs(folder: Path, count: int = _IMAGES) -> DatasetIndex:
 def distance_from_pillow(backend: str, on_gpu: bool, region: bool, triton: bool, device: str) -> float:
     """The mean absolute difference from Pillow's pixels (0 to 255), in the image that differs most."""
     options: dict[str, Any] = {"backend": backend, "device": device, "dali_cpu": not on_gpu, "threads": 2}
-    options |= {"mean": _NO_NORMALIZATION[0], "std": _NO_NORMALIZATION[1], "triton": triton}
+    options |= {"mean": PIXEL_MEAN, "std": PIXEL_STD, "triton": triton}
     with tempfile.TemporaryDirectory() as temp_dir:
         index = draw_photographs(Path(temp_dir))
         training = train_loader(index, _IMAGES, _CROP, region_decode=region or None, **options)
@@ -86,12 +85,12 @@ def distance_of_kernels(device: str) -> float:
             for i in samples.ids.tolist()
         ]
         for interpolation in INTERPOLATIONS:
-            output = OutputSpec(crop, interpolation, *_NO_NORMALIZATION, torch.float16)
+            output = OutputSpec(crop, interpolation, PIXEL_MEAN, PIXEL_STD, torch.float16)
             on_host = HostImages(reader, output, False, 1).normalized(samples)
             expected = torch.from_numpy(on_host).permute(0, 3, 1, 2)
             pairs.append((resize_batch(images, samples, output, confined=False), expected))
     pixels = expected.round().byte().repeat(_IMAGES // len(ids), 1, 1, 1)
-    output = OutputSpec(crop, "bilinear", *_NO_NORMALIZATION, torch.bfloat16)
+    output = OutputSpec(crop, "bilinear", PIXEL_MEAN, PIXEL_STD, torch.bfloat16)
     for policy, padding in (("randaugment", 4), ("trivialaugment", 0)):
         settings = Augmentation(auto_augment=policy, random_erase=0.5, crop_padding=padding)
         edits = plan_augmentation(settings, output, 0, 0, np.arange(_IMAGES))

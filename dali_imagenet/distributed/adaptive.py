@@ -17,6 +17,7 @@ from dali_imagenet.distributed.buckets import Bucket, BucketPlan, Delayed, by_dt
 from dali_imagenet.distributed.planner import LinearCost, Link, MergeProblem, SendMethod
 from dali_imagenet.distributed.reducers import Channel, Reducer, Wait
 from dali_imagenet.distributed.sync import GradientSync
+from dali_imagenet.utils.device import synchronize
 
 log = logging.getLogger(__name__)
 
@@ -283,6 +284,5 @@ def _max_over_ranks(value: float, device: torch.device) -> float:
 
 def _clocks(device: torch.device) -> np.ndarray:
     """The wall time and the CPU time, once the device has finished its work."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    synchronize(device)
     return np.array([time.perf_counter(), time.process_time()])

@@ -100,7 +100,7 @@ def check_input(
     model: nn.Module, architecture: Architecture, crop: int, batch_size: int, training: bool
 ) -> None:
     """Try an unusual size or a batch of one on a copy of the model, to fail before any file is written."""
-    if crop == architecture.preprocessing(pretrained=False).crop_size and (batch_size > 1 or not training):
+    if crop == architecture.default_crop_size and (batch_size > 1 or not training):
         return
     with _explain_size_errors(architecture, crop), torch.no_grad(), torch.random.fork_rng(devices=[]):
         copy.deepcopy(model).train(training)(torch.zeros(min(batch_size, 2), 3, crop, crop))
@@ -116,7 +116,7 @@ def _explain_size_errors(architecture: Architecture, crop: int) -> Iterator[None
                 f"A rank would get a batch of one image, and the BatchNorm of {architecture.name} cannot "
                 f"train on that at {crop} px. Use a larger -b or --crop-size, or fewer ranks."
             ) from error
-        native = architecture.preprocessing(pretrained=False).crop_size
+        native = architecture.default_crop_size
         if crop == native or isinstance(error, UserError):
             raise
         raise UserError(

@@ -12,9 +12,8 @@ OUT_OF_TIME = 124  # the exit status of timeout(1)
 SPAWNED_BY = "DALI_IMAGENET_SPAWNED_BY"
 
 _ORIGINAL_PARENT = os.getppid()
-forwarded_signals: list[
-    int
-] = []  # signals forwarded by a launcher that cannot send real ones, such as Ray's driver
+# Signals from a launcher that cannot send real ones, such as Ray's driver.
+forwarded_signals: list[int] = []
 
 
 class Stopped(SystemExit):

@@ -44,6 +44,10 @@ def as_half(value: Any) -> Any:
     return value.half() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
+def as_float(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
+
+
 @cache
 def warn_once_of_slow_cpu() -> None:
     log.warning("Half precision is slow on most CPUs. The results are real, but fp32 will be much faster.")

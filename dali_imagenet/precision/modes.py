@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from dali_imagenet.optim.fused import create_momentum
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
-from dali_imagenet.precision.half import as_half, convert_to_half, warn_once_of_slow_cpu
+from dali_imagenet.precision.half import as_float, as_half, convert_to_half, warn_once_of_slow_cpu
 from dali_imagenet.precision.loss_scaler import LossScaler
 from dali_imagenet.utils.errors import UserError
 
@@ -173,7 +173,7 @@ class Half(_LossScaled):
         self.adopt_outside_changes()
         masters = self._masters()
         return {
-            key: masters[key].detach() if key in masters else _as_float(value)
+            key: masters[key].detach() if key in masters else as_float(value)
             for key, value in self._model.state_dict().items()
         }
 
@@ -224,10 +224,6 @@ def _has_fast_bf16(device: torch.device) -> bool:
 
 def _cast_inputs(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(map(as_half, inputs))
-
-
-def _as_float(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
 
 
 class _BatchNormGuard:

@@ -25,6 +25,7 @@ from dali_imagenet.launch.hardware import select_device
 from dali_imagenet.optim.fused import match_state_layout
 from dali_imagenet.precision.amp import AmpOptimizer
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
+from dali_imagenet.precision.half import as_float
 from dali_imagenet.precision.loss_scaler import LossScaler
 from dali_imagenet.precision.modes import Precision, choose_precision
 from dali_imagenet.raysgd.creators import Creators, make_loaders, one_or_all, samples_on_rank
@@ -100,7 +101,7 @@ class Replica:
 
         def fp32_weights(model: nn.Module) -> dict[str, Any]:
             weights = model.state_dict(keep_vars=True)
-            return {key: _as_float(masters.get(value, value)) for key, value in weights.items()}
+            return {key: _all_as_float(masters.get(value, value)) for key, value in weights.items()}
 
         state = {
             "epoch": self.epoch,
@@ -251,13 +252,13 @@ def _accuracy(output: Any, target: Any) -> dict[str, Tensor]:
 def _autocast_forward(precision: Precision, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
     """Autocast one forward call. Around the user's whole loop, autocast would reuse stale fp16 weights."""
     with precision.autocast():
-        return _as_float(forward(*inputs, **named))
+        return _all_as_float(forward(*inputs, **named))
 
 
-def _as_float(value: Any) -> Any:
+def _all_as_float(value: Any) -> Any:
     if type(value) in (tuple, list):
-        return type(value)(map(_as_float, value))
-    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float16 else value
+        return type(value)(map(_all_as_float, value))
+    return as_float(value)
 
 
 def _average_metrics(stats: Mapping[str, Any], samples: int, world: World) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from dali_imagenet.pipelines.augment.policies import (
     plan_augmentation,
 )
 from dali_imagenet.pipelines.augment.settings import Augmentation
-from dali_imagenet.pipelines.executor import Batch, Executor, OutputSpec
+from dali_imagenet.pipelines.executor import Batch, Executor, OutputSpec, normalized
 from dali_imagenet.pipelines.sampler import Positions
 from dali_imagenet.utils.device import upload
 
@@ -68,13 +68,11 @@ def augment_with_torch(images: Tensor, edits: AugmentPlan, output: OutputSpec) -
             rows = upload(chosen, device)
             device_amounts = upload(amounts.astype(np.float32), device).view(-1, 1, 1, 1)
             images[rows] = operation[name](images[rows], device_amounts)
-    gain, bias = (upload(values, device)[:, None, None] for values in output.gain_and_bias())
-    normalized = torch.empty_like(images, dtype=output.dtype, memory_format=torch.channels_last)
-    torch.addcmul(bias, images, gain, out=normalized)
+    images = normalized(images, output)
     for number in np.flatnonzero(edits.erased.any(axis=1)):
         left, top, right, bottom = edits.erased[number].tolist()
-        normalized[number, :, top:bottom, left:right].zero_()
-    return normalized
+        images[number, :, top:bottom, left:right].zero_()
+    return images
 
 
 def operations(fill: Tensor) -> dict[str, Operation]:

@@ -20,7 +20,7 @@ from dali_imagenet.pipelines.dali_backend.pipes import PlannedPipe
 from dali_imagenet.pipelines.executor import (
     BATCHES_AHEAD,
     Batch,
-    loader_threads,
+    loader_pool,
     on_own_stream,
     record_stream,
 )
@@ -49,7 +49,7 @@ class DaliExecutor:
         self._plan, gpu = self._idle[0].plan, self._idle[0].device_id
         self._device = torch.device("cuda", gpu) if self._idle[0].options.on_gpu else torch.device("cpu")
         self._preparer = ThreadPoolExecutor(1, "feed")
-        self._runner = loader_threads(1, "dali", self._device)
+        self._runner = loader_pool(1, "dali", self._device)
 
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]:
         for images, labels, ids in iterate_ahead(self._runner, self._run(epoch, batches), BATCHES_AHEAD):

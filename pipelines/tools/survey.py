@@ -16,6 +16,7 @@ from dali_imagenet.pipelines.decode.reader import BadImageError, ImageReader
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
 from dali_imagenet.pipelines.loaders import train_loader
 from dali_imagenet.utils.files import atomic_write
+from dali_imagenet.utils.preprocessing import PIXEL_MEAN, PIXEL_STD
 from dali_imagenet.utils.threads import map_with_progress
 
 _HEAD_BYTES = 4096
@@ -93,7 +94,7 @@ def find_duplicates(train: Survey, val: Survey) -> list[dict[str, str]]:
 def draw_contact_sheet(index: DatasetIndex, path: Path) -> None:
     count = min(len(index), _COLUMNS * _ROWS)
     loader = train_loader(
-        index, count, _SIDE, backend="torch", mean=(0, 0, 0), std=(1 / 255,) * 3, max_bad_files="100%"
+        index, count, _SIDE, backend="torch", mean=PIXEL_MEAN, std=PIXEL_STD, max_bad_files="100%"
     )
     images, labels, _ = next(loader.epoch(0))
     step = (_SIDE + _GAP, _SIDE + _CAPTION + _GAP)

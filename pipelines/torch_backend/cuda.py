@@ -12,7 +12,7 @@ from torchvision.io import ImageReadMode, decode_jpeg
 
 from dali_imagenet.pipelines.decode.formats import intact_jpeg_size
 from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.executor import OutputSpec
+from dali_imagenet.pipelines.executor import OutputSpec, normalized
 from dali_imagenet.pipelines.sampler import Samples
 from dali_imagenet.utils.device import upload
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
@@ -118,11 +118,3 @@ class DeviceImages:
     def _scaled(self, image: Tensor, height: int, width: int) -> Tensor:
         mode = TORCH_FILTERS[self._output.interpolation]
         return interpolate(image[None].float(), (height, width), mode=mode, antialias=mode != "nearest-exact")
-
-
-def normalized(pixels: Tensor, output: OutputSpec) -> Tensor:
-    if output.dtype == torch.uint8:
-        return pixels.to(torch.uint8, memory_format=torch.channels_last)
-    gain, bias = upload(np.stack(output.gain_and_bias()), pixels.device)[..., None, None]
-    images = torch.empty_like(pixels, dtype=output.dtype, memory_format=torch.channels_last)
-    return torch.addcmul(bias, pixels, gain, out=images)

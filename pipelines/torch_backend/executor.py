@@ -12,12 +12,13 @@ from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.executor import (
     BATCHES_AHEAD,
     OutputSpec,
-    loader_threads,
+    loader_pool,
+    normalized,
     on_own_stream,
     record_stream,
 )
 from dali_imagenet.pipelines.sampler import Plan, Positions, Samples, TrainPlan, plan_batches
-from dali_imagenet.pipelines.torch_backend.cuda import TORCH_FILTERS, DeviceImages, normalized
+from dali_imagenet.pipelines.torch_backend.cuda import TORCH_FILTERS, DeviceImages
 from dali_imagenet.utils.threads import map_ahead
 
 
@@ -37,7 +38,7 @@ class TorchExecutor:
     ) -> None:
         self._plan, self._output, self._device = plan, output, device
         self._bad_samples = bad_samples
-        self._batch_makers = loader_threads(BATCHES_AHEAD, "batch", device)
+        self._batch_makers = loader_pool(BATCHES_AHEAD, "batch", device)
         reader = ImageReader(plan.index)
         self._on_device: DeviceImages | None = None
         if device.type == "cuda":

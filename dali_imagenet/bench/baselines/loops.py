@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from dali_imagenet.config.options import OPTIONS
 from dali_imagenet.engine.task import logits_of
 from dali_imagenet.precision.half import convert_to_half
+from dali_imagenet.utils.device import synchronize
 from dali_imagenet.utils.meters import accuracy
 
 if TYPE_CHECKING:
@@ -119,8 +120,7 @@ def _timed_steps(model: DistributedDataParallel, workload: Workload) -> Callable
                 loss = cross_entropy(logits_of(model(batch.images)), batch.labels)
             loss.backward()
             optimizer.step()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
+        synchronize(device)
         return time.perf_counter() - started
 
     steps(_STEPS_BEFORE_POWERSGD)  # warm up; DDP also rebuilds its buckets after the first step
