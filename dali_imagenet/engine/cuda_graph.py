@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import gc
 import logging
-import random
-import traceback
-import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from statistics import mean
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dali_imagenet.engine.graph_capture import capture_graph, capture_mode, describe_failure
 from dali_imagenet.engine.graph_guards import Guards, batch_layout
 from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.task import StepResult
 from dali_imagenet.engine.timer import COMMUNICATION, REPLAY
 from dali_imagenet.optim import fused
-from dali_imagenet.utils.device import CAPTURE_LOCK
-from dali_imagenet.utils.errors import first_line
 
 if TYPE_CHECKING:
     from dali_imagenet.engine.trainer import Trainer
@@ -39,8 +32,6 @@ _BREAK_EVEN_REPLAYS = 20
 _MAX_CHANGES = 12
 # Without this limit, the host would run ahead and fill the GPU's memory with queued batches.
 _MAX_QUEUED_REPLAYS = 4
-
-Result = TypeVar("Result")
 
 
 class GraphedStep:
@@ -162,12 +153,12 @@ class GraphedStep:
         # Live gradients would keep the memory of the eager steps in torch's cache.
         self._trainer.precision.optimizer.zero_grad()
         try:
-            with _capture_mode(self._trainer.device), self._learning_rates.installed(capturing=True):
+            with capture_mode(self._trainer.device), self._learning_rates.installed(capturing=True):
                 reserved = torch.cuda.memory_reserved()
                 self._capture_all(phase)
                 self._pool_bytes = torch.cuda.memory_reserved() - reserved
         except Exception as error:  # the same code has just run eagerly, so the capture is the cause
-            self._fall_back_to_eager(_describe_failure(error))
+            self._fall_back_to_eager(describe_failure(error))
 
     def _capture_all(self, phase: Phase) -> None:
         """Capture all graphs of a step before any is replayed, so that a failure leaves no half-done step."""
@@ -185,7 +176,7 @@ class GraphedStep:
             self._graphs.append(captured[kind])
         if trainer.ema:
             for copy_only in (False, True):
-                self._ema_graphs[copy_only], _ = _capture_graph(partial(trainer.ema.blend, copy_only), pool)
+                self._ema_graphs[copy_only], _ = capture_graph(partial(trainer.ema.blend, copy_only), pool)
 
     def _replay(self, inputs: Any, micro_batch: int, phase: Phase) -> StepResult:
         phase.timer.enter(REPLAY)
@@ -217,7 +208,7 @@ class _BatchGraph:
     def __init__(self, work: Callable[..., StepResult], inputs: Any, model: nn.Module, pool: Any) -> None:
         self.marks: list[torch.cuda.Event] = []  # the start and end of communication, if there is any
         self._inputs = _tensors(inputs)
-        self._graph, result = _capture_graph(partial(work, inputs, enter=self._enter), pool)
+        self._graph, result = capture_graph(partial(work, inputs, enter=self._enter), pool)
         self._result = result.detached()
         self._gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
 
@@ -269,92 +260,3 @@ def _tensors(batch: Any) -> list[Tensor]:
 
 def _empty_like(batch: Any, device: torch.device) -> Any:
     return tree_map_only(Tensor, partial(torch.empty_like, device=device), batch)
-
-
-class _HostRandomnessError(Exception):
-    """The step drew random numbers on the host, and every replay would reuse the same ones."""
-
-
-@contextmanager
-def _capture_mode(device: torch.device) -> Iterator[None]:
-    """The context for `_capture_graph`.
-
-    Our loaders pause, and garbage collection is off because a finalizer may use the GPU.
-    """
-    gc_was_enabled = gc.isenabled()
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with CAPTURE_LOCK, torch.cuda.device(device), torch.random.fork_rng(devices=[]):
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # a graph has its own pool, and cannot use what eager steps have cached
-        gc.disable()
-        try:
-            before = _host_rng_states()
-            yield
-            torch.cuda.synchronize()  # torch initializes a graph's random state on the capture stream
-            if _host_rng_states() != before:
-                raise _HostRandomnessError
-        except BaseException:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-            raise
-        finally:
-            if gc_was_enabled:
-                gc.enable()
-
-
-def _capture_graph(work: Callable[[], Result], pool: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """Record `work` as a graph. Its Python code runs, but its kernels do not."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
-        # The default error mode would also forbid CUDA calls in NCCL's and DALI's threads.
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            result = work()
-        except BaseException:
-            # The first error names the cause, so hide any that ending the capture adds.
-            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
-                _end_capture(graph, pool)
-            raise
-        _end_capture(graph, pool)
-    return graph, result
-
-
-def _describe_failure(error: Exception) -> str:
-    if isinstance(error, _HostRandomnessError):
-        return "the step draws random numbers on the host"
-    if isinstance(error, torch.OutOfMemoryError):
-        return "the capture ran out of GPU memory"
-    frames = traceback.extract_tb(error.__traceback__)
-    caller = next(frame for frame in reversed(frames) if not frame.filename.startswith(torch.__path__[0]))
-    is_wait = "not permitted when stream is capturing" in str(error) or "between CPU and CUDA" in str(error)
-    cause = "the step waits for the GPU" if is_wait else f"the capture failed ({first_line(error)})"
-    return f"{cause} at {caller.filename}:{caller.lineno}"
-
-
-def _host_rng_states() -> tuple[Any, ...]:
-    _, keys, *rest = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.asarray(keys).tobytes(), rest
-
-
-def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-    try:
-        graph.capture_end()
-    except RuntimeError:
-        _recover(pool)
-        raise
-
-
-def _recover(pool: Any) -> None:
-    """Reset torch's allocator and random generator, which can stay in capture mode after a failed capture."""
-    device = torch.cuda.current_device()
-    with suppress(RuntimeError):
-        torch._C._cuda_endAllocateToPool(device, pool)
-        torch._C._cuda_releasePool(device, pool)
-    generator = torch.cuda.default_generators[device]
-    generator.graphsafe_set_state(torch.Generator(generator.device).manual_seed(generator.initial_seed()))
-
-
-@cache
-def _capture_stream(device: int) -> torch.cuda.Stream:
-    """One stream for all captures on a device, because cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
