@@ -85,7 +85,13 @@ def _check_command(argv: Sequence[str]) -> int:
 
 def _check_dataset(args: Namespace, problems: list[str]) -> Results:
     """Survey the dataset. Anything that would stop training is appended to `problems`."""
-    from dali_imagenet.pipelines.tools.survey import draw_contact_sheet, find_duplicates, summarize, survey
+    from dali_imagenet.pipelines.tools.survey import (
+        check_as_training_does,
+        draw_contact_sheet,
+        find_duplicates,
+        summarize,
+        survey,
+    )
 
     opened = _open_splits(find_splits(args.data, args.val), args.index_cache, "100%", rescan=True)
     splits = {
@@ -93,7 +99,7 @@ def _check_dataset(args: Namespace, problems: list[str]) -> Results:
     }
     indexes = [split.index for split in splits.values()]
     try:
-        _check_as_training_does(indexes, args.max_bad_files)
+        check_as_training_does(indexes, args.max_bad_files)
     except UserError as error:
         problems.append(str(error))
     sheet: Path | None = Path(args.sheet).expanduser().absolute()
@@ -108,17 +114,6 @@ def _check_dataset(args: Namespace, problems: list[str]) -> Results:
         "problems": problems,
         "contact_sheet": str(sheet) if sheet else None,
     }
-
-
-def _check_as_training_does(indexes: list[DatasetIndex], limit: str | None) -> None:
-    from dali_imagenet.pipelines.bad_files import check_bad_files
-    from dali_imagenet.pipelines.splits.checks import check_splits_agree
-
-    for index in indexes:
-        check_bad_files(index, limit)
-    if len(indexes) == 2:
-        train, val = indexes
-        check_splits_agree(train, val.with_classes(train.classes, f"the classes of {train.root}"))
 
 
 def _check_report(results: Results) -> str:
@@ -157,7 +152,7 @@ def _prepare_command(argv: Sequence[str]) -> int:
         parser.add_argument(f"--{part}", metavar="PATH", help=f"(default: SRC/{names[0]})")
     args = parser.parse(argv)
 
-    from dali_imagenet.pipelines.tools.ilsvrc import unpack_training
+    from dali_imagenet.pipelines.tools.ilsvrc import prepare_training, prepare_validation
 
     source, target = Path(args.source).expanduser(), Path(args.target or args.source).expanduser()
     train, val, devkit = (
@@ -169,10 +164,9 @@ def _prepare_command(argv: Sequence[str]) -> int:
         )
 
     if val:  # validation comes first: it is quick, and more likely to fail
-        _prepare_validation(val, devkit, target / "val")
-    if train and not _is_prepared(target / "train"):
-        log.info("Unpacking %s.", train)
-        unpack_training(train, target / "train")
+        prepare_validation(val, devkit, target / "val")
+    if train:
+        prepare_training(train, target / "train")
     log.info("Next: dali-imagenet data check %s", shlex.quote(str(target)))
     return 0
 
@@ -182,34 +176,6 @@ def _find_archive(flag_value: str | None, source: Path, names: list[str]) -> Pat
         raise UserError(f"There is no file {flag_value}.")
     paths = [Path(flag_value).expanduser()] if flag_value else [source / name for name in names]
     return next((path for path in paths if path.exists()), None)
-
-
-def _prepare_validation(val: Path, devkit: Path | None, target: Path) -> None:
-    from dali_imagenet.pipelines.tools import ilsvrc
-
-    if target.is_dir() and ilsvrc.flat_images(target):
-        val = target
-    elif _is_prepared(target):
-        return
-    if devkit is None:
-        raise UserError(
-            "The validation labels are in ILSVRC2012_devkit_t12.tar.gz. Put it in SRC, or give --devkit."
-        )
-    log.info("Sorting %s.", val)
-    classes = ilsvrc.validation_classes(devkit)
-    if val.is_dir():
-        ilsvrc.sort_validation(val, classes, target)
-    else:
-        ilsvrc.unpack_validation(val, classes, target)
-
-
-def _is_prepared(split: Path) -> bool:
-    from dali_imagenet.pipelines.sources.folders import entries
-
-    if not split.exists() or not entries(split):
-        return False
-    log.info("%s is there already, and is left as it is.", split)
-    return True
 
 
 def _import_command(argv: Sequence[str]) -> int:

@@ -5,6 +5,7 @@ holds, nothing is written outside the target. A split's folder is renamed into p
 """
 
 import io
+import logging
 import os
 import re
 import tarfile
@@ -21,10 +22,37 @@ from dali_imagenet.utils.errors import UserError, first_few, first_line
 from dali_imagenet.utils.files import check_free_space, explain_os_errors
 from dali_imagenet.utils.threads import run_with_progress
 
+log = logging.getLogger(__name__)
+
 _VALIDATION_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})\.JPEG", re.IGNORECASE)
 
 _WORDNET_ID = re.compile(r"n\d{8}")
 _SYNSETS, _GROUND_TRUTH = "meta.mat", "ILSVRC2012_validation_ground_truth.txt"
+
+
+def prepare_training(archive: Path, target: Path) -> None:
+    """Make the training split, unless `target` already holds one."""
+    if not _is_prepared(target):
+        log.info("Unpacking %s.", archive)
+        unpack_training(archive, target)
+
+
+def prepare_validation(val: Path, devkit: Path | None, target: Path) -> None:
+    """Make the validation split from an archive or a flat folder, unless `target` already holds one."""
+    if target.is_dir() and flat_images(target):
+        val = target
+    elif _is_prepared(target):
+        return
+    if devkit is None:
+        raise UserError(
+            "The validation labels are in ILSVRC2012_devkit_t12.tar.gz. Put it in SRC, or give --devkit."
+        )
+    log.info("Sorting %s.", val)
+    classes = validation_classes(devkit)
+    if val.is_dir():
+        sort_validation(val, classes, target)
+    else:
+        unpack_validation(val, classes, target)
 
 
 def unpack_training(archive: Path, target: Path) -> None:
@@ -98,6 +126,13 @@ def validation_classes(devkit: Path) -> list[str]:
 
 def flat_images(folder: Path) -> list[str]:
     return sorted(entry.name for entry in entries(folder) if is_image_name(entry.name) and entry.is_file())
+
+
+def _is_prepared(split: Path) -> bool:
+    if not split.exists() or not entries(split):
+        return False
+    log.info("%s is there already, and is left as it is.", split)
+    return True
 
 
 def _members(archive: Path, suffix: str | None) -> dict[str, tarfile.TarInfo]:

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 from xxhash import xxh3_128_digest
 
+from dali_imagenet.pipelines.bad_files import check_bad_files
 from dali_imagenet.pipelines.decode.formats import UnreadableError, opened
 from dali_imagenet.pipelines.decode.reader import BadImageError, ImageReader
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
 from dali_imagenet.pipelines.loaders import train_loader
+from dali_imagenet.pipelines.splits.checks import check_splits_agree
 from dali_imagenet.utils.files import atomic_write
 from dali_imagenet.utils.preprocessing import PIXEL_MEAN, PIXEL_STD
 from dali_imagenet.utils.threads import map_with_progress
@@ -89,6 +91,15 @@ def find_duplicates(train: Survey, val: Survey) -> list[dict[str, str]]:
         for path, digest in _digests(val.index, np.flatnonzero(np.isin(keys[1], keys[0])))
         for train_path in training_paths.get(digest, ())
     ]
+
+
+def check_as_training_does(indexes: list[DatasetIndex], max_bad_files: str | None) -> None:
+    """Raise the error that would stop a run on one split, or on a training and a validation split."""
+    for index in indexes:
+        check_bad_files(index, max_bad_files)
+    if len(indexes) == 2:
+        train, val = indexes
+        check_splits_agree(train, val.with_classes(train.classes, f"the classes of {train.root}"))
 
 
 def draw_contact_sheet(index: DatasetIndex, path: Path) -> None:
