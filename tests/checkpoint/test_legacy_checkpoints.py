@@ -145,6 +145,7 @@ def test_pytorchs_example_resumes_with_its_schedule_and_its_best(data, two_epoch
 
 
 @pytest.mark.parametrize("name", ["2", "latest", "auto", "epoch-2.pkl"])
+@pytest.mark.slow
 def test_snapshots_resume_by_number_or_as_the_latest(data, two_epochs, name, capsys):
     Path("run").mkdir()
     for epoch in (1, 2, *([10] if name == "2" else [])):

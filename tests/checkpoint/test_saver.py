@@ -44,6 +44,7 @@ DAMAGES = {
 
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("step", [8, None], ids=["mid-epoch", "epoch's end"])
+@pytest.mark.slow
 def test_auto_falls_back_from_a_damaged_file_and_keeps_it(data, capsys, damage, step):
     assert command(*tiny_flags(data, "whole", "--epochs", 3)) == 0
     signalled(signal.SIGTERM, step, *tiny_flags(data, "run"))
@@ -130,6 +131,7 @@ def overflowing_gradients_from(step):
         (overflowing_gradients_from, "--fp16 --static-loss-scale 8", "loss scale is 8.*--dynamic-loss-scale"),
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_can_no_longer_learn_stops_and_keeps_its_last_good_checkpoint(
     data, capsys, poison, flags, message
 ):

@@ -20,6 +20,8 @@ from support import (
 
 from dali_imagenet.distributed.sync import GradientSync
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("ranks", "flags", "batch"),
@@ -30,7 +32,6 @@ from dali_imagenet.distributed.sync import GradientSync
         (5, ["-b", 3, "--nsteps-update", 9], 48),  # 48 images in uneven shares and batches
     ],
 )
-@pytest.mark.slow
 def test_ranks_learn_the_weights_of_one_rank_on_the_global_batch(data, ranks, flags, batch):
     shared = ["-a", "tiny_plain", "--epochs", 3, "--lr-step-size", 2]
     assert command(*tiny_flags(data, "one", *shared, "-b", batch)) == 0

@@ -28,6 +28,7 @@ from dali_imagenet.engine.metrics import Phase
 
 
 @pytest.mark.parametrize("flags", ["--loader dali", "--loader torch --fp16 --nsteps-update 2 -b 4"])
+@pytest.mark.slow
 def test_a_run_stopped_at_every_step_and_in_every_validation_is_an_uninterrupted_one(data, flags):
     settings = [*flags.split(), "--lr-step-size", 1, "--resume", "auto"]
     assert command(*tiny_flags(data, "whole", *settings)) == 0
@@ -161,6 +162,7 @@ def test_changed_data_is_noticed_and_moved_data_is_fine(data, capsys, change, me
 
 
 @pytest.mark.parametrize("launcher", ["slurm", "torchrun"])
+@pytest.mark.slow
 def test_a_restart_resumes_and_a_new_job_does_not(data, monkeypatch, launcher):
     def attempt(job, count):
         names = ("SLURM_JOB_ID", "SLURM_RESTART_COUNT")
@@ -201,6 +203,7 @@ EVERYTHING += (
         "--optimizer lars --crop-padding 2 --loader torch --nsteps-update 2 -b 4",
     ],
 )
+@pytest.mark.slow
 def test_with_every_option_a_resume_is_exact_and_evaluation_gives_the_logged_metrics(data, flags):
     settings = [*EVERYTHING.split(), *flags.split(), "--resume", "auto"]
     assert command(*tiny_flags(data, "whole", *settings)) == 0

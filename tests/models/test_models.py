@@ -33,6 +33,7 @@ def published_resnet18(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("depth", [18, 34, 50, 101, 152])
+@pytest.mark.slow
 def test_network_is_a_torchvision_resnet_that_returns_features_too(depth):
     with torch.device("meta"):
         network, resnet = create_model(f"old_resnet{depth}"), torchvision.models.get_model(f"resnet{depth}")

@@ -76,6 +76,7 @@ def test_a_large_split_notices_added_and_removed_files_without_a_stat_of_each(tm
     assert paths(open_index(split)) == [f"red/{number}.jpg" for number in (0, 1, 3, 8, 9)]
 
 
+@pytest.mark.slow
 def test_no_damage_to_the_cache_changes_the_index(tmp_path):
     split, indexing = write_split(tmp_path / "split", {"red": 2, "blue": 1}), IndexOptions(tmp_path / "cache")
 

@@ -67,6 +67,7 @@ def test_a_table_is_read_correctly_however_it_was_saved(seed):
         assert read(content, [file for file, _ in truth]) == truth, content
 
 
+@pytest.mark.slow
 def test_damaged_tables_give_rows_or_a_plain_message():
     rng, outcomes = random.Random(0), set()
     for _ in range(3000):

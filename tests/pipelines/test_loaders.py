@@ -68,6 +68,7 @@ def test_validation_pixels_are_torchvisions(data, interpolation, crop, size):
     assert max(distances_from_pillow(loader, crop, size, interpolation)) < 0.5
 
 
+@pytest.mark.slow
 def test_validation_pixels_are_torchvisions_on_photographs(real_images):
     distances = distances_from_pillow(val_loader(real_images / "sample200/val"), 224, 256)
     assert len(distances) == 200 and np.mean(distances) < 0.2 and max(distances) < 0.3

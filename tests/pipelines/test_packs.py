@@ -84,6 +84,7 @@ def test_size_caps_the_shorter_side_and_enlarges_nothing(data, flags, distance):
         assert abs(ImageReader(packed).pixels(i) - np.asarray(expected, float)).mean() <= allowed
 
 
+@pytest.mark.slow
 def test_a_run_on_a_pack_is_the_run_on_its_folders(data):
     assert pack(data, "pack") == 0
     Path("pack").rename("moved")

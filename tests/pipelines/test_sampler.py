@@ -60,6 +60,7 @@ def test_the_plan_of_a_stored_run_never_changes():
 
 @pytest.mark.parametrize("size", [(500, 375), (200, 500), (2000, 100)])
 @pytest.mark.parametrize(("area", "aspect"), [((0.08, 1.0), (3 / 4, 4 / 3)), ((0.1, 1.0), (0.8, 1.25))])
+@pytest.mark.slow
 def test_crops_are_distributed_as_torchvisions(size, area, aspect):
     count = 3000
     samples = whole_epoch(TrainPlan(index_of([size] * count), 0, area, aspect), 0)
