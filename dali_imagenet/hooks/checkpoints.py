@@ -81,13 +81,28 @@ class Checkpoints(Hook):
                 check_plain(state, name)
             if self._saver:
                 self._saver.wait()
-            clocks = self._world.gather(time.time())
+            clocks, writes = zip(*self._world.gather((time.time(), self._saver is not None)), strict=True)
             # Only ranks that write receive these: top-k residuals are as large as the model.
             ranks = self._world.gather_at(rank_state, wants=self._saver is not None)
             self._saved_at = max(clocks[0], self._saved_at + 1e-3)  # a new rank 0's clock may be behind
+            content = self._content(trainer, dict(enumerate(ranks))) if self._saver else {}
+            if sum(writes) > 1:
+                self._take_buffers_of_rank_0(trainer, content)
             if self._saver:
-                self._saver.start(self._content(trainer, dict(enumerate(ranks))))
+                self._saver.start(content)
         self._last_save, self._is_due = time.monotonic(), False
+
+    def _take_buffers_of_rank_0(self, trainer: Trainer, content: dict[str, Any]) -> None:
+        """In mid-epoch each rank has its own BatchNorm statistics, but any node's copy may be resumed."""
+        names = {name for name, _ in trainer.model.named_buffers(remove_duplicate=False)}
+        parts = [part for part in ("state_dict", "state_dict_ema") if part in content]
+        buffers = self._world.from_main(
+            lambda: {
+                part: {name: content[part][name] for name in names & content[part].keys()} for part in parts
+            }
+        )
+        for part in parts:
+            content[part].update(buffers[part])
 
     def _content(self, trainer: Trainer, ranks: dict[int, Any]) -> dict[str, Any]:
         earlier_best = (self._description["earlier"] or {}).get("best_prec1") or 0.0

@@ -29,6 +29,8 @@ from support import (
     wait_until,
 )
 
+from dali_imagenet.utils.run_files import LATEST, PREVIOUS
+
 pytestmark = pytest.mark.slow
 
 # `train` with the tests' models. It sleeps until the file `hurry` exists, so that a test can interrupt it.
@@ -68,6 +70,21 @@ def test_each_folder_has_one_writer_and_its_own_whole_copy(data):
     assert first == second and not any(name.startswith(".") for name in first)
     assert_same_training("a/run", "b/run")
     assert [record["epoch"] for record in metrics("b/run")] == [1, 2]
+
+
+@pytest.mark.parametrize("more", [["--ema-decay", 0.5], ["--fp16", "--static-loss-scale", 8]])
+def test_in_mid_epoch_every_copy_holds_the_batchnorm_statistics_of_rank_0(data, more):
+    flags = tiny_flags(data, "run", "-b", 4, "--epochs", 1, "--checkpoint-every", 4, *more)
+    on_disks("ab", None, *flags)
+    first, second = (saved(f"{disk}/run", PREVIOUS) for disk in "ab")
+    assert first["step"] == second["step"] == 4
+    for part in {"state_dict", "state_dict_ema"} & set(first):
+        torch.testing.assert_close(first[part], second[part], rtol=0, atol=0)
+
+    Path("c/run").mkdir(parents=True)
+    shutil.copy(Path("b/run", PREVIOUS), Path("c/run", LATEST))
+    on_disks("cd", None, *flags, "--resume", "auto")
+    assert_same_training("a/run", "c/run")
 
 
 @pytest.mark.parametrize("resume", ["auto", "run/checkpoint.pth.tar"])
