@@ -11,8 +11,11 @@ from torch import nn
 
 from dali_imagenet.models.architectures import Architecture, OldResNet, Registered, Timm, Torchvision
 from dali_imagenet.models.cifar_resnet import DEPTHS, SmallResNet
+from dali_imagenet.models.deep_speech import DeepSpeech
+from dali_imagenet.models.language_model import LanguageModel
 from dali_imagenet.models.network import BACKBONES
 from dali_imagenet.models.plain_vit import PlainViT
+from dali_imagenet.models.small_nets import VGG_STAGES, CifarVGG, MnistNet, Perceptron
 from dali_imagenet.models.tweaks import add_blurpool, has_blurpool
 from dali_imagenet.models.weights import load_weights
 from dali_imagenet.models.whitened_net import WhitenedNet
@@ -110,6 +113,11 @@ def register_model(factory_or_name: Factory | str, /) -> Factory | Callable[[Fac
     return register if isinstance(factory_or_name, str) else register(factory_or_name)
 
 
+_MNIST_MODELS: dict[str, Callable[..., nn.Module]] = {
+    "mnistnet": MnistNet,
+    "fcn5net": partial(Perceptron, (200, 200)),
+    "lr": partial(Perceptron, ()),
+}
 _ARCHITECTURES: dict[str, Architecture] = {
     **{name: Torchvision(name) for name in torchvision.models.list_models(torchvision.models)},
     **{name: OldResNet(name) for name in BACKBONES},
@@ -123,18 +131,52 @@ _ARCHITECTURES: dict[str, Architecture] = {
         "plain_vit_s16", PlainViT, Preprocessing(mean=(0.5,) * 3, std=(0.5,) * 3), is_custom=False
     ),
     "whitened_net": Registered("whitened_net", WhitenedNet, Preprocessing(32, 32), is_custom=False),
+    **{
+        f"cifar_vgg{depth}": Registered(
+            f"cifar_vgg{depth}", partial(CifarVGG, depth), Preprocessing(32, 32), is_custom=False
+        )
+        for depth in VGG_STAGES
+    },
+    **{
+        name: Registered(name, factory, Preprocessing(28, 28), is_custom=False)
+        for name, factory in _MNIST_MODELS.items()
+    },
+}
+# The Horovod-style trainer's names for models that have another here.
+_ALIASES = {"vgg16i": "vgg16", "inceptionv3": "inception_v3", "inceptionv4": "timm:inception_v4"}
+# By name: the modality, the dataset that sets it, and the model.
+_SEQUENCE_MODELS: dict[str, tuple[str, str, Callable[..., nn.Module]]] = {
+    "lstm": ("text", "ptb", LanguageModel),
+    "lstman4": ("speech", "an4", DeepSpeech),
 }
 
 
 def find_architecture(name: str) -> Architecture:
     if name in _ARCHITECTURES:
         return _ARCHITECTURES[name]
+    if name in _ALIASES:
+        return find_architecture(_ALIASES[name])
+    if name in _SEQUENCE_MODELS:
+        modality, dataset, _ = _SEQUENCE_MODELS[name]
+        raise UserError(
+            f"{name} is a model of {modality}, not an image classifier. `train --dataset {dataset}` trains "
+            "it, and `train --evaluate --resume FILE` scores it."
+        )
     if name.startswith("timm:"):
         return Timm(name)
     if is_import_path(name):
         return Registered(name, import_callable(name, "--arch"), Preprocessing())
     hint = did_you_mean(name, _ARCHITECTURES) or " Use old_resnet18, a torchvision classifier or timm:NAME."
     raise UserError(f"Unknown architecture {name!r}.{hint}")
+
+
+def find_sequence_model(name: str, modality: str) -> Architecture:
+    if is_import_path(name) and not name.startswith("timm:"):
+        return find_architecture(name)
+    own, factory = next((own, entry[2]) for own, entry in _SEQUENCE_MODELS.items() if entry[0] == modality)
+    if name != own:
+        raise UserError(f"For {modality}, the model is {own} or MODULE:FACTORY, not {name}.")
+    return Registered(name, factory, Preprocessing(), is_custom=False)
 
 
 def fetch_pretrained(architecture: Architecture, image_size: int | None) -> Checkpoint:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
+from typing import Any, Protocol
 
 import torch
 
@@ -11,7 +12,7 @@ from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.bad_files import BadFileLimit, BadSampleTracker
 from dali_imagenet.pipelines.executor import Batch, Bordered, Executor, OutputSpec, ProgressiveResize
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
-from dali_imagenet.pipelines.sampler import TrainPlan, TrainShard, ValPlan, ValShard
+from dali_imagenet.pipelines.sampler import Positions, TrainPlan, TrainShard, ValPlan, ValShard
 from dali_imagenet.pipelines.splits.open import IndexOptions, open_index, open_val_index
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import PathLike, cache_folder, check_encoding
@@ -19,11 +20,60 @@ from dali_imagenet.utils.installing import dali_command
 from dali_imagenet.utils.preprocessing import CROP_AREA, CROP_ASPECT, IMAGENET_MEAN, IMAGENET_STD
 
 
-class Loader:
-    """One rank's batches of `(images, labels, ids)`. `train_loader` and `val_loader` make loaders.
+class BatchMaker(Protocol):
+    def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Any]: ...
+
+
+class ShardLoader:
+    """One rank's batches: an executor's results for the positions of a shard.
 
     A loader stores no position: the arguments of `epoch` say where to begin.
     """
+
+    def __init__(self, shard: TrainShard | ValShard, executor: BatchMaker) -> None:
+        self.shard, self._executor = shard, executor
+
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[Any]:
+        return self._executor.run(epoch, self.shard.batches(start))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.epoch(0)
+
+    def __len__(self) -> int:
+        """The number of this rank's batches in an epoch."""
+        return len(self.shard)
+
+
+class StepLoader(ShardLoader):
+    """A `ShardLoader` whose batches make up optimizer steps."""
+
+    shard: TrainShard
+
+    @property
+    def global_batch(self) -> int:
+        """The number of samples in one optimizer step, over all ranks."""
+        return self.shard.global_batch
+
+    def steps_left(self, start: int) -> int:
+        """Return the number of optimizer steps that remain in an epoch.
+
+        Args:
+            start: How many of the epoch's samples all ranks together have used.
+        """
+        return (self.shard.total - start) // self.global_batch
+
+    @property
+    def loss_weights(self) -> list[float]:
+        """A loss factor for each batch of a step, so that averaging over ranks gives the global mean."""
+        shard = self.shard
+        return [size * shard.world_size / shard.global_batch for size in shard.step_batch_sizes()]
+
+    def __iter__(self) -> Iterator[Batch]:
+        raise UserError("A training loader needs the epoch, or every pass is the same: use loader.epoch(n).")
+
+
+class Loader(ShardLoader):
+    """One rank's batches of `(images, labels, ids)`. `train_loader` and `val_loader` make loaders."""
 
     def __init__(
         self,
@@ -32,9 +82,8 @@ class Loader:
         executor: Executor,
         bad_samples: BadSampleTracker | None = None,
     ) -> None:
-        self.index = index
-        self.shard = shard
-        self._executor, self._bad_samples = executor, bad_samples
+        super().__init__(shard, executor)
+        self.index, self._bad_samples = index, bad_samples
 
     @property
     def bad_files(self) -> list[BadFile]:
@@ -68,42 +117,11 @@ class Loader:
         """
         if epoch < 0 or not 0 <= start <= len(self.index):
             raise UserError(f"There is no sample {start} of epoch {epoch} among {len(self.index)} images.")
-        return self._executor.run(epoch, self.shard.batches(start))
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self.epoch(0)
-
-    def __len__(self) -> int:
-        """The number of this rank's batches in an epoch."""
-        return len(self.shard)
+        return super().epoch(epoch, start)
 
 
-class TrainLoader(Loader):
+class TrainLoader(StepLoader, Loader):
     """A `Loader` of training batches. Iterate with `loader.epoch(n)`, because each epoch is different."""
-
-    shard: TrainShard
-
-    @property
-    def global_batch(self) -> int:
-        """The number of samples in one optimizer step, over all ranks."""
-        return self.shard.global_batch
-
-    def steps_left(self, start: int) -> int:
-        """Return the number of optimizer steps that remain in an epoch.
-
-        Args:
-            start: How many of the epoch's samples all ranks together have used.
-        """
-        return (len(self.index) - start) // self.global_batch
-
-    @property
-    def loss_weights(self) -> list[float]:
-        """A loss factor for each batch of a step, so that averaging over ranks gives the global mean."""
-        shard = self.shard
-        return [size * shard.world_size / shard.global_batch for size in shard.step_batch_sizes()]
-
-    def __iter__(self) -> Iterator[Batch]:
-        raise UserError("A training loader needs the epoch, or every pass is the same: use loader.epoch(n).")
 
 
 def train_loader(

@@ -40,6 +40,7 @@ class Draw(IntEnum):
     TRANSFORM = 10
     JITTER = 11
     NOISE = 12
+    AUDIO = 13
 
 
 class Samples(NamedTuple):

@@ -65,8 +65,11 @@ def _pickled(weights: Mapping[str, Tensor]) -> memoryview:
 
 def _json_description(description: Mapping[str, Any]) -> dict[str, Any]:
     settings = description["settings"]
+    basics = {key: description[key] for key in sorted(DESCRIPTION_KEYS)}
+    if settings.get("modality", "image") != "image":
+        return basics | {"settings": {name: settings[name] for name in ("arch", "modality", "model_kwargs")}}
     return {
-        **{key: description[key] for key in sorted(DESCRIPTION_KEYS)},
+        **basics,
         **({ASSUMED_CLASSES: True} if description.get(ASSUMED_CLASSES) else {}),
         "settings": {name: settings[name] for name in ("arch", *_EXPORTED_SETTINGS)},
         "class_names": readable_names(description["classes"]),

@@ -59,6 +59,12 @@ class Config(metaclass=_FilledFromRecipe):
     val_split: float | None = option(
         None, DATA, "validate on this fraction of each class, for a dataset with one split", above=0, below=1
     )
+    modality: str = option(
+        "image",
+        DATA,
+        "what the data holds; --dataset ptb sets text, and --dataset an4 speech",
+        choices=("image", "text", "speech"),
+    )
     class_map: str | None = option(None, DATA, "class names, one a line, in label order", metavar="FILE")
     text_encoding: str | None = option(
         None,
@@ -571,8 +577,9 @@ class Config(metaclass=_FilledFromRecipe):
         LEGACY,
         "other than imagenet, the same as --recipe",
         scope=COMMAND,
-        choices=("imagenet", "cifar10", "mnist", "fashion-mnist"),
+        choices=("imagenet", "cifar10", "mnist", "fashion-mnist", "ptb", "an4"),
     )
+    num_steps: int = option(35, LEGACY, "for text: the words of each stream in a batch", at_least=1)
     nworkers: int | None = option(None, LEGACY, "check the number of ranks", scope=COMMAND, at_least=1)
     nwpernode: int | None = option(
         None, LEGACY, "check the number of ranks on each node", scope=COMMAND, at_least=1

@@ -20,7 +20,7 @@ from dali_imagenet.utils.preprocessing import Preprocessing
 from dali_imagenet.utils.urls import is_url, without_credentials
 
 # What --weights takes from one of our checkpoints, since the weights depend on it.
-_FROM_WEIGHTS = ("arch", "model_kwargs", "blurpool", "mean", "std")
+_FROM_WEIGHTS = ("arch", "modality", "model_kwargs", "blurpool", "mean", "std")
 _FROM_WEIGHTS_WITHOUT_RECIPE = (
     "crop_size",
     "val_crop_size",
@@ -36,6 +36,7 @@ _FIXED_FOR_A_RUN = (
     "blurpool",
     "momentum_correction",
     "recipe",
+    "modality",
     "val_split",
     "layer_decay",
     "head_lr_scale",
@@ -128,9 +129,9 @@ def without_val_split(config: Config) -> Config:
     return replace(config, val_split=None)
 
 
-def resolve(requested: Config, preprocessing: Preprocessing, **chosen: Any) -> Config:
+def resolve(requested: Config, preprocessing: Preprocessing | None, **chosen: Any) -> Config:
     """The Config that a job runs with and saves. `chosen` has further settings that the job has decided."""
-    settings = {**vars(requested), **preprocessing.settings(), **chosen}
+    settings = {**vars(requested), **(preprocessing.settings() if preprocessing else {}), **chosen}
     for name in ("data", "checkpoint", "class_map", "weights"):
         if is_url(settings[name]):
             settings[name] = without_credentials(settings[name])

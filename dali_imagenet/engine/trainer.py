@@ -20,7 +20,7 @@ from dali_imagenet.engine.metrics import TIMINGS, Phase
 from dali_imagenet.engine.task import ImageClassification, StepResult, Task, prepare_batch, run_forward
 from dali_imagenet.engine.timer import COMMUNICATION, HOOKS
 from dali_imagenet.optim.fused import restore_optimizer
-from dali_imagenet.pipelines.loaders import TrainLoader
+from dali_imagenet.pipelines.loaders import StepLoader
 from dali_imagenet.precision.modes import Precision, choose_precision
 from dali_imagenet.utils.device import host_copy
 from dali_imagenet.utils.errors import UserError
@@ -103,7 +103,7 @@ class Trainer:
         self._training: Phase | None = None
         self._epoch_teller, self._modes = EpochTeller(), FrozenModes()
         warn_of_pitfalls(model, optimizer, train_loader, val_loader, self.world)
-        self._position = 0  # in the epoch: samples over all ranks for a TrainLoader, otherwise batches
+        self._position = 0  # in the epoch: samples over all ranks for a StepLoader, otherwise batches
         self._awaiting_validation: dict[str, float] | None = None  # the training metrics, until validated
         self._resumed: dict[str, Any] | None = None  # a loaded unfinished epoch, until training resumes
         self.sync.attach(model)  # first, so that master weights are made from rank 0's exact values
@@ -415,19 +415,19 @@ class Trainer:
 
 def _resume_point(loader: Any, position: int) -> tuple[int, int]:
     """Return the position, clamped in case the dataset has shrunk, and the number of batches before it."""
-    if not isinstance(loader, TrainLoader):
+    if not isinstance(loader, StepLoader):
         return position, position
-    position = min(position, len(loader.index))
+    position = min(position, loader.shard.total)
     return position, len(loader) - loader.steps_left(position) * len(loader.loss_weights)
 
 
 def _batches_from(loader: Any, epoch: int, position: int = 0) -> Iterable[Any]:
-    """A TrainLoader starts at sample `position`. Other loaders load and drop `position` batches first."""
-    if isinstance(loader, TrainLoader):
+    """A StepLoader starts at sample `position`. Other loaders load and drop `position` batches first."""
+    if isinstance(loader, StepLoader):
         return loader.epoch(epoch, position)
     return islice(loader.epoch(epoch) if hasattr(loader, "epoch") else loader, position, None)
 
 
 def _step_length(loader: Any, batches_per_step: int) -> int:
-    """How far one step moves the position: in samples for a TrainLoader, otherwise in batches."""
-    return loader.global_batch if isinstance(loader, TrainLoader) else batches_per_step
+    """How far one step moves the position: in samples for a StepLoader, otherwise in batches."""
+    return loader.global_batch if isinstance(loader, StepLoader) else batches_per_step

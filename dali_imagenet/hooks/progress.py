@@ -12,13 +12,15 @@ from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.launch.logging import file_only
 
 _REDRAW_SECONDS = 0.1
+_MAIN_SCORES = {"top1": "top-1", "perplexity": "perplexity", "wer": "WER"}
+_VAL_SCORES = {**_MAIN_SCORES, "top5": "top-5", "balanced_top1": "balanced", "cer": "CER"}
 
 
 class Progress(Hook):
     """Runs on rank 0. During a phase, it shows that rank's loss and accuracy every `print_freq` steps."""
 
-    def __init__(self, epochs: int | None, print_freq: int, name: str = "") -> None:
-        self._epochs, self._name = epochs, name
+    def __init__(self, epochs: int | None, print_freq: int, name: str = "", unit: str = "img") -> None:
+        self._epochs, self._name, self._unit = epochs, name, unit
         self._print_freq = print_freq
         self._bar: tqdm[Any] | None = None
         self._steps = 0
@@ -55,10 +57,10 @@ class Progress(Hook):
         self._steps += 1
         if self._bar is not None:
             if is_due:
-                self._bar.set_postfix_str(_status(trainer, phase), refresh=False)
+                self._bar.set_postfix_str(_status(trainer, phase, self._unit), refresh=False)
             self._bar.update(phase.batches_done - self._bar.n)
         elif is_due:
-            status = _status(trainer, phase)
+            status = _status(trainer, phase, self._unit)
             left = tqdm.format_interval(phase.seconds * (phase.batches / phase.batches_done - 1))
             print(f"{self._title} {phase.batches_done}/{phase.batches}, {status}, {left} left", flush=True)
 
@@ -67,12 +69,10 @@ class Progress(Hook):
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
         summary = "epoch {epoch}/{epochs}: lr {lr:.4g}, train loss {train_loss:.4f}"
-        summary += " top-1 {train_top1:.2f}" * ("train_top1" in record) + ", val loss {val_loss:.4f}"
-        for name, title in (("top1", "top-1"), ("top5", "top-5"), ("balanced_top1", "balanced")):
-            summary += f" {title} {{val_{name}:.2f}}" * (f"val_{name}" in record)
-        summary += ", {images_per_s:.0f} img/s"
-        if "ema_top1" in record:
-            summary += ", ema top-1 {ema_top1:.2f}"
+        summary += _scores(record, "train") + ", val loss {val_loss:.4f}" + _scores(record, "val")
+        summary += f", {{images_per_s:.0f}} {self._unit}/s"
+        if ema := _scores(record, "ema"):
+            summary += f", ema{ema}"
         if "loss_scale" in record:
             summary += ", loss scale {loss_scale:g} ({skipped_steps} of {steps} steps skipped so far)"
         summary += "\n  time: {data_share:.0%} waiting for data, "
@@ -90,8 +90,8 @@ class Progress(Hook):
 class RankProgress(Hook):
     """Runs on every rank, and writes that rank's metrics to its own log every `print_freq` steps."""
 
-    def __init__(self, print_freq: int) -> None:
-        self._print_freq = print_freq
+    def __init__(self, print_freq: int, unit: str = "img") -> None:
+        self._print_freq, self._unit = print_freq, unit
 
     def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
         self._steps = count()
@@ -100,7 +100,13 @@ class RankProgress(Hook):
         if next(self._steps) % self._print_freq == 0:
             epoch = _epoch_number(trainer, phase)
             position = f"epoch {epoch} {phase.name} {phase.batches_done}/{phase.batches}"
-            file_only.info("%s, %s", position, _status(trainer, phase))
+            file_only.info("%s, %s", position, _status(trainer, phase, self._unit))
+
+
+def _scores(record: dict[str, Any], prefix: str) -> str:
+    titles = _VAL_SCORES if prefix == "val" else _MAIN_SCORES
+    keys = {f"{prefix}_{name}": title for name, title in titles.items()}
+    return "".join(f" {title} {record[key]:.2f}" for key, title in keys.items() if key in record)
 
 
 def _epoch_number(trainer: Trainer, phase: Phase) -> int:
@@ -108,8 +114,8 @@ def _epoch_number(trainer: Trainer, phase: Phase) -> int:
     return trainer.epoch + 1 if phase.name == "train" else trainer.epoch
 
 
-def _status(trainer: Trainer, phase: Phase) -> str:
+def _status(trainer: Trainer, phase: Phase, unit: str) -> str:
     means = phase.means()
     throughput = phase.samples * trainer.world.size / phase.seconds
     top1 = f"top-1 {means['top1']:.2f}, " if "top1" in means else ""
-    return f"loss {means['loss']:.4f}, {top1}{throughput:.0f} img/s"
+    return f"loss {means['loss']:.4f}, {top1}{throughput:.0f} {unit}/s"

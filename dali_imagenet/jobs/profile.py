@@ -14,7 +14,7 @@ from dali_imagenet.distributed.world import World
 from dali_imagenet.hooks.progress import Progress
 from dali_imagenet.jobs.evaluate import make_evaluator
 from dali_imagenet.jobs.setup import Job
-from dali_imagenet.jobs.train import make_trainer, resume, starting_state
+from dali_imagenet.jobs.train import ImageTraining, make_trainer
 from dali_imagenet.utils.files import atomic_write
 from dali_imagenet.utils.run_files import TRACE
 
@@ -31,9 +31,10 @@ def profile_job(job: Job, world: World) -> tuple[float, float, float]:
     if job.config.evaluate:
         trainer = make_evaluator(job)
     else:
-        start = {**starting_state(job), "progress": None}
+        training = ImageTraining(job, world)
+        start = {**training.starting_state(), "progress": None}
         trainer = make_trainer(job, cuda_graph=bool(job.config.cuda_graph))
-        resume(trainer, job, start)
+        training.resume(trainer, start)
     with trainer.keep_graphs():
         if job.loaders.train and (job.config.compile != "off" or job.config.cuda_graph):
             trainer.train_epoch(_STEPS_TO_COMPILE)  # compile first, so that it does not fill the trace

@@ -14,13 +14,23 @@ from dali_imagenet.engine.task import Task
 from dali_imagenet.jobs.evaluate import evaluate
 from dali_imagenet.jobs.openset import evaluate_open_set
 from dali_imagenet.jobs.profile import profile_job
-from dali_imagenet.jobs.setup import set_up
+from dali_imagenet.jobs.resume import Start
+from dali_imagenet.jobs.sequences import run_sequence_job
+from dali_imagenet.jobs.setup import begin, set_up
 from dali_imagenet.jobs.summary import describe
 from dali_imagenet.jobs.train import train
 from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.process_group import init_distributed
 from dali_imagenet.launch.signals import Stopped
 from dali_imagenet.launch.streams import lossy_output
+
+_RESULT_LINES = {
+    "top1": "##Top-1 {:.6f}",
+    "top5": "##Top-5 {:.6f}",
+    "perplexity": "##Perplexity {:.6f}",
+    "wer": "##WER {:.6f}",
+    **dict.fromkeys(("images_per_s", "samples_per_s"), "##Perf {:.2f}"),
+}
 
 
 def run(config: Config, hooks: Sequence[Hook] = (), *, task: Task | None = None) -> dict[str, float]:
@@ -36,7 +46,8 @@ def run(config: Config, hooks: Sequence[Hook] = (), *, task: Task | None = None)
             `(images, labels, ids)`, and returns a `StepResult`.
 
     Returns:
-        The last validation's `top1` and `top5`, in percent, and `images_per_s`.
+        The last validation's `top1` and `top5`, in percent, and `images_per_s`. For text and speech,
+        its `perplexity` or `wer`, and `samples_per_s`.
     """
     layers = layers_of(config)
     started, placement = time.time(), read_placement(config.local_rank)
@@ -57,17 +68,35 @@ def run_job(
     """The entry point of every rank: the command, `run` and Ray's workers all call it."""
     with ExitStack() as cleanup:
         with world.share_errors():
-            job = set_up(layers, world, cleanup, started, hooks, task)
-        if world.is_main:
-            describe(job, world)
-        if job.config.prof:
-            top1, top5, images_per_s = profile_job(job, world)
-        elif job.config.openset:
-            top1, top5, images_per_s = evaluate_open_set(job, world)
-        elif job.config.evaluate:
-            top1, top5, images_per_s = evaluate(job, world)
-        else:
-            top1, top5, images_per_s = train(job, world)
+            start, named_hooks = begin(layers, world, cleanup, started)
+        results = _JOBS[start.config.modality](start, layers, world, cleanup, [*named_hooks, *hooks], task)
     if world.is_main:
-        print(f"##Top-1 {top1:.6f}\n##Top-5 {top5:.6f}\n##Perf {images_per_s:.2f}", flush=True)
+        lines = (_RESULT_LINES[name].format(value) for name, value in results.items())
+        print("\n".join(lines), flush=True)
+    return results
+
+
+def _run_image_job(
+    start: Start,
+    layers: ConfigLayers,
+    world: World,
+    cleanup: ExitStack,
+    hooks: Sequence[Hook],
+    task: Task | None,
+) -> dict[str, float]:
+    with world.share_errors():
+        job = set_up(start, layers, world, cleanup, hooks, task)
+    if world.is_main:
+        describe(job, world)
+    if job.config.prof:
+        top1, top5, images_per_s = profile_job(job, world)
+    elif job.config.openset:
+        top1, top5, images_per_s = evaluate_open_set(job, world)
+    elif job.config.evaluate:
+        top1, top5, images_per_s = evaluate(job, world)
+    else:
+        top1, top5, images_per_s = train(job, world)
     return {"top1": top1, "top5": top5, "images_per_s": images_per_s}
+
+
+_JOBS = {"image": _run_image_job, "text": run_sequence_job, "speech": run_sequence_job}

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -23,7 +23,7 @@ from dali_imagenet.jobs.loaders import Loaders, make_loaders
 from dali_imagenet.jobs.model import architecture_of, build_model, check_input, find_head
 from dali_imagenet.jobs.objective import custom_task, job_task
 from dali_imagenet.jobs.preprocessing import choose_preprocessing, mention_published, published_preprocessing
-from dali_imagenet.jobs.resume import find_start
+from dali_imagenet.jobs.resume import Start, find_start
 from dali_imagenet.jobs.teacher import load_teacher
 from dali_imagenet.jobs.val_split import has_own_validation
 from dali_imagenet.launch.hardware import bind_to_gpu, deterministic_mode, select_device, tune_for_speed
@@ -49,47 +49,60 @@ _STARTUP_SECONDS = 30  # for the loader, cuDNN's autotuning and NCCL to start
 
 
 @dataclass(frozen=True)
-class Job:
+class BaseJob:
+    """What a job has, whatever its data."""
+
     config: Config  # with every default resolved
     folder: Path
     is_writer: bool  # whether this rank writes in the folder; each copy of the folder has one writer
     held: RunFolder | None  # on the writers of a training run
     identity: JobIdentity
     resumed: Checkpoint | None
-    dataset: Dataset
     device: torch.device
     precision: Precision
     model: nn.Module
-    loaders: Loaders
     task: Task
-    head: Sequence[str]  # the names of the head's parameters, if a setting needs them
     hooks: Sequence[Hook]  # the custom hooks
+
+
+@dataclass(frozen=True)
+class Job(BaseJob):
+    """A job on images."""
+
+    dataset: Dataset
+    loaders: Loaders
+    head: Sequence[str]  # the names of the head's parameters, if a setting needs them
     has_custom_code: bool  # whether the model, the loss, the task or a hook is custom
 
 
-def set_up(
-    layers: ConfigLayers,
-    world: World,
-    cleanup: ExitStack,
-    started: float,
-    hooks: Sequence[Hook] = (),
-    task: Task | None = None,
-) -> Job:
-    """Build the job on every rank. Whatever must be undone when the job ends is added to `cleanup`."""
+def begin(layers: ConfigLayers, world: World, cleanup: ExitStack, started: float) -> tuple[Start, list[Hook]]:
+    """The first part of any job's set-up. Return where it starts, and the hooks of --hooks."""
     warn_if_nodes_cannot_join()
     start = find_start(layers, world, cleanup, started)
-    folder, resumed, source = start.folder, start.resumed, start.source
-    config = with_data(start.config, resumed)
+    config = with_data(start.config, start.resumed)
     if config.rank_logs:
-        cleanup.enter_context(rank_log(folder, world.rank))
+        cleanup.enter_context(rank_log(start.folder, world.rank))
     check_rank_counts(config.nworkers, config.nwpernode, world)
-    architecture = architecture_of(config)
-    hooks, task = [*map(_make_hook, config.hooks), *hooks], custom_task(config, task)
-    if isinstance(task, Hook) and task not in hooks:
-        hooks.append(task)
     for tracker in ("tensorboard", "wandb", "mlflow"):
         if getattr(config, tracker) and not config.evaluate:
             require(tracker, f"--{tracker}", tracker)
+    return replace(start, config=config), list(map(_make_hook, config.hooks))
+
+
+def set_up(
+    start: Start,
+    layers: ConfigLayers,
+    world: World,
+    cleanup: ExitStack,
+    hooks: Sequence[Hook],
+    task: Task | None,
+) -> Job:
+    """Build the job on every rank. Whatever must be undone when the job ends is added to `cleanup`."""
+    config, folder, resumed, source = start.config, start.folder, start.resumed, start.source
+    architecture = architecture_of(config)
+    task = custom_task(config, task)
+    if isinstance(task, Hook) and task not in hooks:
+        hooks = [*hooks, task]
     data = None if config.synthetic else find_data(config, folder, world)
     if data and resumed and not layers.given.val_split and has_own_validation(config, data, resumed, world):
         config = without_val_split(config)
@@ -197,9 +210,9 @@ def _make_hook(path: str) -> Hook:
 
 
 @contextmanager
-def monitor_hooks(config: Config, world: World) -> Iterator[list[Hook]]:
+def monitor_hooks(config: Config, world: World, unit: str = "img") -> Iterator[list[Hook]]:
     """Yield the hooks that every kind of job has: the rank's progress log and the watchdog, if enabled."""
-    hooks: list[Hook] = [RankProgress(config.print_freq)] if config.rank_logs else []
+    hooks: list[Hook] = [RankProgress(config.print_freq, unit)] if config.rank_logs else []
     timeout = config.seconds("timeout") or (DEFAULT_TIMEOUT if world.size > 1 else None)
     if timeout is None:
         yield hooks

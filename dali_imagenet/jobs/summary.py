@@ -10,8 +10,9 @@ from dali_imagenet.config.precedence import recipe_settings
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.trainer import Trainer
-from dali_imagenet.jobs.setup import Job
+from dali_imagenet.jobs.setup import BaseJob, Job
 from dali_imagenet.optim.registry import peak_lr
+from dali_imagenet.pipelines.loaders import StepLoader
 from dali_imagenet.pipelines.sampler import TrainShard
 
 log = logging.getLogger(__name__)
@@ -42,9 +43,15 @@ def describe(job: Job, world: World) -> None:
         backend = "DALI" if job.loaders.backend == "dali" else "torch loader"
         loader = f"{job.loaders.threads} {backend} thread(s)"
     log.info("Ranks: %d on %s, each with %s.", world.size, job.device.type, loader)
-    if job.loaders.train:
-        _describe_batch(config, job.loaders.train.shard)
-    if job.loaders.train and world.size == 1 and config.compressor_in_use in ("topk", "powersgd"):
+    describe_start(job, job.loaders.train, world)
+
+
+def describe_start(job: BaseJob, train: StepLoader | None, world: World) -> None:
+    """The batch, the checkpoint and the folder, of any kind of job."""
+    config = job.config
+    if train:
+        _describe_batch(config, train.shard)
+    if train and world.size == 1 and config.compressor_in_use in ("topk", "powersgd"):
         log.warning(
             "On one rank, %s changes the gradients as it would on several, and saves no time.",
             config.compressor_in_use,

@@ -14,6 +14,8 @@ from dali_imagenet.utils.tables import table
 
 _RESULTS = {
     "best top-1": ("val_top1", ".2f"),
+    "best perplexity": ("val_perplexity", ".2f"),
+    "best WER": ("val_wer", ".2f"),
     "its top-5": ("val_top5", ".2f"),
     "its balanced top-1": ("val_balanced_top1", ".2f"),
     "its EMA top-1": ("ema_top1", ".2f"),

@@ -25,8 +25,9 @@ History = Sequence[Mapping[str, Any]]
 
 
 def score_of(record: Mapping[str, Any]) -> float:
-    """What makes an epoch the best: its top-1, or for a task without one, a low validation loss."""
-    name, sign = ("val_top1", 1) if "val_top1" in record else ("val_loss", -1)
+    """What makes an epoch the best: its top-1, else a low word error rate, else a low validation loss."""
+    name = next((name for name in ("val_top1", "val_wer") if name in record), "val_loss")
+    sign = 1 if name == "val_top1" else -1
     value = record.get(name)
     return sign * value if isinstance(value, int | float) and not math.isnan(value) else -math.inf
 

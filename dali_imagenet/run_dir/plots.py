@@ -8,12 +8,7 @@ from typing import Any
 from dali_imagenet.run_dir.logs import History
 from dali_imagenet.utils.files import atomic_write
 
-_PANELS = {
-    "Loss": ("val_loss", "train_loss", "ema_loss"),
-    "Top-1 accuracy (%)": ("val_top1", "train_top1", "ema_top1"),
-    "Learning rate, at the epoch's end": ("lr",),
-    "Training images per second": ("images_per_s",),
-}
+_SCORES = {"top1": "Top-1 accuracy (%)", "perplexity": "Perplexity", "wer": "Word error rate (%)"}
 _LINE_STYLES: dict[str, Any] = {"validation": "-", "training": "--", "EMA": ":"}
 _MAX_EPOCHS_WITH_MARKERS = 30
 
@@ -27,7 +22,7 @@ def draw_curves(runs: Mapping[str, History], path: Path) -> None:
     figure = Figure(figsize=(11, 7.5))
     figure.subplots_adjust(left=0.07, right=0.98, top=0.95, bottom=0.13 + 0.03 * (len(runs) // 4), hspace=0.3)
     run_lines, style_lines = {}, {}
-    for axes, (title, keys) in zip(figure.subplots(2, 2).flat, _PANELS.items(), strict=True):
+    for axes, (title, keys) in zip(figure.subplots(2, 2).flat, _panels(runs).items(), strict=True):
         for number, (name, history) in enumerate(runs.items()):
             marker = "." if len(history) <= _MAX_EPOCHS_WITH_MARKERS else ""
             for key, (kind, style) in zip(keys, _LINE_STYLES.items(), strict=False):
@@ -47,6 +42,17 @@ def draw_curves(runs: Mapping[str, History], path: Path) -> None:
     figure.legend(handles, [*labels, *style_lines], loc="lower center", ncols=4, frameon=False)
     with atomic_write(path) as temporary:
         figure.savefig(temporary, format=path.suffix[1:].lower())
+
+
+def _panels(runs: Mapping[str, History]) -> dict[str, tuple[str, ...]]:
+    logged = {key for history in runs.values() for record in history for key in record}
+    score = next((name for name in _SCORES if f"val_{name}" in logged), "top1")
+    return {
+        "Loss": ("val_loss", "train_loss", "ema_loss"),
+        _SCORES[score]: (f"val_{score}", f"train_{score}", f"ema_{score}"),
+        "Learning rate, at the epoch's end": ("lr",),
+        f"Training {'images' if score == 'top1' else 'samples'} per second": ("images_per_s",),
+    }
 
 
 def _number(value: object) -> float:

@@ -1,0 +1,1 @@
+"""Text and speech, as shards of a sample plan."""
