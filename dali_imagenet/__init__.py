@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dali_imagenet.engine.trainer import Trainer
     from dali_imagenet.jobs.inference import load_model
     from dali_imagenet.jobs.run import run
+    from dali_imagenet.raysgd.trainable import PyTorchTrainable as PyTorchTrainable
     from dali_imagenet.raysgd.trainer import PyTorchTrainer
     from dali_imagenet.utils.errors import UserError
 
@@ -31,6 +32,7 @@ __getattr__, __dir__ = lazy_exports(
     __name__,
     Config="dali_imagenet.config.options",
     Hook="dali_imagenet.engine.hook",
+    PyTorchTrainable="dali_imagenet.raysgd.trainable",  # not in __all__, since it needs Ray
     PyTorchTrainer="dali_imagenet.raysgd.trainer",
     StepResult="dali_imagenet.engine.task",
     Trainer="dali_imagenet.engine.trainer",

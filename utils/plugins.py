@@ -116,7 +116,8 @@ def lazy_exports(package: str, **modules: str) -> tuple[Callable[[str], Any], Ca
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         return getattr(importlib.import_module(modules[name]), name)
 
-    return get, lambda: sorted({*vars(sys.modules[package]), *modules})
+    # Only those in `__all__` are listed: `help` fetches each, and the others need an optional package.
+    return get, lambda: sorted({*vars(sys.modules[package]), *sys.modules[package].__all__})
 
 
 def _import_module(name: str, flag: str) -> ModuleType:

@@ -225,8 +225,9 @@ def _any_script(content: Content, _: Path) -> Layout | None:
     if _is_state_dict(content):
         return Layout(dict(content))
     arch = content.get("arch")
-    for key in ("state_dict", "model_state_dict", "model"):
-        if (weights := _dict(content, key)) is not None:
+    for key in ("state_dict", "model_state_dict", "model", "state"):
+        # An optimizer's file has the key "state" too, but no tensors directly under it.
+        if (weights := _dict(content, key)) is not None and (key != "state" or _is_state_dict(weights)):
             ema = _dict(content, "state_dict_ema") or _dict(content, "model_ema")
             return Layout(weights, None, ema, settings={"arch": arch} if isinstance(arch, str) else {})
     return None

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dali_imagenet.cli.ranks import run_on_ranks
 from dali_imagenet.config.flags import parse_train_flags
+from dali_imagenet.config.legacy_flags import apex_note, horovod_note
 from dali_imagenet.config.options import OPTIONS, Config
 from dali_imagenet.config.precedence import ConfigLayers, Settings
 from dali_imagenet.config.timm_flags import translate
@@ -27,12 +29,14 @@ _CHANGED_BY_TIMMS_FLAGS = {"model_kwargs", "optimizer_kwargs", "epochs", "warmup
 def main(argv: Sequence[str]) -> int:
     flags = parse_train_flags(argv)
     nproc, settings_file, ray_address = (flags.pop(name, None) for name in ("nproc", "config", "ray"))
+    has_opt_level = flags.pop("opt_level", None) is not None
     file_settings = {} if settings_file is None else read_config(Path(settings_file).expanduser())
     if timm := flags.pop("timm", None):
         flags = _with_timm_flags(timm, flags, file_settings)
         if nproc is None or ray_address is not None or not must_spawn(nproc, None):  # or rank 0 will
             _warn_of_differences(timm, {**file_settings, **flags})
-    return run_on_ranks(_job, ConfigLayers(flags, file_settings), ["train", *argv], nproc, ray_address)
+    job = partial(_job, has_opt_level)
+    return run_on_ranks(job, ConfigLayers(flags, file_settings), ["train", *argv], nproc, ray_address)
 
 
 def _with_timm_flags(timm: Settings, flags: Settings, file_settings: Settings) -> dict[str, Any]:
@@ -57,7 +61,10 @@ def _warn_of_differences(timm: Settings, known: Settings) -> None:
         )
 
 
-def _job(layers: ConfigLayers, world: World, started: float) -> None:
+def _job(has_opt_level: bool, layers: ConfigLayers, world: World, started: float) -> None:
     from dali_imagenet.jobs.run import run_job  # late, so that --help does not wait for torch
 
+    notes = [apex_note(layers) if has_opt_level else None, horovod_note(layers, world.size)]
+    for note in filter(None, notes if world.is_main else ()):
+        log.warning("%s", note)
     run_job(layers, world, started)

@@ -65,6 +65,13 @@ def _contradictions(config: Config) -> dict[str, object]:
             (config.distill_alpha, config.distill_temperature) != (0.5, 1)
             and not (config.teacher or config.resume)
         ),
+        "--half-batchnorm and --no-master-weights need --precision fp16.": (
+            (config.half_batchnorm or not config.master_weights) and config.precision != "fp16"
+        ),
+        "--prof-start needs --prof.": config.prof_start and not config.prof,
+        f"--dataset {config.dataset} does not go with the recipe {config.recipe}. Give one of them.": (
+            config.dataset in ("ptb", "an4") and config.modality == "image"
+        ),
         "--predictions needs --evaluate.": config.predictions and not config.evaluate,
         "--compile max-autotune picks kernels by timing, so it cannot be --deterministic.": (
             config.deterministic and config.compile == "max-autotune"

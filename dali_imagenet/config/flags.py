@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from dali_imagenet.config.declaration import Option, Scope
+from dali_imagenet.config.legacy_flags import add_apex_flags, take_apex_flags, take_folders, with_apex_values
 from dali_imagenet.config.options import DATA, HARDWARE, OPTIONS, PRECISION, SETTINGS
 from dali_imagenet.config.timm_flags import add_timm_flags, take_timm_flags
 from dali_imagenet.utils.errors import UserError, did_you_mean
@@ -50,16 +51,16 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_train_flags(argv: Sequence[str]) -> dict[str, Any]:
-    """The flags that were given: settings by name, and perhaps `config`, `nproc`, `ray`, `timm`."""
-    given = vars(_train_parser().parse(argv))
-    if (folder := given.pop("folder", None)) and given.setdefault("data", folder) != folder:
-        raise UserError(f"Unknown argument {without_credentials(folder)}. -d has named the data already.")
+    """The flags that were given: settings, and perhaps `config`, `nproc`, `ray`, `timm`, `opt_level`."""
+    given = vars(_train_parser().parse(with_apex_values(argv)))
+    take_folders(given, [given.pop(name) for name in ("folder", "val_folder") if name in given])
     if re.fullmatch(r"[^\W\d][\w-]*", given.get("val_split", "")):  # a split's name, as in timm
         given["val"] = given.pop("val_split")
     if timm := take_timm_flags(given):
         given["timm"] = timm
     if given.pop("fp16", False) and given.setdefault("precision", "fp16") != "fp16":
         raise UserError(f"--fp16 contradicts --precision {given['precision']}. Give one of them.")
+    take_apex_flags(given)
     return {name: OPTIONS[name].convert(value) if name in OPTIONS else value for name, value in given.items()}
 
 
@@ -85,6 +86,8 @@ def _train_parser() -> Parser:
     )
     add_rank_flags(groups[HARDWARE])
     groups[DATA].add_argument("folder", nargs="?", metavar="DIR", help="the same as -d DIR")
+    groups[DATA].add_argument("val_folder", nargs="?", help=argparse.SUPPRESS)
+    add_apex_flags(groups[PRECISION])
     add_timm_flags(parser)
     return parser
 

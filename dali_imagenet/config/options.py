@@ -301,7 +301,7 @@ class Config(metaclass=_FilledFromRecipe):
         scope=COMMAND,
         at_least=0,
     )
-    batch_size: int = option(64, TRAINING, "the batch size of each rank", "-b", at_least=1)
+    batch_size: int = option(64, TRAINING, "the batch size of each rank", "-b", "--b", at_least=1)
     nsteps_update: int = option(1, TRAINING, "batches to accumulate for each optimizer step", at_least=1)
     global_batch_size: int | None = option(
         None,
@@ -410,6 +410,8 @@ class Config(metaclass=_FilledFromRecipe):
         None, PRECISION, "a fixed loss scale for fp16 and amp (default: a dynamic one)", above=0
     )
     dynamic_loss_scale: bool = option(False, PRECISION, "use a dynamic scale even if a static one is given")
+    half_batchnorm: bool = option(False, PRECISION, "for fp16: BatchNorm is half too, as in apex's O3")
+    master_weights: bool = option(True, PRECISION, "for fp16: update fp32 copies, unlike apex's O3")
 
     compile: str = option(
         "off",
@@ -464,6 +466,9 @@ class Config(metaclass=_FilledFromRecipe):
     print_freq: int = option(10, RUN, "steps between progress reports", "-p", at_least=1)
     test: bool = option(False, RUN, "a smoke run: stop after one epoch", "-t", scope=COMMAND)
     prof: bool = option(False, RUN, "10 iterations only; writes trace.json, and no other file", scope=COMMAND)
+    prof_start: int = option(
+        0, RUN, "steps before the trace; `--prof N` says the same", scope=COMMAND, at_least=0
+    )
 
     openset: bool = option(False, OPEN_SET, "with --evaluate: treat other classes as unknown", scope=COMMAND)
     weibull_tail: int = option(

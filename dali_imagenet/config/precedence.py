@@ -35,6 +35,7 @@ _RESETS = {
     "threshold": ("merge",),
     "compressor": ("density", "density_warmup"),
     "static_loss_scale": ("dynamic_loss_scale",),
+    "precision": ("half_batchnorm", "master_weights"),
     "freeze": ("freeze_epochs",),
     "freeze_epochs": ("freeze",),
     "val": ("val_split",),
@@ -46,6 +47,7 @@ _RESETS = {
 _COMPATIBLE_VALUES = (
     ("merge", "overlapped"),
     ("compressor", "topk"),
+    ("precision", "fp16"),
     ("val", "val"),
     ("freeze_epochs", 0),
     ("loss", "bce"),

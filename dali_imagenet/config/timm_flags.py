@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from dali_imagenet.config.declaration import Option
 from dali_imagenet.config.options import OPTIONS
 from dali_imagenet.utils.errors import UserError
 
@@ -54,7 +55,7 @@ _TRANSLATED: dict[str, int | str | None] = {
 }
 # What these tune is always on here, or changes no result.
 _WITHOUT_EFFECT: dict[str, int | None] = {
-    **dict.fromkeys(("channels-last", "pin-mem", "no-prefetcher", "use-multi-epochs-loader", "no-ddp-bb"), 0),
+    **dict.fromkeys(("pin-mem", "no-prefetcher", "use-multi-epochs-loader", "no-ddp-bb"), 0),
     **dict.fromkeys(("validation-batch-size", "worker-seeding")),
 }
 # Each with the value at which it does nothing, if it has one, and the nearest thing here.
@@ -214,11 +215,9 @@ def _augmentation(timm: Mapping[str, Any]) -> Settings:
     if "remode" in timm:
         settings["erase_mode"] = _one_of("remode", timm["remode"], pixel="pixel", const="zero")
     if "hflip" in timm:
-        settings["flip"] = _one_of(
-            "hflip", f"{OPTIONS['random_erase'].convert(timm['hflip']):g}", **{"0": False, "0.5": True}
-        )
+        settings["flip"] = _one_of("hflip", f"{_number(timm, 'hflip'):g}", **{"0": False, "0.5": True})
     if "aug-repeats" in timm:
-        settings["repeats"] = f"{max(OPTIONS['mixup'].convert(timm['aug-repeats']), 1):g}"
+        settings["repeats"] = f"{max(_number(timm, 'aug-repeats'), 1):g}"
     if (policy := timm.get("aa")) == "3a":
         settings["auto_augment"] = "3augment"
     elif policy:
@@ -251,6 +250,10 @@ def _run(timm: Mapping[str, Any]) -> Settings:
     if "torchcompile" in timm:
         settings["compile"] = _one_of("torchcompile", timm["torchcompile"] or "inductor", inductor="default")
     return settings
+
+
+def _number(timm: Mapping[str, Any], flag: str) -> float:
+    return Option(flag, float, 0.0, group="", help="", at_least=0).convert(timm[flag])
 
 
 def _one_of(flag: str, value: str, **known: Any) -> Any:

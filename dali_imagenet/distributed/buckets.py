@@ -1,6 +1,6 @@
 """Bucket plans: which gradients are sent together, and when."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -43,6 +43,23 @@ class Overlapped:
             if sum(member.numel() for member in bucket) >= self.threshold:
                 closed.append(filling.pop(parameter.dtype))
         return [*closed, *filling.values()]
+
+
+class Triggered:
+    """Last layers first. A bucket is closed by each of the `triggers`, and is sent during backward."""
+
+    overlaps_backward = True
+
+    def __init__(self, triggers: Iterable[Tensor]) -> None:
+        self._triggers = set(triggers)
+
+    def group(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+        runs: list[list[Tensor]] = [[]]
+        for parameter in reversed(parameters):
+            runs[-1].append(parameter)
+            if parameter in self._triggers:
+                runs.append([])
+        return [bucket for run in runs for bucket in by_dtype(run)]
 
 
 def by_dtype(tensors: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -79,6 +79,24 @@ class Dense(Reducer):
         return self.channel.all_reduce(bucket.flat)
 
 
+class Predivided(Reducer):
+    """Divides by `factor` before the sum, and by the rest after it. With `in_fp32`, it sums in fp32."""
+
+    def __init__(self, factor: float, in_fp32: bool) -> None:
+        super().__init__()
+        self._factor, self._in_fp32 = factor, in_fp32
+
+    def start(self, bucket: Bucket) -> Wait:
+        message = (bucket.flat.float() if self._in_fp32 else bucket.flat).div_(self._factor)
+        wait = self.channel.all_reduce(message)
+
+        def complete() -> None:
+            wait()
+            bucket.flat.copy_(message.mul_(self._factor / self.channel.size))
+
+        return complete
+
+
 class CastReducer(Reducer):
     """Sends gradients as fp16 or bf16."""
 

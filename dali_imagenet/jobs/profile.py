@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -38,6 +38,9 @@ def profile_job(job: Job, world: World) -> tuple[float, float, float]:
     with trainer.keep_graphs():
         if job.loaders.train and (job.config.compile != "off" or job.config.cuda_graph):
             trainer.train_epoch(_STEPS_TO_COMPILE)  # compile first, so that it does not fill the trace
+        first_traced = trainer.step + job.config.prof_start
+        while job.loaders.train and trainer.step < first_traced:
+            trainer.train_epoch(first_traced - trainer.step)
         trainer.hooks = [Progress(None, job.config.print_freq)] if world.is_main else []
         with _tracing(job.folder, job.device, world):
             trained = trainer.train_epoch(_PROFILED_STEPS) if job.loaders.train else None
@@ -48,8 +51,11 @@ def profile_job(job: Job, world: World) -> tuple[float, float, float]:
 @contextmanager
 def _tracing(folder: Path, device: torch.device, world: World) -> Iterator[None]:
     """Profile the block on rank 0, and write the trace in `folder`."""
-    if not world.is_main or any(name in os.environ for name in _NVIDIA_PROFILER_VARIABLES):
-        yield
+    is_under_nsight = any(name in os.environ for name in _NVIDIA_PROFILER_VARIABLES)
+    if is_under_nsight or not world.is_main:
+        # This marks the range for `nsys --capture-range=cudaProfilerApi`.
+        with torch.cuda.profiler.profile() if is_under_nsight and device.type == "cuda" else nullcontext():
+            yield
         return
     activities = [ProfilerActivity.CPU]
     if device.type == "cuda":

@@ -13,6 +13,7 @@ from dali_imagenet.checkpoint.restart import JobIdentity
 from dali_imagenet.config.options import Config
 from dali_imagenet.config.precedence import ConfigLayers
 from dali_imagenet.config.resolution import rescaled_ema, resolve, with_data, without_val_split
+from dali_imagenet.distributed.sync_bn import with_sync_batch_norm
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.task import Task
@@ -177,8 +178,6 @@ def prepare_device(config: Config, world: World, cleanup: ExitStack) -> torch.de
 
 
 def _with_sync_batch_norm(model: nn.Module, batches_per_step: int, world: World) -> nn.Module:
-    from dali_imagenet.distributed.sync_bn import with_sync_batch_norm  # it loads timm
-
     if len(set(world.gather(batches_per_step))) > 1:
         raise UserError("--sync-bn needs as many batches in a step on every rank. Use a larger -b.")
     return with_sync_batch_norm(model)
@@ -196,7 +195,14 @@ def job_precision(
     static_scale = None if config.dynamic_loss_scale else config.static_loss_scale
     stays_in_bf16 = resumed is not None and resumed.settings.get("precision") == "bf16"
     eager_model = model if config.compile == "off" and not stays_in_bf16 else None
-    precision = choose_precision(config.precision, device, static_scale, eager_model)
+    precision = choose_precision(
+        config.precision,
+        device,
+        static_scale,
+        eager_model,
+        master_weights=config.master_weights,
+        half_batchnorm=config.half_batchnorm,
+    )
     if static_scale and precision.name not in ("fp16", "amp"):
         log.warning("--static-loss-scale has no effect in %s.", precision.name)
     return precision

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from dali_imagenet.optim.lars_lamb import Lamb, Lars
+from dali_imagenet.optim.lars_lamb import Lamb, Lars, OnDevice
 from dali_imagenet.optim.sgdw_muon import Muon, Sgdw
 from dali_imagenet.utils.schedules import UNSCHEDULED_LR
 
@@ -16,7 +16,12 @@ from dali_imagenet.utils.schedules import UNSCHEDULED_LR
 def step_unless(found_inf: Tensor, optimizer: Any) -> None:
     """Step if `found_inf` is zero. A fused optimizer checks on the device; others make the host wait."""
     # With dampening, SGD's first step differs from a step with zero momentum.
-    if not all(group.get("fused") and not group.get("dampening") for group in optimizer.param_groups):
+    is_fused = all(group.get("fused") and not group.get("dampening") for group in optimizer.param_groups)
+    # A wrapper such as LARC shows the groups of a fused optimizer, but would not pass `found_inf` on.
+    can_skip = isinstance(optimizer, SGD | Adam | AdamW | OnDevice) or "_step_supports_amp_scaling" in vars(
+        optimizer
+    )
+    if not (is_fused and can_skip):
         if not found_inf:
             optimizer.step()
         return

@@ -1,7 +1,7 @@
 """apex's FP16_Optimizer, on plain torch."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from dali_imagenet.optim.fused import match_state_layout, step_unless
 from dali_imagenet.precision.half import warn_once_of_slow_cpu
 from dali_imagenet.precision.loss_scaler import LossScaler
+from dali_imagenet.precision.masters import MasterWeights, gradients_of
 from dali_imagenet.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class FP16_Optimizer:
         dynamic_loss_args: Settings for the dynamic scale: `init_scale` (2**16), `scale_factor` (2) and
             `scale_window` (2000 steps).
         verbose: Log the numbers of half and fp32 parameters.
+        master_weights: If false, the optimizer updates half parameters directly, and small updates are lost.
     """
 
     def __init__(
@@ -38,28 +40,30 @@ class FP16_Optimizer:
         dynamic_loss_scale: bool = False,
         dynamic_loss_args: Mapping[str, Any] | None = None,
         verbose: bool = True,
+        *,
+        master_weights: bool = True,
     ) -> None:
         device = optimizer.param_groups[0]["params"][0].device
         settings = dict(dynamic_loss_args or {}) if dynamic_loss_scale else {"init_scale": static_loss_scale}
         self.loss_scaler = LossScaler(device, dynamic_loss_scale, **settings)
         self.optimizer = optimizer
-        self.masters = MasterWeights(optimizer)
+        self.masters = MasterWeights(optimizer, master_weights)
         self._unscaled = False
         self._is_overflow_known = False  # to the caller, who may then leave out `step`
         if device.type == "cpu" and self.masters.master_of:
             warn_once_of_slow_cpu()
         if verbose:
-            counts = len(self.masters.master_of), len(self.masters.fp32_parameters)
+            counts = len(self.masters.master_of), len(self.masters.unmastered)
             log.info("FP16_Optimizer holds %d half parameters with fp32 masters, and %d in fp32.", *counts)
 
     @property
     def loss_scale(self) -> float:
         """The current loss scale, which can also be set. Reading it waits for the device."""
-        return self.loss_scaler.scale.item()
+        return self.loss_scaler.cur_scale
 
     @loss_scale.setter
     def loss_scale(self, value: float) -> None:
-        self.loss_scaler.scale.fill_(value)
+        self.loss_scaler.cur_scale = value
 
     @property
     def dynamic_loss_scale(self) -> bool:
@@ -72,6 +76,23 @@ class FP16_Optimizer:
         has_overflowed = bool(self.loss_scaler.found_inf)
         self._is_overflow_known |= has_overflowed and self._unscaled
         return has_overflowed
+
+    @property
+    def fp32_from_fp16_groups(self) -> list[list[Tensor]]:
+        """For each parameter group, the masters of its half parameters."""
+        return self.masters.groups
+
+    @property
+    def fp16_groups(self) -> list[list[Tensor]]:
+        """For each parameter group, its half parameters, in the order of their masters."""
+        parameter_of = {master: parameter for parameter, master in self.masters.master_of.items()}
+        return [[parameter_of[master] for master in group] for group in self.masters.groups]
+
+    @property
+    def fp32_from_fp32_groups(self) -> list[list[Tensor]]:
+        """For each parameter group, its parameters that have no separate master."""
+        unmastered = set(self.masters.unmastered)
+        return [[p for p in group["params"] if p in unmastered] for group in self.param_groups]
 
     @property
     def state(self) -> Any:
@@ -135,7 +156,7 @@ class FP16_Optimizer:
         """Copy the model's gradients to the masters, unscale them, and check them for overflow."""
         self._restore_scale()
         self.masters.take_gradients()
-        self.loss_scaler.unscale([master.grad for master in self._all_masters() if master.grad is not None])
+        self.loss_scaler.unscale(gradients_of(self._all_masters()))
         self._unscaled = True
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
@@ -222,11 +243,10 @@ class FP16_Optimizer:
             self.update_master_grads()
 
     def _restore_scale(self) -> None:
-        """Scale the gradients of fp32 parameters again before adding to them: they were unscaled in place."""
+        """Scale again, before adding to them, the gradients that were unscaled in place."""
         if not self._unscaled:
             return
-        gradients = [p.grad for p in self.masters.fp32_parameters if p.grad is not None]
-        if gradients:
+        if gradients := gradients_of(self.masters.unmastered):
             torch._foreach_mul_(gradients, self.loss_scaler.scale)
         self._unscaled = False
 
@@ -243,75 +263,5 @@ class FP16_Optimizer:
             self._update_scale()
 
 
-class MasterWeights:
-    """Swaps each half parameter of `optimizer` for an fp32 master, and moves values between the two."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.master_of: dict[Tensor, Tensor] = {}
-        self.groups: list[list[Tensor]] = []
-        self.fp32_parameters: list[Tensor] = []  # these need no separate master
-        for group in optimizer.param_groups:
-            self.groups.append([])
-            for position, parameter in enumerate(group["params"]):
-                if parameter.dtype == torch.float32:
-                    self.fp32_parameters.append(parameter)
-                    continue
-                master = self.master_of[parameter] = _make_master(parameter, optimizer)
-                group["params"][position] = master
-                self.groups[-1].append(master)
-        self._note_versions()
-
-    def take_gradients(self) -> None:
-        """Copy the half gradients to the masters."""
-        sources, targets = [], []
-        for parameter, master in self.master_of.items():
-            if parameter.grad is None:
-                master.grad = None
-                continue
-            if master.grad is None:
-                master.grad = torch.empty_like(master)
-            sources.append(parameter.grad)
-            targets.append(master.grad)
-        _copy(targets, sources)
-
-    def write_to_model(self) -> None:
-        _copy(list(self.master_of), list(self.master_of.values()))
-        self._note_versions()
-
-    @torch.no_grad()
-    def adopt_outside_changes(self) -> None:
-        """Copy to the masters any weights that other code changed, such as a load or a broadcast."""
-        for (parameter, master), version in zip(self.master_of.items(), self._versions, strict=True):
-            if parameter._version != version:
-                master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
-        self._note_versions()
-
-    def load(self, groups: Sequence[Sequence[Tensor]]) -> None:
-        masters = [master for group in self.groups for master in group]
-        _copy(masters, [saved for group in groups for saved in group])
-        self.write_to_model()
-
-    def _note_versions(self) -> None:
-        self._versions = [parameter._version for parameter in self.master_of]
-
-
 def _shapes(groups: list[list[Tensor]]) -> list[list[torch.Size]]:
     return [[tensor.shape for tensor in group] for group in groups]
-
-
-def _make_master(parameter: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
-    if parameter.dtype not in (torch.float16, torch.bfloat16):
-        raise UserError(f"FP16_Optimizer takes half and float32 parameters, not {parameter.dtype}.")
-    master = parameter.detach().float().requires_grad_()
-    if parameter in optimizer.state:
-        optimizer.state[master] = {
-            name: value.float() if isinstance(value, Tensor) and value.dtype == parameter.dtype else value
-            for name, value in optimizer.state.pop(parameter).items()
-        }
-    return master
-
-
-@torch.no_grad()
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)

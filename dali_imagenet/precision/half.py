@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
 
 log = logging.getLogger(__name__)
 
@@ -22,22 +23,42 @@ def network_to_half(network: nn.Module) -> nn.Sequential:
         state dict start with `1.`.
     """
     convert_to_half(network)
-    return nn.Sequential(_HalfInput(), network)
+    return nn.Sequential(tofp16(), network)
 
 
-def convert_to_half(model: nn.Module) -> None:
-    """Convert in place. BatchNorm is never cast to fp16, which loses small updates and large variances."""
+def convert_to_half(
+    model: nn.Module, half_batchnorm: bool = False, dtype: torch.dtype = torch.float16
+) -> None:
+    """Convert in place. BatchNorm stays in fp32 by default: fp16 loses small updates and large variances."""
     for module in model.modules():
-        dtype = torch.float32 if isinstance(module, _BatchNorm) else torch.float16
-        for parameter in module.parameters(recurse=False):
-            if parameter.is_floating_point():
-                parameter.grad = None
-                parameter.data = parameter.data.to(dtype)
-        for name, buffer in module.named_buffers(recurse=False):
-            if buffer.is_floating_point():
-                setattr(module, name, buffer.to(dtype))
+        convert_module(
+            module, torch.float32 if isinstance(module, _BatchNorm) and not half_batchnorm else dtype
+        )
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
+
+
+def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
+    """Convert a module's own floating-point parameters and buffers in place, but not those of its children.
+
+    Args:
+        module: The module.
+        dtype: Their new type.
+    """
+    for parameter in module.parameters(recurse=False):
+        if parameter.is_floating_point():
+            parameter.grad = None
+            parameter.data = parameter.data.to(dtype)
+    for name, buffer in module.named_buffers(recurse=False):
+        if buffer.is_floating_point():
+            setattr(module, name, buffer.to(dtype))
+
+
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    """Cast the floating-point tensors in any nesting of lists, tuples and dicts."""
+    return tree_map_only(
+        Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value
+    )
 
 
 def as_half(value: Any) -> Any:
@@ -53,6 +74,11 @@ def warn_once_of_slow_cpu() -> None:
     log.warning("Half precision is slow on most CPUs. The results are real, but fp32 will be much faster.")
 
 
-class _HalfInput(nn.Module):
+class tofp16(nn.Module):
+    """A layer that casts its input to fp16."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         return as_half(inputs)
+
+
+_HalfInput = tofp16  # the name in models that `torch.save` has pickled

@@ -50,6 +50,19 @@ class LossScaler:
         self.skipped_steps = torch.zeros((), dtype=torch.int64, device=device)
         self.skipped_in_a_row = torch.zeros((), dtype=torch.float32, device=device)
 
+    @property
+    def cur_scale(self) -> float:
+        """apex's name for the scale as a number. Reading it waits for the device."""
+        return self.scale.item()
+
+    @cur_scale.setter
+    def cur_scale(self, value: float) -> None:
+        self.scale.fill_(value)
+
+    def loss_scale(self) -> float:
+        """The same, by its name in later releases of apex."""
+        return self.cur_scale
+
     def unscale(self, gradients: Sequence[Tensor]) -> None:
         """Divide the gradients by the scale in place, and set `found_inf` if any value is not finite."""
         self.found_inf.zero_()

@@ -1,17 +1,25 @@
 """The precision modes. They hold all that the training loop knows about number formats."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from dali_imagenet.optim.fused import create_momentum
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
-from dali_imagenet.precision.half import as_float, as_half, convert_to_half, warn_once_of_slow_cpu
+from dali_imagenet.precision.half import (
+    as_float,
+    as_half,
+    cast_floats,
+    convert_to_half,
+    warn_once_of_slow_cpu,
+)
 from dali_imagenet.precision.loss_scaler import LossScaler
 from dali_imagenet.utils.errors import UserError
 
@@ -30,6 +38,13 @@ class Precision:
         self._model = model
         self._optimizer: Any = optimizer
         self._device = next(model.parameters()).device
+
+    def cast_model(
+        self, model: nn.Module, device: torch.device, output_dtype: torch.dtype | None = None
+    ) -> None:
+        """For a loop of the user's own, instead of `attach`: make the model's `forward` do all the casts."""
+        if output_dtype:
+            _wrap_forward(model, None, None, output_dtype)
 
     @property
     def optimizer(self) -> Any:
@@ -100,8 +115,8 @@ class BFloat16(Precision):
 class _LossScaled(Precision):
     input_dtype = torch.float16
 
-    def __init__(self, static_loss_scale: float | None = None) -> None:
-        self._static_loss_scale = static_loss_scale
+    def __init__(self, static_loss_scale: float | None = None, master_weights: bool = True) -> None:
+        self._static_loss_scale, self._has_masters = static_loss_scale, master_weights
 
     def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         super().attach(model, optimizer)
@@ -110,7 +125,11 @@ class _LossScaled(Precision):
         if optimizer is not None:
             static = self._static_loss_scale
             self._optimizer = FP16_Optimizer(
-                optimizer, static or 1.0, dynamic_loss_scale=static is None, verbose=False
+                optimizer,
+                static or 1.0,
+                dynamic_loss_scale=static is None,
+                verbose=False,
+                master_weights=self._has_masters,
             )
             self.scaler = self._optimizer.loss_scaler
             self._batch_norm_guard = _BatchNormGuard(model)
@@ -149,18 +168,39 @@ class Amp(_LossScaled):
 
     name = "amp"
 
+    def cast_model(
+        self, model: nn.Module, device: torch.device, output_dtype: torch.dtype | None = None
+    ) -> None:
+        # Only around forward: across an optimizer step, autocast would reuse stale fp16 weights.
+        _wrap_forward(model, device.type, None, output_dtype)
+
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self._device.type, torch.float16)
 
 
 class Half(_LossScaled):
-    """A half-precision model with fp32 BatchNorm, fp32 master weights and a loss scale."""
+    """A half-precision model with a loss scale, and by default with fp32 BatchNorm and master weights."""
 
     name = "fp16"
 
+    def __init__(
+        self,
+        static_loss_scale: float | None = None,
+        master_weights: bool = True,
+        half_batchnorm: bool = False,
+    ) -> None:
+        super().__init__(static_loss_scale, master_weights)
+        self._has_half_batchnorm = half_batchnorm
+
+    def cast_model(
+        self, model: nn.Module, device: torch.device, output_dtype: torch.dtype | None = None
+    ) -> None:
+        convert_to_half(model, self._has_half_batchnorm)
+        _wrap_forward(model, None, torch.float16, output_dtype)
+
     def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         fp32_weights = model.state_dict()
-        convert_to_half(model)
+        convert_to_half(model, self._has_half_batchnorm)
         model.register_forward_pre_hook(_cast_inputs)
         super().attach(model, optimizer)
         self.load_weights(fp32_weights)
@@ -193,15 +233,19 @@ def choose_precision(
     device: torch.device,
     static_loss_scale: float | None = None,
     eager_model: nn.Module | None = None,
+    *,
+    master_weights: bool = True,
+    half_batchnorm: bool = False,
 ) -> Precision:
     """Return the mode with this name. Without `static_loss_scale`, a loss scale is dynamic.
 
     "auto" is the fastest mode for the device. Pass a model that will not be compiled as `eager_model`,
-    so that its layers are considered too.
+    so that its layers are considered too. The last two arguments are for "fp16".
     """
     if name == "auto":
         name = _fastest_mode(device, eager_model)
-    choices = (Precision(), BFloat16(), Amp(static_loss_scale), Half(static_loss_scale))
+    half = Half(static_loss_scale, master_weights, half_batchnorm)
+    choices = (Precision(), BFloat16(), Amp(static_loss_scale), half)
     modes = {mode.name: mode for mode in choices}
     if name not in modes:
         raise UserError(f"Unknown precision {name!r}. Use one of {', '.join(modes)} or auto.")
@@ -224,6 +268,26 @@ def _has_fast_bf16(device: torch.device) -> bool:
 
 def _cast_inputs(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(map(as_half, inputs))
+
+
+def _wrap_forward(model: nn.Module, *casts: Any) -> None:
+    model.forward = partial(_forward_with_casts, model.forward, *casts)  # a partial can be copied and pickled
+
+
+def _forward_with_casts(
+    forward: Callable[..., Any],
+    autocast_device: str | None,
+    input_dtype: torch.dtype | None,
+    output_dtype: torch.dtype | None,
+    /,
+    *inputs: Any,
+    **named: Any,
+) -> Any:
+    if input_dtype:
+        inputs, named = cast_floats((inputs, named), input_dtype)
+    with torch.autocast(autocast_device, torch.float16) if autocast_device else nullcontext():
+        output = forward(*inputs, **named)
+    return cast_floats(output, output_dtype) if output_dtype else tree_map_only(Tensor, as_float, output)
 
 
 class _BatchNormGuard:

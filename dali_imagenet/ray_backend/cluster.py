@@ -162,11 +162,19 @@ def free_capacity(use_gpu: bool) -> int:
 
 
 class WorkerGroup:
-    """`wanted` workers, or with `may_shrink` as many as fit. Each can run `threads` calls at once."""
+    """`wanted` workers, or with `may_shrink` as many as fit. Each can run `threads` calls at once.
 
-    def __init__(self, wanted: int, use_gpu: bool, may_shrink: bool, threads: int = 1) -> None:
+    They take the last bundles of `placement` if it has enough, and otherwise reserve their own.
+    """
+
+    def __init__(
+        self, wanted: int, use_gpu: bool, may_shrink: bool, threads: int = 1, placement: Any = None
+    ) -> None:
         self._workers: list[Any] = []
-        self._placement, self.size = _place(wanted, use_gpu, may_shrink)
+        self._is_borrowed = placement is not None and placement.bundle_count >= wanted
+        self._placement, self.size = (
+            (placement, wanted) if self._is_borrowed else _place(wanted, use_gpu, may_shrink)
+        )
         try:
             self._start(use_gpu, threads)
         except BaseException:
@@ -207,7 +215,8 @@ class WorkerGroup:
         if ray.is_initialized() and self._placement is not None:
             for worker in workers:
                 ray.kill(worker)
-            ray.util.remove_placement_group(self._placement)
+            if not self._is_borrowed:
+                ray.util.remove_placement_group(self._placement)
             for worker in workers:  # wait until each has exited, and released its GPU and the run's folder
                 with suppress(ray.exceptions.RayError):
                     for _ in range(100):
@@ -216,9 +225,8 @@ class WorkerGroup:
 
     def _start(self, use_gpu: bool, threads: int) -> None:
         actor = ray.remote(num_cpus=1, num_gpus=int(use_gpu), max_concurrency=threads)(Worker)
-        strategies = (
-            PlacementGroupSchedulingStrategy(self._placement, number) for number in range(self.size)
-        )
+        bundles = range(self._placement.bundle_count)[-self.size :]
+        strategies = (PlacementGroupSchedulingStrategy(self._placement, number) for number in bundles)
         self._workers = [actor.options(scheduling_strategy=strategy).remote() for strategy in strategies]
         locations = _get([worker.location.remote() for worker in self._workers])
         order = sorted(range(self.size), key=lambda number: locations[number][0])

@@ -9,10 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from dali_imagenet.config.opt_levels import OptLevel, read_opt_level
 from dali_imagenet.distributed.world import World
 from dali_imagenet.utils.errors import UserError
 
-_OPT_LEVELS = {"O0": "fp32", "O1": "amp", "O2": "fp16"}
+_LEVEL_ARGUMENTS = ("opt_level", "keep_batchnorm_fp32", "master_weights", "loss_scale")
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Creators:
     config: dict[str, Any]
     dataloader_config: dict[str, Any]
     use_gpu: bool
-    precision: str
-    loss_scale: float | None
+    level: OptLevel
+    num_losses: int
     scheduler_step_freq: str | None
 
     def __post_init__(self) -> None:
@@ -63,9 +64,11 @@ class Creators:
         )
 
     def schedulers(self, optimizers: list[Optimizer]) -> list[Any]:
-        if not self.scheduler_creator:
+        created = (
+            self.scheduler_creator(one_or_all(optimizers), self.config) if self.scheduler_creator else None
+        )
+        if created is None:
             return []
-        created = self.scheduler_creator(one_or_all(optimizers), self.config)
         return _checked_list(created, "scheduler_creator", "a scheduler", lambda item: hasattr(item, "step"))
 
     def criterion(self) -> Any:
@@ -119,22 +122,15 @@ def samples_on_rank(loader: Any) -> int:
     return len(loader.sampler if hasattr(loader.sampler, "__len__") else loader.dataset)
 
 
-def read_apex_args(use_fp16: bool, apex_args: Mapping[str, Any] | None) -> tuple[str, float | None]:
-    """Return the precision mode and the static loss scale, which is None for a dynamic scale."""
+def read_apex_args(use_fp16: bool, apex_args: Mapping[str, Any] | None) -> tuple[OptLevel, int]:
+    """Return the level, and the number of losses."""
     given = dict(apex_args or {})
-    level, scale = given.pop("opt_level", "O1"), given.pop("loss_scale", None)
-    if unknown := given.keys() - {"verbosity", "num_losses"}:
-        raise UserError(f"apex_args takes opt_level and loss_scale, not {', '.join(sorted(unknown))}.")
-    if level not in _OPT_LEVELS:
+    if unknown := given.keys() - {*_LEVEL_ARGUMENTS, "verbosity", "num_losses"}:
         raise UserError(
-            f"opt_level must be one of {', '.join(_OPT_LEVELS)}, with the letter O; not {level!r}."
+            f"apex_args takes {', '.join(_LEVEL_ARGUMENTS)} and num_losses, not {', '.join(sorted(unknown))}."
         )
-    precision = _OPT_LEVELS[level] if use_fp16 else "fp32"
-    try:
-        static_scale = None if scale in (None, "dynamic") else float(scale)
-    except (TypeError, ValueError):
-        raise UserError(f"loss_scale must be a number or 'dynamic', not {scale!r}.") from None
-    return precision, static_scale
+    level = read_opt_level(**{name: given[name] for name in _LEVEL_ARGUMENTS if name in given})
+    return level if use_fp16 else OptLevel("fp32"), given.get("num_losses", 1)
 
 
 def one_or_all(items: list[Any]) -> Any:

@@ -23,76 +23,110 @@ from dali_imagenet.engine.timer import COMMUNICATION, DATA, HOOKS
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.launch.hardware import select_device
 from dali_imagenet.optim.fused import match_state_layout
-from dali_imagenet.precision.amp import AmpOptimizer
+from dali_imagenet.precision.amp import AmpOptimizer, make_scalers
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.half import as_float
 from dali_imagenet.precision.loss_scaler import LossScaler
-from dali_imagenet.precision.modes import Precision, choose_precision
-from dali_imagenet.raysgd.creators import Creators, make_loaders, one_or_all, samples_on_rank
+from dali_imagenet.precision.modes import choose_precision
+from dali_imagenet.raysgd.creators import Creators, make_loaders, samples_on_rank
+from dali_imagenet.raysgd.runner import (
+    BATCH_COUNT,
+    SCHEDULER_STEP,
+    TEST_MODE,
+    USE_FP16,
+    Runner,
+    call_with_scheduler,
+)
 from dali_imagenet.utils.device import host_copy
 from dali_imagenet.utils.errors import UserError
 
 # RaySGD's timer names, and the StepTimer stages that each one covers.
-_TIMERS = {
+_TIMERS: dict[str, Sequence[str]] = {
     "data_time": [DATA],
-    "d2h": ["transfer"],
+    **dict.fromkeys(("h2d", "d2h"), ("transfer",)),
     "fwd": ["forward"],
     "grad": ["backward", COMMUNICATION],
     "apply": ["update", HOOKS],
 }
 
 
-class Replica:
+class Replica(Runner):
     """Trains and validates with the user's functions where they are given, and otherwise with a Trainer."""
 
-    def __init__(self, creators: Creators, batch_size: int, shuffle: bool) -> None:
-        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    def __init__(self, creators: Creators, batch_size: int, world_rank: int) -> None:
+        super().__init__(creators, batch_size, world_rank)
         self._creators = creators
+
+    def set_up(self, shuffle: bool) -> None:
+        creators, local_rank = self._creators, int(os.environ.get("LOCAL_RANK", "0"))
         self._world = replace(World.current(), local_rank=local_rank)
-        self.epoch = 0
-        device = select_device("cuda" if creators.use_gpu else "cpu", World(local_rank=local_rank))
-        self.models = [model.to(device) for model in creators.models()]
-        self._optimizers = creators.optimizers(self.models)
-        self.schedulers = creators.schedulers(self._optimizers)
-        criterion = creators.criterion()
-        self._criterion = criterion.to(device) if isinstance(criterion, nn.Module) else criterion
-        if not creators.train_function and max(len(self.models), len(self._optimizers)) > 1:
+        with self.timing("setup_model"):
+            device = select_device("cuda" if creators.use_gpu else "cpu", World(local_rank=local_rank))
+            self._models = [model.to(device) for model in creators.models()]
+            self._optimizers = creators.optimizers(self._models)
+            self.schedulers = creators.schedulers(self._optimizers)
+            criterion = creators.criterion()
+            self.criterion = criterion.to(device) if isinstance(criterion, nn.Module) else criterion
+        if not creators.train_function and max(len(self._models), len(self._optimizers)) > 1:
             raise UserError("Several models or optimizers need a train_function.")
-        self._task = SupervisedTask(self._criterion, self.schedulers, creators.scheduler_step_freq)
-        self._train_loader, self._val_loader = make_loaders(creators, batch_size, shuffle, self._world)
+        self._task = SupervisedTask(self.criterion, self.schedulers, creators.scheduler_step_freq)
+        self.train_loader, self.validation_loader = make_loaders(
+            creators, self.batch_size, shuffle, self._world
+        )
         self._attach(device)
 
     def train(self) -> dict[str, Any]:
-        if isinstance(self._train_loader.sampler, DistributedSampler):
-            self._train_loader.sampler.set_epoch(self.epoch)
-        if function := self._creators.train_function:
-            optimizers = one_or_all(self._wrapped_optimizers)
-            stats = self._call_user_function(function, "train_function", self._train_loader, optimizers)
-        else:
-            metrics = self._trainer.train_epoch()
-            stats = {"train_loss": metrics["loss"], "num_samples": metrics["samples"], **self._task.timings}
+        if isinstance(self.train_loader.sampler, DistributedSampler):
+            self.train_loader.sampler.set_epoch(self.epoch)
+        with self.timing("training"):
+            if function := self._creators.train_function:
+                stats = self._call_user_function(
+                    function, "train_function", self.train_loader, self.given_optimizers
+                )
+            else:
+                self._trainer.train_loader = self.train_loader  # `apply_all_workers` may have replaced it
+                metrics = self._trainer.train_epoch(self._max_steps)
+                stats = {
+                    "train_loss": metrics["loss"],
+                    "num_samples": metrics["samples"],
+                    **self._task.timings,
+                }
         self.epoch += 1
-        return {**stats, "epoch": self.epoch}
+        return {**stats, **self.stats()}
 
     def validate(self) -> dict[str, Any]:
-        if self._val_loader is None:
+        if self.validation_loader is None:
             raise UserError("There is nothing to validate on: data_creator returns only one dataset.")
+        with self.timing("validation"):
+            stats = self._validate()
+        return {**stats, **self.stats()}
+
+    def get_state(self) -> dict[str, Any]:
+        return self.state_dict()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.load_state_dict(state)
+
+    @property
+    def _max_steps(self) -> int | None:
+        return 1 if self.config.get(TEST_MODE) else None
+
+    def _validate(self) -> dict[str, Any]:
         if function := self._creators.validation_function:
             for sync in self._syncs:
                 sync.share_buffers()
-            stats = self._call_user_function(function, "validation_function", self._val_loader)
-            return {**stats, "epoch": self.epoch}
-        if len(self.models) > 1:
+            return self._call_user_function(function, "validation_function", self.validation_loader)
+        if len(self._models) > 1:
             raise UserError("Several models need a validation_function.")
-        metrics = self._trainer.validate()
+        self._trainer.val_loader = self.validation_loader
+        metrics = self._trainer.validate(self._max_steps)
         return {
             "validation_loss": metrics["loss"],
             "mean_loss": metrics["loss"],
             "mean_accuracy": metrics.get("accuracy", math.nan),
             "num_samples": metrics["samples"],
-            "batch_processed": self._task.timings["batch_processed"],
+            BATCH_COUNT: self._task.timings[BATCH_COUNT],
             "batch_time": self._task.timings["batch_time"],
-            "epoch": self.epoch,
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -101,22 +135,26 @@ class Replica:
 
         def fp32_weights(model: nn.Module) -> dict[str, Any]:
             weights = model.state_dict(keep_vars=True)
-            return {key: _all_as_float(masters.get(value, value)) for key, value in weights.items()}
+            return {key: as_float(masters.get(value, value)) for key, value in weights.items()}
 
         state = {
             "epoch": self.epoch,
             "step": self._trainer.step,
-            "models": [fp32_weights(model) for model in self.models],
+            "models": [fp32_weights(model) for model in self._models],
             "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
             "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
             "amp": {f"loss_scaler{i}": scaler.state_dict() for i, scaler in enumerate(self._scalers())},
         }
-        return host_copy(state)
+        with self.timing("get_state"):
+            return host_copy(state)
 
-    @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        with self.timing("set_state"), torch.no_grad():
+            self._load(state)
+
+    def _load(self, state: Mapping[str, Any]) -> None:
         parts: dict[str, list[Any]] = {
-            "models": self.models,
+            "models": self._models,
             "optimizers": self._optimizers,
             "schedulers": self.schedulers,
         }
@@ -129,7 +167,7 @@ class Replica:
         for name, objects in parts.items():
             for part, saved in zip(objects, state.get(name, []), strict=True):
                 part.load_state_dict(host_copy(saved))
-        for model, weights in zip(self.models, state["models"], strict=True):
+        for model, weights in zip(self._models, state["models"], strict=True):
             for key, parameter in model.named_parameters():
                 masters.get(parameter, parameter).copy_(weights[key])
         for optimizer in self._optimizers:
@@ -138,67 +176,75 @@ class Replica:
             if scaler.dynamic:
                 scaler.load_state_dict(saved)
         self.epoch = self._trainer.epoch = state["epoch"]
-        self._trainer.step = state.get("step", self.epoch * len(self._train_loader))
+        self._trainer.step = state.get("step", self.epoch * len(self.train_loader))
 
     def _attach(self, device: torch.device) -> None:
         creators, is_custom = self._creators, bool(self._creators.train_function)
-        self._wrapped_models: list[Any] = self.models  # what the user's functions receive
+        self.models = list(self._models)  # what the user's functions receive
         if self._world.size > 1:  # wrap first, so that master weights are made from rank 0's values
-            self._wrapped_models = [DistributedDataParallel(model) for model in self.models]
+            self.models = [DistributedDataParallel(model) for model in self._models]
             if not is_custom:  # the Trainer averages the gradients itself
-                for wrapper in self._wrapped_models:
+                for wrapper in self.models:
                     wrapper.disable_allreduce()
-        precisions = [choose_precision(creators.precision, device, creators.loss_scale) for _ in self.models]
+        level = creators.level
+        options: dict[str, Any] = {
+            "master_weights": level.master_weights,
+            "half_batchnorm": level.half_batchnorm,
+        }
+        precisions = [
+            choose_precision(level.precision, device, level.static_loss_scale, **options)
+            for _ in self._models
+        ]
         self._trainer = Trainer(
-            self.models[0],
+            self._models[0],
             None if is_custom else self._optimizers[0],
-            self._train_loader,
-            self._val_loader,
+            self.train_loader,
+            self.validation_loader,
             task=self._task,
             precision=precisions[0],
             hooks=[self._task],
         )
         self._syncs = [self._trainer.sync]
-        for model, precision in zip(self.models[1:], precisions[1:], strict=True):
+        for model, precision in zip(self._models[1:], precisions[1:], strict=True):
             sync = GradientSync()
             sync.attach(model)
             precision.attach(model, None)
             self._syncs.append(sync)
-        self._wrapped_optimizers: list[Any] = (
-            list(self._optimizers) if is_custom else [precisions[0].optimizer]
-        )
-        if creators.precision != "fp32":
-            for model, precision in zip(self.models, precisions, strict=True):
-                model.forward = partial(_autocast_forward, precision, model.forward)  # type: ignore[method-assign]
-            if is_custom:
-                self._wrapped_optimizers = [
-                    AmpOptimizer(optimizer, creators.loss_scale) for optimizer in self._optimizers
-                ]
+        for model, precision in zip(self._models, precisions, strict=True):
+            precision.cast_model(model, device)
+        self.optimizers = list(self._optimizers) if is_custom else [precisions[0].optimizer]
+        if is_custom and self.use_fp16:
+            # With several losses, each has a scale. With one, each optimizer has.
+            scalers = partial(make_scalers, device, level.static_loss_scale, creators.num_losses)
+            shared = scalers() if creators.num_losses > 1 else None
+            self.optimizers = [
+                AmpOptimizer(optimizer, shared or scalers(), level.master_weights)
+                for optimizer in self._optimizers
+            ]
 
     def _call_user_function(
         self, function: Callable[..., Any], name: str, loader: DataLoader, *optimizers: Any
     ) -> dict[str, Any]:
-        creators, samples = self._creators, samples_on_rank(loader)
-        config = {
-            **creators.config,
-            "scheduler_step": creators.scheduler_step_freq,
-            "__use_fp16__": creators.precision != "fp32",
-        }
-        models, schedulers = one_or_all(self._wrapped_models), one_or_all(self.schedulers)
-        stats = function(config, models, loader, self._criterion, *optimizers, schedulers) if samples else {}
+        config = {**self.config, SCHEDULER_STEP: self.scheduler_step_freq, USE_FP16: self.use_fp16}
+        arguments, samples = (
+            (config, self.given_models, loader, self.criterion, *optimizers),
+            samples_on_rank(loader),
+        )
+        stats = call_with_scheduler(function, arguments, self.given_schedulers) if samples else {}
         if not isinstance(stats, Mapping):
             raise UserError(f"{name} must return a dict, not {type(stats).__name__}.")
         return _average_metrics(stats, samples, self._world)
 
     def _masters(self) -> dict[Tensor, Tensor]:
-        wrapped = [one.masters for one in self._wrapped_optimizers if isinstance(one, FP16_Optimizer)]
+        wrapped = [one.masters for one in self.optimizers if isinstance(one, FP16_Optimizer)]
         for masters in wrapped:
             masters.adopt_outside_changes()
         return {parameter: master for masters in wrapped for parameter, master in masters.master_of.items()}
 
     def _scalers(self) -> list[LossScaler]:
-        wrapped = (one for one in self._wrapped_optimizers if isinstance(one, FP16_Optimizer))
-        return [one.scaler if isinstance(one, AmpOptimizer) else one.loss_scaler for one in wrapped]
+        wrapped = (one for one in self.optimizers if isinstance(one, FP16_Optimizer))
+        owned = (one.scalers if isinstance(one, AmpOptimizer) else [one.loss_scaler] for one in wrapped)
+        return list(dict.fromkeys(scaler for scalers in owned for scaler in scalers))
 
 
 class SupervisedTask(Hook):
@@ -230,7 +276,7 @@ class SupervisedTask(Hook):
             name: batch_time * sum(phase.shares.get(stage, 0) for stage in stages)
             for name, stages in _TIMERS.items()
         }
-        self.timings = {"batch_processed": phase.batches_done, "batch_time": batch_time, **timers}
+        self.timings = {BATCH_COUNT: phase.batches_done, "batch_time": batch_time, **timers}
 
     def _step_schedulers(self, phase: Phase, frequency: str) -> None:
         if phase.name == "train" and frequency == self._step_freq:
@@ -247,18 +293,6 @@ def _accuracy(output: Any, target: Any) -> dict[str, Tensor]:
     if logits.shape[:1] + logits.shape[2:] != target.shape:
         return {}
     return {"accuracy": (logits.argmax(1) == target).float().mean() * len(target)}
-
-
-def _autocast_forward(precision: Precision, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
-    """Autocast one forward call. Around the user's whole loop, autocast would reuse stale fp16 weights."""
-    with precision.autocast():
-        return _all_as_float(forward(*inputs, **named))
-
-
-def _all_as_float(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_all_as_float, value))
-    return as_float(value)
 
 
 def _average_metrics(stats: Mapping[str, Any], samples: int, world: World) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -21,16 +22,20 @@ log = logging.getLogger(__name__)
 Action = Callable[[Replica], Any]
 State = dict[str, Any]
 
+# While a trial of Tune sets up: the placement group that Tune has reserved for its replicas.
+reserved_placement: ContextVar[Any] = ContextVar("reserved_placement", default=None)
+
 
 class LocalReplica:
     """A single replica in this process, with the interface of RayReplicas."""
 
     size = 1
 
-    def __init__(self, creators: Creators, batch_size: int, hook: Callable[[], object] | None) -> None:
+    def __init__(self, creators: Creators, batch_size: int, hook: Callable[..., object] | None) -> None:
+        self._replica = Replica(creators, batch_size, world_rank=0)
         if hook:
-            hook()
-        self._replica = Replica(creators, batch_size, shuffle=False)
+            self._replica.apply_fn(hook)
+        self._replica.set_up(shuffle=False)
 
     def call(self, action: Action, changes_state: bool = False) -> list[Any]:
         return [action(self._replica)]
@@ -52,7 +57,7 @@ class RayReplicas:
         self,
         creators: Creators,
         batch_size: int,
-        hook: Callable[[], object] | None,
+        hook: Callable[..., object] | None,
         wanted: int,
         backend: str,
     ) -> None:
@@ -62,6 +67,7 @@ class RayReplicas:
         self._set_up = partial(_set_up, creators, hook, backend)
         self._batch_size, self._wanted, self._use_gpu = batch_size, wanted, creators.use_gpu
         self._group: Any = None
+        self._placement = reserved_placement.get()
         self._state: State = {}
         self._ray_connection = ExitStack()
         self._ray_connection.enter_context(connect_to_ray())
@@ -111,7 +117,7 @@ class RayReplicas:
     def _start(self, may_shrink: bool) -> None:
         from dali_imagenet.ray_backend.cluster import WorkerGroup
 
-        self._group = WorkerGroup(self._wanted, self._use_gpu, may_shrink)
+        self._group = WorkerGroup(self._wanted, self._use_gpu, may_shrink, placement=self._placement)
         per_replica = self._batch_size // self.size
         if self.size < self._wanted:
             log.warning("Continuing with %d of %d replicas.", self.size, self._wanted)
@@ -133,20 +139,22 @@ def choose_backend(backend: str, use_gpu: bool) -> str:
 
 def _set_up(
     creators: Creators,
-    hook: Callable[[], object] | None,
+    hook: Callable[..., object] | None,
     backend: str,
     batch_size: int,
     state: State,
     worker: Any,
 ) -> None:
+    replica = worker.held = Replica(creators, batch_size, int(os.environ["RANK"]))
     if hook:  # first, because it may set NCCL's environment variables
-        hook()
+        replica.apply_fn(hook)
     if creators.use_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(backend)
-    worker.held = Replica(creators, batch_size, shuffle=True)
+    with replica.timing("setup_proc"):
+        dist.init_process_group(backend)
+    replica.set_up(shuffle=True)
     if state:
-        worker.held.load_state_dict(state)
+        replica.load_state_dict(state)
 
 
 def _run_action(action: Action, changes_state: bool, worker: Any) -> tuple[Any, State | None]:

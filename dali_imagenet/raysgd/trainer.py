@@ -33,8 +33,10 @@ class PyTorchTrainer:
             `train_function(config, model, iterator, criterion, optimizer, scheduler)`. Several models or
             optimizers need one.
         validation_function: The same for validation, without `optimizer`. False turns validation off.
-        initialization_hook: Called first on every worker, including workers that replace lost ones.
-        config: A dict that is passed to the creators and to the custom functions.
+        initialization_hook: Called first on every worker, including workers that replace lost ones. It
+            takes the worker's `runner`, or no argument.
+        config: A dict that is passed to the creators and to the custom functions. With `__test_mode__`,
+            the built-in training and validation take one batch.
         dataloader_config: Keyword arguments for `DataLoader`. By default, the training set is shuffled
             only with several replicas; set `shuffle` here to change that.
         num_replicas: The number of data-parallel replicas.
@@ -42,8 +44,8 @@ class PyTorchTrainer:
         batch_size: The batch size over all replicas. It is rounded down to a multiple of their number.
         backend: "gloo", "nccl", or "auto" for NCCL with GPUs and gloo without.
         use_fp16: Train in mixed precision, as `apex_args` describes.
-        apex_args: `opt_level` is "O0" (fp32), "O1" (autocast, the default) or "O2" (a half model with
-            master weights). `loss_scale` is a number or "dynamic" (the default).
+        apex_args: These arguments of `apex.amp.initialize`: `opt_level` ("O1" by default), `loss_scale`,
+            `keep_batchnorm_fp32`, `master_weights` and `num_losses`.
         scheduler_step_freq: When schedulers are stepped: "batch", "epoch" or None (never). A
             `ReduceLROnPlateau` is stepped only by `update_scheduler`.
     """
@@ -57,7 +59,7 @@ class PyTorchTrainer:
         scheduler_creator: Callable[..., Any] | None = None,
         train_function: Callable[..., Any] | None = None,
         validation_function: Callable[..., Any] | None = None,
-        initialization_hook: Callable[[], object] | None = None,
+        initialization_hook: Callable[..., object] | None = None,
         config: Mapping[str, Any] | None = None,
         dataloader_config: Mapping[str, Any] | None = None,
         num_replicas: int = 1,
@@ -71,7 +73,7 @@ class PyTorchTrainer:
         if not 1 <= num_replicas <= batch_size:
             raise UserError(f"num_replicas ({num_replicas}) must be from 1 to batch_size ({batch_size}).")
         self.config = dict(config or {})
-        precision, loss_scale = read_apex_args(use_fp16, apex_args)
+        level, num_losses = read_apex_args(use_fp16, apex_args)
         self._creators = Creators(
             model_creator=model_creator,
             data_creator=data_creator,
@@ -83,8 +85,8 @@ class PyTorchTrainer:
             config=self.config,
             dataloader_config=dict(dataloader_config or {}),
             use_gpu=use_gpu,
-            precision=precision,
-            loss_scale=loss_scale,
+            level=level,
+            num_losses=num_losses,
             scheduler_step_freq=scheduler_step_freq,
         )
         backend = choose_backend(backend, use_gpu)
@@ -182,16 +184,16 @@ class PyTorchTrainer:
         state = _read_checkpoint(checkpoint)
         self._replicas.call(lambda replica: replica.load_state_dict(state), changes_state=True)
 
-    def apply_all_workers(self, fn: Callable[[], Any]) -> list[Any]:
+    def apply_all_workers(self, fn: Callable[..., Any]) -> list[Any]:
         """Call a function on every worker.
 
         Args:
-            fn: A function without arguments.
+            fn: It takes the worker's `runner`, or no argument. What it changes there is kept.
 
         Returns:
             The list of its results, one for each worker.
         """
-        return self._replicas.call(lambda _: fn())
+        return self._replicas.call(lambda replica: replica.apply_fn(fn), changes_state=True)
 
     def shutdown(self, force: bool = False) -> None:
         """Stop the workers, and Ray too if it was started for them.

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from pretend import graphs
 from pretend.runtime import host
+from pretend.twins import TWINS
 
 aten = torch.ops.aten
 
@@ -93,7 +94,7 @@ def _on_both(op, args, kwargs, gpu):
 def _call(op, args, kwargs):
     if op.overloadpacket in (aten._softmax, aten._log_softmax) and args[2]:
         args = (args[0].float(), args[1], False)  # a CPU has no half_to_float
-    return op(*args, **kwargs)
+    return TWINS.get(op.overloadpacket, op)(*args, **kwargs)
 
 
 def _in_fp32(op, args, kwargs):
