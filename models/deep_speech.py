@@ -13,11 +13,14 @@ class DeepSpeech(nn.Module):
     def __init__(self, num_classes: int, hidden_size: int = 800, layers: int = 5, channels: int = 32) -> None:
         super().__init__()
         self.convolutions = nn.ModuleList(
-            nn.Sequential(
-                nn.Conv2d(inputs, channels, (height, 11), stride=(2, stride), padding=(height // 2, 5)),
+            [
+                nn.Conv2d(1, channels, (41, 11), stride=2, padding=(20, 5)),
                 nn.BatchNorm2d(channels),
-            )
-            for inputs, height, stride in ((1, 41, 2), (channels, 21, 1))
+                nn.Hardtanh(0, _CEILING),
+                nn.Conv2d(channels, channels, (21, 11), stride=(2, 1), padding=(10, 5)),
+                nn.BatchNorm2d(channels),
+                nn.Hardtanh(0, _CEILING),
+            ]
         )
         widths = [channels * _FREQUENCIES_AFTER_CONVOLUTIONS] + [hidden_size] * (layers - 1)
         self.norms = nn.ModuleList([nn.Identity(), *map(nn.BatchNorm1d, widths[1:])])
@@ -35,8 +38,8 @@ class DeepSpeech(nn.Module):
         places = torch.arange((spectrograms.shape[-1] + 1) // 2, device=device)
         is_speech = places < frames.to(device, non_blocking=True)[:, None, None]
         features = spectrograms[:, None]
-        for convolution in self.convolutions:
-            features = functional.hardtanh(convolution(features), 0, _CEILING) * is_speech[:, None]
+        for layer in self.convolutions:
+            features = layer(features) * is_speech[:, None]
         features = features.flatten(1, 2)
         for norm, lstm in zip(self.norms, self.lstms, strict=True):
             features = lstm(norm(features).mT)[0].mT * is_speech

@@ -43,7 +43,7 @@ __all__ = [
 
 _WRAPPER = "_amp_optimizer"  # the attribute in which an initialized optimizer holds its AmpOptimizer
 
-_scalers: list[LossScaler] = []  # those of the latest `initialize`, one for each loss
+_scalers: list[LossScaler] = []  # those of the latest `initialize` with optimizers, one for each loss
 
 
 def initialize(
@@ -84,22 +84,22 @@ def initialize(
     Returns:
         `models` and `optimizers`, as they were given; without optimizers, only `models`.
     """
-    _scalers.clear()
+    if optimizers is not None:  # a later call for a teacher or an EMA must not hide the scales in use
+        _scalers.clear()
     if enabled:
         level = read_opt_level(opt_level, keep_batchnorm_fp32, master_weights, loss_scale)
         _refuse_other_casts(level, opt_level, cast_model_type, patch_torch_functions)
         all_models, all_optimizers = _as_list(models), _as_list(optimizers)
         _check_arguments(all_models, all_optimizers)
         device = next((p.device for model in all_models for p in model.parameters()), torch.device("cpu"))
-        _scalers.extend(
-            make_scalers(device, level.static_loss_scale, num_losses, min_loss_scale, max_loss_scale)
-        )
+        scalers = make_scalers(device, level.static_loss_scale, num_losses, min_loss_scale, max_loss_scale)
+        _scalers[:] = _scalers or scalers
         precision = choose_precision(level.precision, device, half_batchnorm=level.half_batchnorm)
         for model in all_models:
             precision.cast_model(model, device, cast_model_outputs)
         master_of: dict[Tensor, Tensor] = {}
         for optimizer in all_optimizers if (level.precision, level.static_loss_scale) != ("fp32", 1) else ():
-            wrapper = AmpOptimizer(optimizer, list(_scalers), level.master_weights, verbosity > 0)
+            wrapper = AmpOptimizer(optimizer, scalers, level.master_weights, verbosity > 0)
             setattr(optimizer, _WRAPPER, wrapper)
             for name in ("step", "zero_grad"):
                 _redirect(optimizer, name, getattr(wrapper, name))

@@ -118,7 +118,8 @@ def _set_up(start: Start, world: World, cleanup: ExitStack, hooks: Sequence[Hook
         raise UserError(f"{resumed.origin} is not a run's checkpoint. Start from it with --weights.")
     device, folder = prepare_device(config, world, cleanup), Path(str(config.data)).expanduser().absolute()
     set_threads(cores_for_rank(world), config.workers, decodes_on_gpu=False)
-    data = _OPENERS[config.modality](config, folder, source.classes if source else None, world)
+    symbols = source.classes if source and source.settings.get("modality") == config.modality else None
+    data = _OPENERS[config.modality](config, folder, symbols, world)
     torch.manual_seed(config.seed)
     model = architecture.with_keywords(read_model_keywords(config.model_kwargs)).build(
         len(data.symbols), None

@@ -81,6 +81,8 @@ class AmpOptimizer(FP16_Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self.masters.adopt_new_groups()
+        if self._unscaled and _has_peers():  # the loop may have averaged another rank's overflow into them
+            self.loss_scaler.check(gradients_of(self._all_masters()))
         return super().step(closure)
 
     def zero_grad(self, set_grads_to_None: bool = True, *, set_to_none: bool = True) -> None:
@@ -89,10 +91,9 @@ class AmpOptimizer(FP16_Optimizer):
 
     def _update_scale(self) -> None:
         # Ranks agree on whether the step overflowed, but perhaps not on which of its losses did.
-        has_peers = dist.is_initialized() and dist.get_world_size() > 1
         for scaler, use in self._uses.items():
             if not use.is_counted:
-                scaler.found_inf.copy_(self.loss_scaler.found_inf if has_peers else use.found_inf > 0)
+                scaler.found_inf.copy_(self.loss_scaler.found_inf if _has_peers() else use.found_inf > 0)
                 scaler.update()
                 use.is_counted = True
         if self._logs_overflows and self.loss_scaler.found_inf:
@@ -162,6 +163,10 @@ def _share_overflow(optimizers: Sequence[AmpOptimizer]) -> None:
         scaler, use = next(reversed(optimizer._uses.items()))
         optimizer._uses[scaler] = shared.setdefault(scaler, use)
         shared[scaler].found_inf = shared[scaler].found_inf.maximum(use.found_inf)
+
+
+def _has_peers() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
 
 
 def _model_parameters(optimizer: Any) -> list[Tensor]:

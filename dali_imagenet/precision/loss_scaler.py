@@ -71,6 +71,12 @@ class LossScaler:
                 list(gradients), self.found_inf, self.scale.reciprocal()
             )
 
+    def check(self, gradients: Sequence[Tensor]) -> None:
+        """Set `found_inf` if any value is not finite, and otherwise leave it."""
+        if gradients:
+            one = torch.ones_like(self.scale)
+            torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), self.found_inf, one)
+
     def update(self) -> None:
         self.skipped_steps += self.found_inf.long()
         self.skipped_in_a_row.add_(1).mul_(self.found_inf)

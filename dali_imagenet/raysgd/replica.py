@@ -92,14 +92,14 @@ class Replica(Runner):
                     **self._task.timings,
                 }
         self.epoch += 1
-        return {**stats, **self.stats()}
+        return self._results(stats, function)
 
     def validate(self) -> dict[str, Any]:
         if self.validation_loader is None:
             raise UserError("There is nothing to validate on: data_creator returns only one dataset.")
         with self.timing("validation"):
             stats = self._validate()
-        return {**stats, **self.stats()}
+        return self._results(stats, self._creators.validation_function)
 
     def get_state(self) -> dict[str, Any]:
         return self.state_dict()
@@ -110,6 +110,10 @@ class Replica(Runner):
     @property
     def _max_steps(self) -> int | None:
         return 1 if self.config.get(TEST_MODE) else None
+
+    def _results(self, stats: dict[str, Any], user_function: object) -> dict[str, Any]:
+        """A user's function gets no timers added, so that equal runs return equal results."""
+        return {**stats, **({"epoch": self.epoch} if user_function else self.stats())}
 
     def _validate(self) -> dict[str, Any]:
         if function := self._creators.validation_function:

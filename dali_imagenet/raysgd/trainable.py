@@ -59,7 +59,8 @@ class PyTorchTrainable(tune.Trainable):
         self._trainer = PyTorchTrainer(**config)
 
     def _train(self) -> dict[str, Any]:
-        return {**self._trainer.train(), **self._trainer.validate()}
+        results = {**self._trainer.train(), **self._trainer.validate()}
+        return results | self._trainer.apply_all_workers(lambda runner: runner.stats())[0]
 
     def _stop(self) -> None:
         self._trainer.shutdown()

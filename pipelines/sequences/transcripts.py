@@ -39,7 +39,11 @@ def list_utterances(folder: Path, split: str, encoding: str | None) -> list[Utte
 def _from_manifest(folder: Path, manifest: Path, encoding: str | None) -> list[Utterance]:
     utterances = []
     for number, line in _lines(manifest, encoding):
-        cells = [cell.strip() for cell in next(csv.reader([line], skipinitialspace=True))]
+        rows = (next(csv.reader([line], delimiter=one, skipinitialspace=True)) for one in ",;\t")
+        cells = [cell.strip() for cell in max(rows, key=len) if cell.strip()]
+        cells.sort(key=lambda cell: cell.lower().endswith(".txt"))
+        if not cells:
+            continue
         if len(cells) != 2:
             raise UserError(
                 f"{manifest}, line {number}: expected RECORDING,TRANSCRIPT, the paths of two files."

@@ -294,6 +294,21 @@ def accumulate_with_each_wrapper():
     return [accumulate_on_this_rank(level, wrapper) for level in ("O1", "O2") for wrapper in wrappers]
 
 
+def average_by_hand():
+    model, optimizer = initialized(max_loss_scale=256)
+    backward((1e9 if torch.distributed.get_rank() else 1) * loss_of(model), optimizer)
+    for master in amp.master_params(optimizer):
+        torch.distributed.all_reduce(master.grad)
+    optimizer.step()
+    amp.initialize(network())
+    return torch.equal(model[0].weight, network()[0].weight.half()), scales()
+
+
+@pytest.mark.slow
+def test_ranks_that_average_by_hand_after_unscaling_all_skip_an_overflow():
+    assert on_ranks(2, average_by_hand) == [(True, [128])] * 2
+
+
 @pytest.mark.slow
 def test_ranks_that_accumulate_stay_equal_through_an_overflow_on_one():
     plain = network(batch_norm=False)

@@ -30,6 +30,7 @@ from dali_imagenet import Config, Hook, Trainer, UserError, apex, gradient_sync,
 
 PROGRAM = "dali-imagenet"
 PACKAGES = [dali_imagenet, apex, models, pipelines, utils]
+PACKAGES += [module for name in apex.__all__ if hasattr(module := getattr(apex, name), "__all__")]
 # The docs name these too.
 OTHER_PATHS = ["dali_imagenet.apex.amp.scale_loss", "dali_imagenet.utils.logger.Logger"]
 # Users get these objects, but their classes are internal. So only the documented members are public.

@@ -13,6 +13,7 @@ from dali_imagenet.utils import run_files
 FOLDERS = ("dali_imagenet", "pipelines", "models", "utils")
 FILES = sorted({path.resolve() for folder in FOLDERS for path in (REPOSITORY / folder).rglob("*.py")})
 PUBLIC_MODULES = ("", ".apex", ".losses", ".models", ".optim", ".pipelines", ".utils")
+PUBLIC_MODULES += (".apex.amp", ".apex.fp16_utils", ".apex.optimizers", ".apex.parallel")
 
 
 def nodes(kind):
@@ -40,8 +41,15 @@ def test_help_describes_every_public_argument(module):
         pytest.importorskip("nvidia.dali")
     package = import_module(f"dali_imagenet{module}")
     # An index is made by `of`, and an exception takes its message.
-    for name in set(package.__all__) - {"DatasetIndex", "UserError", "amp"}:
-        public = getattr(package, name)
+    for name in set(package.__all__) - {
+        "DatasetIndex",
+        "UserError",
+        "ReduceOp",
+        "clip_grad_norm",
+        "multi_tensor_applier",
+    }:
+        if inspect.ismodule(public := getattr(package, name)):
+            continue
         arguments = inspect.signature(public.__init__ if inspect.isclass(public) else public).parameters
         text = inspect.getdoc(public) or ""
         named = {a.name for a in arguments.values() if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)}

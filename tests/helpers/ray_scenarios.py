@@ -9,15 +9,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+import creators
 import psutil
 import pytest
 import ray
 import torch
 from creators import data_creator, plain_epoch, plain_validation, trainer_from, weights
+from ray import tune
 from ray.cluster_utils import Cluster
-from support import assert_same_training, launcher, metrics, python, saved, saved_step, wait_until
+from support import HELPERS, assert_same_training, launcher, metrics, python, saved, saved_step, wait_until
 
-from dali_imagenet import UserError
+from dali_imagenet import PyTorchTrainable, UserError
 
 MODEL = f"{Path(__file__).with_name('creators.py')}:image_model"
 
@@ -75,6 +77,39 @@ def creators_on_a_local_ray():
         set(Path(os.environ["RAY_TMPDIR"]).iterdir()),
         set(Path(tempfile.gettempdir()).glob("ray*")),
     ) == before
+
+
+def the_trainable_under_tune():
+    """Each trial has two replicas, on the two CPUs that Tune reserves for it."""
+    ray.init(num_cpus=2, include_dashboard=False, runtime_env={"env_vars": {"PYTHONPATH": str(HELPERS)}})
+
+    def hook(runner):
+        assert "lr" in runner.config and not runner.models
+
+    class Watched(PyTorchTrainable):
+        def _train(self):
+            return {
+                **super()._train(),
+                "ranks": self._trainer.apply_all_workers(lambda runner: runner.world_rank),
+            }
+
+    names = ("model_creator", "data_creator", "optimizer_creator", "loss_creator")
+    space = {name: getattr(creators, name) for name in names} | {"initialization_hook": hook}
+    analysis = tune.run(
+        Watched,
+        config=space | {"num_replicas": 2, "use_gpu": False, "config": {"lr": tune.grid_search([1e-6, 0.1])}},
+        stop={"training_iteration": 2},
+        checkpoint_at_end=True,
+        storage_path=str(Path("tune").absolute()),
+        verbose=0,
+    )
+    best = analysis.get_best_trial("validation_loss", "min")
+    assert best.config["config"]["lr"] == 0.1 and best.last_result["ranks"] == [0, 1]
+    alone = PyTorchTrainable(space | {"config": {"lr": 0.0}})
+    alone.restore(best.checkpoint)
+    assert alone._trainer.validate()["mean_loss"] == pytest.approx(best.last_result["mean_loss"])
+    assert alone.train()["epoch"] == 3
+    alone.stop()
 
 
 def job_flags(data, folder, *more):

@@ -43,6 +43,10 @@ def test_two_workers_equal_torchrun_through_kills_and_leave_nothing():
     isolated(SCENARIOS, "creators_on_a_local_ray")
 
 
+def test_tune_searches_saves_and_restores_a_trainable_with_two_replicas():
+    isolated(SCENARIOS, "the_trainable_under_tune")
+
+
 def test_the_job_equals_torchrun_through_a_kill_and_a_signal(data):
     isolated(SCENARIOS, "job_on_a_local_ray", data)
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from dali_imagenet import UserError
 from dali_imagenet.apex import amp
+from dali_imagenet.raysgd import TEST_MODE
 
 
 @pytest.fixture(autouse=True)
@@ -141,6 +142,71 @@ def test_regression_with_a_loss_class_a_hook_and_a_file_of_raysgd():
     trainer.shutdown(), trainer.shutdown()
     with pytest.raises(UserError, match="shut down"):
         trainer.train()
+
+
+def test_hooks_and_functions_that_take_the_runner_get_it():
+    def hook(runner):
+        assert not runner.models
+        runner.config["lr"] = 0.5
+
+    def freeze(runner):
+        (group,) = runner.given_optimizers.param_groups
+        group["lr"], earlier = 0, group["lr"]
+        return earlier, runner.epoch, len(runner.train_loader), type(runner.models[0])
+
+    trainer = trainer_from(initialization_hook=hook, scheduler_creator=lambda optimizer, config: None)
+    before = weights(trainer)
+    assert trainer.apply_all_workers(freeze) == [(0.5, 0, 4, nn.Sequential)]
+    trainer.train()
+    torch.testing.assert_close(weights(trainer), before, rtol=0, atol=0)
+    assert trainer.apply_all_workers(lambda number=7: number) == [7]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda config, model, loader, criterion, optimizer, *, scheduler: {"got": scheduler},
+        lambda config, model, loader, criterion, optimizer, **kwargs: {"got": kwargs["scheduler"]},
+        lambda config, model, loader, criterion, optimizer, other=1, scheduler=None: {"got": scheduler},
+        lambda config, model, loader, criterion, optimizer, by_position: {"got": by_position},
+        lambda *arguments, **kwargs: {"got": arguments[5]},
+    ],
+)
+def test_the_scheduler_arrives_by_keyword_or_by_position(function):
+    assert isinstance(
+        trainer_from(train_function=function).train()["got"], torch.optim.lr_scheduler.LRScheduler
+    )
+
+
+def test_test_mode_takes_one_batch_and_the_timers_have_rays_names():
+    trainer = trainer_from(config={TEST_MODE: True})
+    trained, scored = trainer.train(), trainer.validate()
+    assert TEST_MODE == "__test_mode__" and trained["batch_processed"] == scored["batch_processed"] == 1
+    assert trained["h2d"] == trained["d2h"] and trained["training_time_mean"] >= trained["batch_time"] > 0
+    assert scored["validation_time_total"] > 0 == trained["validation_time_total"]
+
+
+@pytest.mark.parametrize("function", [None, scaled_epoch])
+@pytest.mark.parametrize(("keeps", "expected"), [(None, torch.float16), ("True", torch.float32)])
+def test_apex_args_take_o3_and_keep_batchnorm_fp32(keeps, expected, function):
+    trainer = trainer_from(
+        model_creator=lambda config: creators.model_creator(config).append(nn.BatchNorm1d(3)),
+        use_fp16=True,
+        apex_args={"opt_level": "O3", "keep_batchnorm_fp32": keeps},
+        train_function=function,
+    )
+    before = trainer.validate()["mean_loss"]
+    trainer.train()
+    (types,) = trainer.apply_all_workers(
+        lambda runner: [p.dtype for p in amp.master_params(runner.optimizers[0])]
+    )
+    assert (types[0], types[-1]) == (torch.float16, expected) and trainer.validate()["mean_loss"] < before
+
+
+def test_the_trainable_says_that_ray_is_missing(monkeypatch):
+    monkeypatch.delitem(sys.modules, "dali_imagenet.raysgd.trainable", raising=False)
+    with pytest.raises(UserError, match="PyTorchTrainable needs ray"):
+        from dali_imagenet import PyTorchTrainable  # noqa: F401
 
 
 @pytest.mark.parametrize(

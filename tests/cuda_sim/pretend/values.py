@@ -49,6 +49,9 @@ class Compute(TorchDispatchMode):
             return [_onto(gpu, image.contiguous()) for image in images]
         if not gpu or _needs_no_values(op) or any(device.type == "meta" for device in devices):
             return op(*args, **kwargs)
+        if op.overloadpacket is aten.index and any(i is not None and i.dtype == torch.bool for i in args[1]):
+            torch.cuda.current_stream(gpu).synchronize()  # the result's size depends on the mask
+            return _on_host_only(op, args, kwargs, gpu)
         if op.overloadpacket in _ONLY_ON_HOST:
             assert len(set(devices)) == 1, f"{op} mixes {devices}"
             return _on_host_only(op, args, kwargs, gpu)
