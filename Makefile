@@ -20,7 +20,7 @@ $(error $(VENV) has DALI for CUDA $(filter-out $(CUDA),$(VENV_CUDA)), whose file
 	Run `rm -r $(VENV) && make install CUDA=$(CUDA) VENV=$(VENV)`)
 endif
 
-.PHONY: install pins floors demo lint test pytest quick simulated gpu-check
+.PHONY: install pins floors demo lint test first-lane second-lane pytest quick simulated gpu-check
 
 install: $(INSTALLED)
 
@@ -53,9 +53,18 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p dali_imagenet
 
-# Side by side: the simulator takes the core that pytest leaves idle.
+# Side by side, since one pytest leaves a core idle. The second lane's tests start few processes.
+# OpenMP's threads must not spin: on a shared core, that slows a step many times over.
+SECOND_LANE := tests/apex tests/config tests/evaluation tests/models tests/openset tests/optim tests/pipelines tests/sequences
+
 test: lint
-	$(MAKE) --jobs 2 --keep-going pytest simulated
+	$(MAKE) --jobs 2 --keep-going first-lane simulated second-lane
+
+first-lane: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest $(addprefix --ignore=,$(SECOND_LANE))
+
+second-lane: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -p no:cacheprovider $(SECOND_LANE)
 
 pytest: install
 	$(BIN)/pytest

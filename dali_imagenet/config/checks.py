@@ -69,7 +69,7 @@ def _contradictions(config: Config) -> dict[str, object]:
             (config.half_batchnorm or not config.master_weights) and config.precision != "fp16"
         ),
         "--prof-start needs --prof.": config.prof_start and not config.prof,
-        f"--dataset {config.dataset} has no images, so it does not go with a recipe or a checkpoint for images.": (
+        f"--dataset {config.dataset} does not go with a recipe or a checkpoint for images.": (
             config.dataset in ("ptb", "an4") and config.modality == "image"
         ),
         "--predictions needs --evaluate.": config.predictions and not config.evaluate,

@@ -63,6 +63,7 @@ def _needs_no_values(op):
         op.is_view
         or op.namespace != "aten"
         or op.overloadpacket in _ONLY_ON_DEVICE
+        or op.name().startswith("aten::_use_")  # these only choose a backend
         or torch.Tag.inplace_view in op.tags
     )
 
