@@ -1,6 +1,6 @@
 """Replacements, in plain PyTorch, for the parts of NVIDIA apex that training scripts import."""
 
-from dali_imagenet.apex import amp, fp16_utils, multi_tensor_apply, optimizers, parallel
+from dali_imagenet.apex import amp, fp16_utils, multi_tensor_apply, normalization, optimizers, parallel
 from dali_imagenet.distributed.ddp import DistributedDataParallel
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.half import network_to_half
@@ -12,6 +12,7 @@ __all__ = [
     "fp16_utils",
     "multi_tensor_apply",
     "network_to_half",
+    "normalization",
     "optimizers",
     "parallel",
 ]

@@ -1,9 +1,10 @@
 """apex.amp: mixed precision for a loop of your own, on this project's precision modes and loss scaler."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from functools import wraps
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ __all__ = [
 _WRAPPER = "_amp_optimizer"  # the attribute in which an initialized optimizer holds its AmpOptimizer
 
 _scalers: list[LossScaler] = []  # those of the latest `initialize` with optimizers, one for each loss
+_amp_state = SimpleNamespace(loss_scalers=_scalers)  # private in apex, but scripts log the scale through it
 
 
 def initialize(
@@ -97,13 +99,14 @@ def initialize(
         precision = choose_precision(level.precision, device, half_batchnorm=level.half_batchnorm)
         for model in all_models:
             precision.cast_model(model, device, cast_model_outputs)
-        master_of: dict[Tensor, Tensor] = {}
+        master_of: ChainMap[Tensor, Tensor] = ChainMap()  # it also shows the masters of later groups
         for optimizer in all_optimizers if (level.precision, level.static_loss_scale) != ("fp32", 1) else ():
             wrapper = AmpOptimizer(optimizer, scalers, level.master_weights, verbosity > 0)
             setattr(optimizer, _WRAPPER, wrapper)
-            for name in ("step", "zero_grad"):
-                _redirect(optimizer, name, getattr(wrapper, name))
-            master_of |= wrapper.masters.master_of
+            for name in ("step", "zero_grad", "add_param_group"):
+                if hasattr(optimizer, name):
+                    _redirect(optimizer, name, getattr(wrapper, name))
+            master_of.maps.append(wrapper.masters.master_of)
         for model in all_models if level.precision == "fp16" else ():
             keep_state_dict_in_fp32(model, master_of)
     return models if optimizers is None else (models, optimizers)

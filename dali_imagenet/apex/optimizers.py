@@ -2,24 +2,33 @@
 
 from typing import Any
 
-from torch.optim import SGD, Adam, AdamW, Optimizer
+import torch
+from torch.optim import SGD, Adam, Optimizer
 
+from dali_imagenet.optim.fused import match_state_layout
 from dali_imagenet.optim.lars_lamb import Lamb
 from dali_imagenet.utils.errors import UserError
 
 __all__ = ["FusedAdam", "FusedLAMB", "FusedSGD"]
 
 
-def FusedSGD(
-    params: Any,
-    lr: float,
-    momentum: float = 0.0,
-    dampening: float = 0.0,
-    weight_decay: float = 0.0,
-    nesterov: bool = False,
-    **others: Any,
-) -> Optimizer:
-    """Return torch's fused SGD. apex's other arguments are accepted only at their defaults.
+class _LoadsApexState(Optimizer):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also take apex's states, whose groups lack torch's settings and hold Adam's step count."""
+        saved, state = state_dict["param_groups"], dict(state_dict["state"])
+        groups = [{**self.defaults, **group} for group in saved]
+        for group in groups:
+            if isinstance(self, Adam) and "step" in group:
+                step = float(group.pop("step"))
+                state |= {
+                    key: {"step": torch.tensor(step), **state[key]} for key in group["params"] if key in state
+                }
+        super().load_state_dict({"state": state, "param_groups": groups})
+        match_state_layout(self)
+
+
+class FusedSGD(_LoadsApexState, SGD):
+    """torch's fused SGD. apex's other arguments are accepted only at their defaults.
 
     Args:
         params: Parameters, or dicts that define parameter groups.
@@ -29,21 +38,23 @@ def FusedSGD(
         weight_decay: The L2 penalty.
         nesterov: Use Nesterov momentum.
     """
-    _only_defaults("FusedSGD", others, wd_after_momentum=False, materialize_master_grads=True)
-    return SGD(params, lr, momentum, dampening, weight_decay, nesterov, fused=True)
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        **others: Any,
+    ) -> None:
+        _only_defaults("FusedSGD", others, wd_after_momentum=False, materialize_master_grads=True)
+        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, fused=True)
 
 
-def FusedAdam(
-    params: Any,
-    lr: float = 1e-3,
-    *,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    adam_w_mode: bool = True,
-    weight_decay: float = 0.0,
-    **others: Any,
-) -> Optimizer:
-    """Return torch's fused AdamW or Adam. apex's other arguments are accepted only at their defaults.
+class FusedAdam(_LoadsApexState, Adam):
+    """torch's fused AdamW or Adam. apex's other arguments are accepted only at their defaults.
 
     Args:
         params: Parameters, or dicts that define parameter groups.
@@ -53,21 +64,24 @@ def FusedAdam(
         adam_w_mode: Decouple the weight decay, as AdamW does.
         weight_decay: The weight decay.
     """
-    _only_defaults("FusedAdam", others, bias_correction=True, amsgrad=False)
-    return (AdamW if adam_w_mode else Adam)(params, lr, betas, eps, weight_decay, fused=True)
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        **others: Any,
+    ) -> None:
+        _only_defaults("FusedAdam", others, bias_correction=True, amsgrad=False)
+        super().__init__(params, lr, betas, eps, weight_decay, fused=True, decoupled_weight_decay=adam_w_mode)
 
 
-def FusedLAMB(
-    params: Any,
-    lr: float = 1e-3,
-    *,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-6,
-    weight_decay: float = 0.01,
-    max_grad_norm: float = 1.0,
-    **others: Any,
-) -> Optimizer:
-    """Return this project's LAMB. apex's other arguments are accepted only at their defaults.
+class FusedLAMB(_LoadsApexState, Lamb):
+    """This project's LAMB. apex's other arguments are accepted only at their defaults.
 
     Args:
         params: Parameters, or dicts that define parameter groups.
@@ -77,9 +91,23 @@ def FusedLAMB(
         weight_decay: Decoupled weight decay.
         max_grad_norm: All gradients together are first clipped to this norm.
     """
-    defaults = {"bias_correction": True, "adam_w_mode": True, "grad_averaging": True}
-    _only_defaults("FusedLAMB", others, amsgrad=False, use_nvlamb=False, **defaults)
-    return Lamb(params, lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm)
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        max_grad_norm: float = 1.0,
+        **others: Any,
+    ) -> None:
+        defaults = {"bias_correction": True, "adam_w_mode": True, "grad_averaging": True}
+        _only_defaults("FusedLAMB", others, amsgrad=False, use_nvlamb=False, **defaults)
+        super().__init__(
+            params, lr, betas=betas, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm
+        )
 
 
 def _only_defaults(optimizer: str, given: dict[str, Any], **defaults: bool) -> None:

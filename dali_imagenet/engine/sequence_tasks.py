@@ -56,8 +56,8 @@ class Transcription(Hook):
         if torch.are_deterministic_algorithms_enabled():  # CUDA's CTC has no deterministic backward
             log_probabilities = log_probabilities.cpu()
         letters = batch.letters.to(log_probabilities.device, non_blocking=True)
-        lengths = torch.tensor(list(map(len, batch.texts)))
-        total = functional.ctc_loss(log_probabilities, letters, frames, lengths, reduction="sum")
+        lengths: tuple[Any, Any] = frames.tolist(), list(map(len, batch.texts))
+        total = functional.ctc_loss(log_probabilities, letters, *lengths, reduction="sum")
         loss = total.to(device) / len(frames)
         if model.training:
             return StepResult(loss, len(frames))

@@ -65,8 +65,7 @@ def run_sequence_job(
     task: Task | None,
 ) -> dict[str, float]:
     with world.share_errors():
-        _refuse_image_settings(start.config, task)
-        job = _set_up(start, world, cleanup, hooks)
+        job = _set_up(start, world, cleanup, hooks, task)
     if world.is_main:
         _describe(job, world)
     metric = job.data.metric
@@ -111,9 +110,12 @@ def _refuse_image_settings(config: Config, task: Task | None) -> None:
         raise UserError(f"A job on {config.modality} cannot use {first_few(flags or ['a custom task'], 4)}.")
 
 
-def _set_up(start: Start, world: World, cleanup: ExitStack, hooks: Sequence[Hook]) -> SequenceJob:
+def _set_up(
+    start: Start, world: World, cleanup: ExitStack, hooks: Sequence[Hook], task: Task | None
+) -> SequenceJob:
     config, resumed, source = start.config, start.resumed, start.source
     architecture = find_sequence_model(config.arch, config.modality)
+    _refuse_image_settings(config, task)
     if resumed and not (resumed.is_resumable or config.evaluate):
         raise UserError(f"{resumed.origin} is not a run's checkpoint. Start from it with --weights.")
     device, folder = prepare_device(config, world, cleanup), Path(str(config.data)).expanduser().absolute()

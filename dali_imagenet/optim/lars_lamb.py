@@ -25,6 +25,10 @@ class _Updates:
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
+        if len({parameter.dtype for parameter in parameters}) > 1:
+            raise UserError(
+                "This optimizer cannot mix half and fp32 parameters. Keep master weights, as O2 does."
+            )
         self.parameters = list(parameters)
         counts = [math.ceil(parameter.numel() / _ROW_LENGTH) for parameter in parameters]
         self.rows = parameters[0].new_zeros(sum(counts), _ROW_LENGTH)

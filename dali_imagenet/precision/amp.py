@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
-from dali_imagenet.precision.loss_scaler import LossScaler
-from dali_imagenet.precision.masters import gradients_of
+from dali_imagenet.precision.loss_scaler import LossScaler, any_not_finite
+from dali_imagenet.precision.masters import GradientEdits, gradients_of
 from dali_imagenet.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -45,15 +45,20 @@ class AmpOptimizer(FP16_Optimizer):
         super().__init__(optimizer, verbose=False, master_weights=master_weights)
         self.scalers, self._logs_overflows = scalers, logs_overflows
         self._uses: dict[LossScaler, _Use] = {}  # since the last step, the latest one last
+        self._edits = GradientEdits(self.masters.master_of)
         self._has_begun = False
 
     @property
     def dynamic_loss_scale(self) -> bool:
         return self.scalers[0].dynamic
 
+    def begin_pass(self) -> None:
+        """Take note of what the loop has done to the gradients since the last backward pass."""
+        self._edits.carry_to_model(self.loss_scaler.scale)
+        self._notice_discarded_overflow()
+
     def scaled(self, loss: Tensor, loss_id: int = 0) -> Tensor:
-        if self._is_overflow_known:
-            self._update_scale()
+        self.begin_pass()
         self.masters.adopt_new_groups()
         if not self._has_begun:  # until now, a script may have set weights through `.data`
             self.masters.adopt_outside_changes(compare_all=True)
@@ -78,28 +83,49 @@ class AmpOptimizer(FP16_Optimizer):
         super().update_master_grads()
         if self._uses:
             next(reversed(self._uses.values())).found_inf += self.loss_scaler.found_inf > had_inf
+        self._edits.note()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self.masters.adopt_new_groups()
+        if not self._uses and self._edits.is_model_untouched():  # a second step on the same gradients
+            self._unscaled = True
         if self._unscaled and _has_peers():  # the loop may have averaged another rank's overflow into them
-            self.loss_scaler.check(gradients_of(self._all_masters()))
-        return super().step(closure)
+            found_inf = self.loss_scaler.found_inf
+            found_inf.copy_(
+                found_inf.maximum(any_not_finite(gradients_of(self._all_masters()), found_inf.device))
+            )
+        loss = super().step(closure)
+        self._edits.note()
+        return loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+        self.masters.adopt_new_groups()
 
     def zero_grad(self, set_grads_to_None: bool = True, *, set_to_none: bool = True) -> None:
         super().zero_grad(set_grads_to_None, set_to_none=set_to_none)
         self.loss_scaler.scale.fill_(1)
 
-    def _update_scale(self) -> None:
-        # Ranks agree on whether the step overflowed, but perhaps not on which of its losses did.
+    def _blame(self, use: _Use) -> Tensor:
+        """Ranks agree on whether a step overflowed, but perhaps not on which of its losses did."""
+        return self.loss_scaler.found_inf if _has_peers() else (use.found_inf > 0).float()
+
+    def _back_off(self, has_overflowed: Tensor) -> None:
         for scaler, use in self._uses.items():
             if not use.is_counted:
-                scaler.found_inf.copy_(self.loss_scaler.found_inf if _has_peers() else use.found_inf > 0)
+                scaler.back_off(has_overflowed * self._blame(use))
+                use.found_inf.mul_(1 - has_overflowed)
+
+    def _update_scale(self) -> None:
+        for scaler, use in self._uses.items():
+            if not use.is_counted:
+                scaler.found_inf.copy_(self._blame(use))
                 scaler.update()
                 use.is_counted = True
         if self._logs_overflows and self.loss_scaler.found_inf:
             scales = ", ".join(f"{scaler.loss_scale():g}" for scaler in self._uses) or "unused"
             log.warning("Gradient overflow: the step is skipped. The loss scale is now %s.", scales)
-        self._uses, self._is_overflow_known = {}, False
+        self._uses, self._awaits_step = {}, False
 
 
 def make_scalers(
@@ -124,6 +150,9 @@ def scaled_backward(loss: Tensor, optimizers: Sequence[Any], loss_id: int, unsca
     if not optimizers or sum(map(len, parameters)) != len(set().union(*parameters)):
         raise UserError("scale_loss needs one or more optimizers, and they must share no parameter.")
     # Backward runs at the lowest of their scales, and each one's gradients are then brought to its own.
+    for optimizer in optimizers:  # first, since this may lower a scale that they share
+        if isinstance(optimizer, AmpOptimizer):
+            optimizer.begin_pass()
     with ExitStack() as unscaling:
         for optimizer in optimizers:
             unscaling.enter_context(_scaled_for_one(loss, optimizer, loss_id, unscale))
@@ -171,7 +200,7 @@ def _has_peers() -> bool:
 
 def _model_parameters(optimizer: Any) -> list[Tensor]:
     if isinstance(optimizer, FP16_Optimizer):
-        return [*optimizer.masters.master_of, *optimizer.masters.unmastered]
+        return optimizer.masters.model_parameters
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dali_imagenet.optim.fused import match_state_layout, step_unless
 from dali_imagenet.precision.half import warn_once_of_slow_cpu
-from dali_imagenet.precision.loss_scaler import LossScaler
+from dali_imagenet.precision.loss_scaler import LossScaler, any_not_finite
 from dali_imagenet.precision.masters import MasterWeights, gradients_of
 from dali_imagenet.utils.errors import UserError
 
@@ -43,13 +43,13 @@ class FP16_Optimizer:
         *,
         master_weights: bool = True,
     ) -> None:
-        device = optimizer.param_groups[0]["params"][0].device
+        device = next(p.device for group in optimizer.param_groups for p in group["params"])
         settings = dict(dynamic_loss_args or {}) if dynamic_loss_scale else {"init_scale": static_loss_scale}
         self.loss_scaler = LossScaler(device, dynamic_loss_scale, **settings)
         self.optimizer = optimizer
         self.masters = MasterWeights(optimizer, master_weights)
         self._unscaled = False
-        self._is_overflow_known = False  # to the caller, who may then leave out `step`
+        self._awaits_step = False  # gradients were checked for overflow, and no step has followed
         if device.type == "cpu" and self.masters.master_of:
             warn_once_of_slow_cpu()
         if verbose:
@@ -73,9 +73,7 @@ class FP16_Optimizer:
     @property
     def overflow(self) -> bool:
         """Whether the latest gradients overflowed. Reading it waits for the device."""
-        has_overflowed = bool(self.loss_scaler.found_inf)
-        self._is_overflow_known |= has_overflowed and self._unscaled
-        return has_overflowed
+        return bool(self.loss_scaler.found_inf)
 
     @property
     def fp32_from_fp16_groups(self) -> list[list[Tensor]]:
@@ -120,7 +118,7 @@ class FP16_Optimizer:
             set_to_none: Set the gradients to None. If either argument is false, fill them with zeros.
         """
         drop = set_grads_to_None and set_to_none
-        self.optimizer.zero_grad(set_to_none=drop)
+        self.optimizer.zero_grad(**({} if drop else {"set_to_none": False}))  # old ones take no argument
         for parameter in self.masters.master_of:
             if drop:
                 parameter.grad = None
@@ -147,9 +145,8 @@ class FP16_Optimizer:
         Args:
             loss: The unscaled loss.
         """
+        self._notice_discarded_overflow()
         self._restore_scale()
-        if self._is_overflow_known:  # apex's loops skip the step, and expect a lower scale all the same
-            self._update_scale()
         return loss.float() * self.loss_scaler.scale
 
     def update_master_grads(self) -> None:
@@ -157,7 +154,7 @@ class FP16_Optimizer:
         self._restore_scale()
         self.masters.take_gradients()
         self.loss_scaler.unscale(gradients_of(self._all_masters()))
-        self._unscaled = True
+        self._unscaled = self._awaits_step = True
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
         """Clip the masters' unscaled gradients. This waits for the device.
@@ -236,7 +233,18 @@ class FP16_Optimizer:
 
     def _update_scale(self) -> None:
         self.loss_scaler.update()
-        self._is_overflow_known = False
+        self._awaits_step = False
+
+    def _notice_discarded_overflow(self) -> None:
+        """A loop may clear gradients that overflowed and leave out `step`. The scale must still fall."""
+        if self._awaits_step:
+            found_inf, self._awaits_step = self.loss_scaler.found_inf, False
+            remains = any_not_finite(gradients_of(self.masters.model_parameters), found_inf.device)
+            self._back_off(found_inf * (1 - remains))
+            found_inf.mul_(remains)
+
+    def _back_off(self, has_overflowed: Tensor) -> None:
+        self.loss_scaler.back_off(has_overflowed)
 
     def _ensure_master_grads(self) -> None:
         if not self._unscaled:

@@ -1,13 +1,15 @@
 """Half-precision models with fp32 BatchNorm."""
 
+import copy
 import logging
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +56,28 @@ def convert_module(module: nn.Module, dtype: torch.dtype) -> None:
             setattr(module, name, buffer.to(dtype))
 
 
+def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `change` to all that is inside any nesting of lists, tuples, dicts and dict subclasses."""
+
+    def visit(leaf: Any) -> Any:
+        if not isinstance(leaf, dict):
+            return change(leaf)
+        changed = copy.copy(leaf)
+        changed.update(map_tensors(change, dict(leaf)))
+        return changed
+
+    return tree_map(visit, value)
+
+
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    """Cast the floating-point tensors in any nesting of lists, tuples and dicts."""
-    return tree_map_only(
-        Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value
-    )
+    """Cast the floating-point tensors in `value`. As in apex, a batch class casts itself, with `to`."""
+
+    def cast(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(dtype) if leaf.is_floating_point() else leaf
+        return leaf.to(dtype) if hasattr(leaf, "to") and not isinstance(leaf, nn.Module | Mapping) else leaf
+
+    return map_tensors(cast, value)
 
 
 def as_half(value: Any) -> Any:

@@ -59,6 +59,8 @@ class LossScaler:
     def cur_scale(self, value: float) -> None:
         self.scale.fill_(value)
 
+    _loss_scale = cur_scale  # scripts read and set this too
+
     def loss_scale(self) -> float:
         """The same, by its name in later releases of apex."""
         return self.cur_scale
@@ -71,11 +73,12 @@ class LossScaler:
                 list(gradients), self.found_inf, self.scale.reciprocal()
             )
 
-    def check(self, gradients: Sequence[Tensor]) -> None:
-        """Set `found_inf` if any value is not finite, and otherwise leave it."""
-        if gradients:
-            one = torch.ones_like(self.scale)
-            torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), self.found_inf, one)
+    def back_off(self, has_overflowed: Tensor) -> None:
+        """Count a step that was never taken, and lower the scale, if `has_overflowed` is 1."""
+        self.skipped_steps += has_overflowed.long()
+        if self.dynamic:
+            self.scale.div_(self.scale_factor**has_overflowed).clamp_(min=self.min_scale)
+            self.clean_steps.mul_(1 - has_overflowed.int())
 
     def update(self) -> None:
         self.skipped_steps += self.found_inf.long()
@@ -107,6 +110,14 @@ class LossScaler:
         self.clean_steps.fill_(state["clean_steps"])
         self.skipped_steps.fill_(state["skipped_steps"])
         self.scale_factor, self.scale_window = state["scale_factor"], state["scale_window"]
+
+
+def any_not_finite(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
+    """1 or 0, on the device."""
+    found = torch.zeros((), device=device)
+    if gradients:
+        torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), found, torch.ones_like(found))
+    return found
 
 
 def scaler_state(saved: Any) -> dict[str, Any]:

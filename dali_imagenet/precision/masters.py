@@ -1,5 +1,6 @@
 """fp32 master weights of half-precision parameters."""
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +22,10 @@ class MasterWeights:
         self.unmastered: list[Tensor] = []  # the optimizer updates these directly
         self._versions: list[int] = []
         self.adopt_new_groups()
+
+    @property
+    def model_parameters(self) -> list[Tensor]:
+        return [*self.master_of, *self.unmastered]
 
     def adopt_new_groups(self) -> None:
         """Take the parameter groups that the optimizer has gained."""
@@ -62,13 +67,42 @@ class MasterWeights:
         self._versions = [parameter._version for parameter in self.master_of]
 
 
+class GradientEdits:
+    """Tells which copy of a gradient a loop has changed since both stood for the same values."""
+
+    def __init__(self, master_of: Mapping[Tensor, Tensor]) -> None:
+        self._master_of = master_of
+        self._noted: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
+
+    def note(self) -> None:
+        gradients = {holder: holder.grad for pair in self._master_of.items() for holder in pair}
+        self._noted = {
+            holder: (weakref.ref(g), g._version) for holder, g in gradients.items() if g is not None
+        }
+
+    def is_model_untouched(self) -> bool:
+        return bool(self._noted) and all(self._is_untouched(half) for half in self._master_of)
+
+    @torch.no_grad()
+    def carry_to_model(self, scale: Tensor) -> None:
+        """Give the half gradients, which the next backward adds to, what was done to the masters' alone."""
+        for half, master in self._master_of.items():
+            if half.grad is not None and self._is_untouched(half) and not self._is_untouched(master):
+                half.grad = None if master.grad is None else (master.grad * scale).to(half.dtype)
+        self._noted = {}
+
+    def _is_untouched(self, holder: Tensor) -> bool:
+        if holder not in self._noted or holder.grad is None:
+            return holder not in self._noted and holder.grad is None
+        reference, version = self._noted[holder]
+        return reference() is holder.grad and holder.grad._version == version
+
+
 def keep_state_dict_in_fp32(model: nn.Module, master_of: Mapping[Tensor, Tensor]) -> None:
     """Make a half model's `state_dict` give the masters, and `load_state_dict` fill them too."""
     for module in model.modules():
-        named = module.named_parameters(recurse=False, remove_duplicate=False)
-        masters = {name: master_of[parameter] for name, parameter in named if parameter in master_of}
-        module.register_state_dict_post_hook(partial(_save_in_fp32, masters))
-        module.register_load_state_dict_pre_hook(partial(_load_masters, masters))
+        module.register_state_dict_post_hook(partial(_save_in_fp32, master_of))
+        module.register_load_state_dict_pre_hook(partial(_load_masters, master_of))
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -104,21 +138,20 @@ def _most_exact(parameter: Tensor, master: Tensor) -> Tensor:
 
 
 def _save_in_fp32(
-    masters: dict[str, Tensor], module: nn.Module, state: dict[str, Any], prefix: str, _: Any
+    master_of: Mapping[Any, Tensor], module: nn.Module, state: dict[str, Any], prefix: str, _: Any
 ) -> None:
-    for name in (*module._parameters, *module._buffers):
+    for name, own in (module._parameters | module._buffers).items():
         if (value := state.get(prefix + name)) is not None:
-            has_master = name in masters and masters[name].shape == value.shape
-            state[prefix + name] = _most_exact(value, masters[name]) if has_master else as_float(value)
+            state[prefix + name] = _most_exact(value, master_of[own]) if own in master_of else as_float(value)
 
 
 @torch.no_grad()
 def _load_masters(
-    masters: dict[str, Tensor], _: nn.Module, state: dict[str, Any], prefix: str, *__: Any
+    master_of: Mapping[Any, Tensor], module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 ) -> None:
-    for name, master in masters.items():
-        if getattr(state.get(prefix + name), "shape", None) == master.shape:
-            master.copy_(state[prefix + name])
+    for name, own in module._parameters.items():
+        if own in master_of and getattr(state.get(prefix + name), "shape", None) == master_of[own].shape:
+            master_of[own].copy_(state[prefix + name])
 
 
 def _make_master(parameter: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:

@@ -1,22 +1,20 @@
 """The precision modes. They hold all that the training loop knows about number formats."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from dali_imagenet.optim.fused import create_momentum
+from dali_imagenet.precision.forward import guard_lstms, wrap_forward
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
 from dali_imagenet.precision.half import (
     as_float,
     as_half,
-    cast_floats,
     convert_to_half,
     warn_once_of_slow_cpu,
 )
@@ -44,7 +42,7 @@ class Precision:
     ) -> None:
         """For a loop of the user's own, instead of `attach`: make the model's `forward` do all the casts."""
         if output_dtype:
-            _wrap_forward(model, None, None, output_dtype)
+            wrap_forward(model, None, None, output_dtype)
 
     @property
     def optimizer(self) -> Any:
@@ -103,6 +101,7 @@ class BFloat16(Precision):
 
     def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         super().attach(model, optimizer)
+        guard_lstms(model, self._device)
         if self._device.type == "cuda" and not torch.cuda.is_bf16_supported():
             raise UserError("This GPU has no bf16. Use --precision amp or --fp16.")
         if self._device.type == "cpu" and not _has_fast_bf16(self._device):
@@ -168,11 +167,16 @@ class Amp(_LossScaled):
 
     name = "amp"
 
+    def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+        super().attach(model, optimizer)
+        guard_lstms(model, self._device)
+
     def cast_model(
         self, model: nn.Module, device: torch.device, output_dtype: torch.dtype | None = None
     ) -> None:
+        guard_lstms(model, device)
         # Only around forward: across an optimizer step, autocast would reuse stale fp16 weights.
-        _wrap_forward(model, device.type, None, output_dtype)
+        wrap_forward(model, device.type, None, output_dtype)
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self._device.type, torch.float16)
@@ -196,7 +200,7 @@ class Half(_LossScaled):
         self, model: nn.Module, device: torch.device, output_dtype: torch.dtype | None = None
     ) -> None:
         convert_to_half(model, self._has_half_batchnorm)
-        _wrap_forward(model, None, torch.float16, output_dtype)
+        wrap_forward(model, None, torch.float16, output_dtype)
 
     def attach(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         fp32_weights = model.state_dict()
@@ -268,26 +272,6 @@ def _has_fast_bf16(device: torch.device) -> bool:
 
 def _cast_inputs(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(map(as_half, inputs))
-
-
-def _wrap_forward(model: nn.Module, *casts: Any) -> None:
-    model.forward = partial(_forward_with_casts, model.forward, *casts)  # a partial can be copied and pickled
-
-
-def _forward_with_casts(
-    forward: Callable[..., Any],
-    autocast_device: str | None,
-    input_dtype: torch.dtype | None,
-    output_dtype: torch.dtype | None,
-    /,
-    *inputs: Any,
-    **named: Any,
-) -> Any:
-    if input_dtype:
-        inputs, named = cast_floats((inputs, named), input_dtype)
-    with torch.autocast(autocast_device, torch.float16) if autocast_device else nullcontext():
-        output = forward(*inputs, **named)
-    return cast_floats(output, output_dtype) if output_dtype else tree_map_only(Tensor, as_float, output)
 
 
 class _BatchNormGuard:

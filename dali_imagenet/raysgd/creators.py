@@ -130,7 +130,9 @@ def read_apex_args(use_fp16: bool, apex_args: Mapping[str, Any] | None) -> tuple
             f"apex_args takes {', '.join(_LEVEL_ARGUMENTS)} and num_losses, not {', '.join(sorted(unknown))}."
         )
     level = read_opt_level(**{name: given[name] for name in _LEVEL_ARGUMENTS if name in given})
-    return level if use_fp16 else OptLevel("fp32"), given.get("num_losses", 1)
+    if not (losses := str(given.get("num_losses", 1))).isdecimal():
+        raise UserError(f"num_losses must be a whole number, not {losses!r}.")
+    return level if use_fp16 else OptLevel("fp32"), int(losses)
 
 
 def one_or_all(items: list[Any]) -> Any:

@@ -74,6 +74,7 @@ class Replica(Runner):
             creators, self.batch_size, shuffle, self._world
         )
         self._attach(device)
+        self._built = list(self.models), list(self.optimizers)
 
     def train(self) -> dict[str, Any]:
         if isinstance(self.train_loader.sampler, DistributedSampler):
@@ -84,7 +85,7 @@ class Replica(Runner):
                     function, "train_function", self.train_loader, self.given_optimizers
                 )
             else:
-                self._trainer.train_loader = self.train_loader  # `apply_all_workers` may have replaced it
+                self._adopt_replacements()
                 metrics = self._trainer.train_epoch(self._max_steps)
                 stats = {
                     "train_loss": metrics["loss"],
@@ -115,6 +116,13 @@ class Replica(Runner):
         """A user's function gets no timers added, so that equal runs return equal results."""
         return {**stats, **({"epoch": self.epoch} if user_function else self.stats())}
 
+    def _adopt_replacements(self) -> None:
+        """Give the Trainer what `apply_all_workers` has put in the place of the runner's attributes."""
+        if self.models != self._built[0] or self.optimizers != self._built[1]:
+            raise UserError("A runner's models and optimizers cannot be replaced. Change them in place.")
+        self._trainer.train_loader, self._trainer.val_loader = self.train_loader, self.validation_loader
+        self._task.criterion, self._task.schedulers = self.criterion, self.schedulers
+
     def _validate(self) -> dict[str, Any]:
         if function := self._creators.validation_function:
             for sync in self._syncs:
@@ -122,7 +130,7 @@ class Replica(Runner):
             return self._call_user_function(function, "validation_function", self.validation_loader)
         if len(self._models) > 1:
             raise UserError("Several models need a validation_function.")
-        self._trainer.val_loader = self.validation_loader
+        self._adopt_replacements()
         metrics = self._trainer.validate(self._max_steps)
         return {
             "validation_loss": metrics["loss"],
@@ -255,9 +263,7 @@ class SupervisedTask(Hook):
     """The task for batches of (features..., target). As a hook, it steps schedulers and keeps timings."""
 
     def __init__(self, criterion: Any, schedulers: Sequence[Any], step_freq: str | None) -> None:
-        self._criterion, self._step_freq = criterion, step_freq
-        # ReduceLROnPlateau needs a metric, so only `update_scheduler` steps it.
-        self._schedulers = [one for one in schedulers if not isinstance(one, ReduceLROnPlateau)]
+        self.criterion, self.schedulers, self._step_freq = criterion, schedulers, step_freq
 
     def step(self, model: nn.Module, batch: Sequence[Any]) -> StepResult:
         self._phase.timer.enter("transfer")
@@ -265,7 +271,7 @@ class SupervisedTask(Hook):
         *features, target = (x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for x in batch)
         self._phase.timer.enter("forward")
         output = model(*features)
-        return StepResult(self._criterion(output, target), len(target), _accuracy(output, target))
+        return StepResult(self.criterion(output, target), len(target), _accuracy(output, target))
 
     def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
         self._phase = phase
@@ -284,8 +290,9 @@ class SupervisedTask(Hook):
 
     def _step_schedulers(self, phase: Phase, frequency: str) -> None:
         if phase.name == "train" and frequency == self._step_freq:
-            for scheduler in self._schedulers:
-                scheduler.step()
+            for scheduler in self.schedulers:
+                if not isinstance(scheduler, ReduceLROnPlateau):  # it needs a metric, from `update_scheduler`
+                    scheduler.step()
 
 
 def _accuracy(output: Any, target: Any) -> dict[str, Tensor]:

@@ -188,7 +188,8 @@ class PyTorchTrainer:
         """Call a function on every worker.
 
         Args:
-            fn: It takes the worker's `runner`, or no argument. What it changes there is kept.
+            fn: It takes the worker's `runner`, or no argument. It may change the models and optimizers,
+                but not replace them.
 
         Returns:
             The list of its results, one for each worker.

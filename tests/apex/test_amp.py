@@ -13,6 +13,7 @@ from torch import nn
 
 from dali_imagenet import UserError
 from dali_imagenet.apex import FP16_Optimizer, amp
+from dali_imagenet.apex.fp16_utils import FP16Model
 from dali_imagenet.apex.parallel import LARC, DistributedDataParallel
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
@@ -115,6 +116,99 @@ def test_an_overflow_skips_one_step_and_halves_only_its_own_scale_once(fused, ca
     backward(loss_of(model), optimizer)
     optimizer.step()
     assert scales() == [128, 256] and not torch.equal(model[0].weight, before[0])
+
+
+@pytest.mark.parametrize("clear", ["optimizer", "model", "in place"])
+@pytest.mark.parametrize("level", ["O1", "O2", "FP16_Optimizer"])
+def test_a_loop_that_leaves_out_the_step_at_an_infinite_norm_recovers(level, clear):
+    if level == "FP16_Optimizer":
+        model = FP16Model(network())
+        optimizer = FP16_Optimizer(torch.optim.SGD(model.parameters(), 0), dynamic_loss_scale=True)
+    else:
+        model, optimizer = initialized(level)
+    skipped = 0
+    while skipped < 20:
+        (optimizer if clear == "optimizer" else model).zero_grad(set_to_none=clear != "in place")
+        backward(300 * loss_of(model), optimizer)
+        if nn.utils.clip_grad_norm_(amp.master_params(optimizer), 5).isfinite():
+            break
+        skipped += 1
+    scaler = optimizer.loss_scaler if level == "FP16_Optimizer" else amp._amp_state.loss_scalers[0]
+    assert 5 < skipped < 12 and scaler.loss_scale() == 2 ** (16 - skipped)
+
+
+@pytest.mark.parametrize("idiom", ["clip between passes", "clear through the inner optimizer", "step twice"])
+def test_what_a_loop_does_to_the_master_gradients_counts_as_in_fp32(idiom):
+    def trained(level):
+        model = network()
+        inner = torch.optim.SGD(model.parameters(), 0.1)
+        model, optimizer = amp.initialize(model, LARC(inner, 1e6), opt_level=level, loss_scale=1024)
+        for step in range(3):
+            (inner if "inner" in idiom else optimizer).zero_grad()
+            backward(loss_of(model, step), optimizer)
+            if "clip" in idiom:
+                nn.utils.clip_grad_norm_(amp.master_params(optimizer), 1e-3)
+                backward(loss_of(model, step + 5), optimizer)
+            for _ in range(2 if "twice" in idiom else 1):
+                optimizer.step()
+        return model.state_dict()
+
+    torch.testing.assert_close(trained("O2"), trained("O0"), atol=1e-3, rtol=0)
+
+
+def test_a_group_added_before_a_resume_keeps_its_state_in_fp32():
+    def start():
+        model = network()
+        optimizer = torch.optim.Adam([{"params": []}, {"params": model[0].parameters()}])
+        amp.initialize(model, optimizer, opt_level="O2", loss_scale=64)
+        optimizer.add_param_group({"params": model[3].parameters()})
+        return model, optimizer
+
+    (model, optimizer), (other, its_optimizer) = start(), start()
+    backward(loss_of(model), optimizer)
+    optimizer.step()
+    other.load_state_dict(model.state_dict()), its_optimizer.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(
+        its_optimizer.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0
+    )
+    torch.testing.assert_close(
+        *(list(amp.master_params(one)) for one in (optimizer, its_optimizer)), rtol=0, atol=0
+    )
+
+
+def test_batch_classes_dict_subclasses_old_optimizers_and_replicas_work():
+    class Batch:
+        def __init__(self, inputs):
+            self.inputs = inputs
+
+        def to(self, dtype):
+            return Batch(self.inputs.to(dtype))
+
+    class Outputs(dict):
+        pass
+
+    class Model(nn.Linear):
+        def forward(self, given):
+            return Outputs(logits=super().forward(given.inputs))
+
+    class Old(torch.optim.SGD):
+        def zero_grad(self):
+            super().zero_grad(set_to_none=False)
+
+    model = Model(2, 1, bias=False)
+    model, optimizer = amp.initialize(model, Old(model.parameters(), 0.1), opt_level="O2")
+    optimizer.zero_grad()
+    outputs = model(Batch(torch.ones(2)))
+    assert type(outputs) is Outputs and outputs["logits"].dtype == torch.float32 and outputs["logits"].any()
+    replica = model._replicate_for_data_parallel()
+    replica.weight, replica.bias = torch.zeros(1, 2).half(), None
+    assert not replica(Batch(torch.ones(2)))["logits"].any()
+
+
+def test_an_lstm_runs_at_o1_on_any_cpu():
+    lstm, inputs = nn.LSTM(3, 4), torch.randn(5, 2, 3)
+    expected = lstm(inputs)
+    torch.testing.assert_close(amp.initialize(lstm)(inputs), expected, atol=3e-3, rtol=0)
 
 
 def test_the_scale_stays_between_its_bounds():

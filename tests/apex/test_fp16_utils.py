@@ -72,9 +72,24 @@ def test_masters_of_the_other_layout_are_refused():
 def test_fused_optimizers_have_apexs_defaults_and_refuse_the_rest():
     weights = [nn.Parameter(torch.ones(2))]
     adam = optimizers.FusedAdam(weights, bias_correction=True)
-    assert type(adam) is torch.optim.AdamW and adam.defaults["weight_decay"] == 0 and adam.defaults["fused"]
-    assert type(optimizers.FusedAdam(weights, adam_w_mode=False)) is torch.optim.Adam
+    assert adam.defaults.items() >= {"weight_decay": 0, "fused": True, "decoupled_weight_decay": True}.items()
+    assert not optimizers.FusedAdam(weights, adam_w_mode=False).defaults["decoupled_weight_decay"]
     assert optimizers.FusedSGD(weights, 0.1, 0.9).defaults["momentum"] == 0.9
-    assert type(optimizers.FusedLAMB(weights)) is Lamb
+    assert isinstance(optimizers.FusedLAMB(weights), Lamb)
     with pytest.raises(UserError, match="bias_correction=False"):
         optimizers.FusedAdam(weights, bias_correction=False)
+
+
+def test_fused_adam_resumes_apexs_state_in_another_memory_format():
+    weight = nn.Parameter(torch.randn(2, 3, 2, 2))
+    plain = torch.optim.AdamW([weight], 0.1, weight_decay=0.1)
+    weight.grad = torch.randn_like(weight)
+    plain.step()
+    moved = nn.Parameter(weight.detach().clone(memory_format=torch.channels_last))
+    fused = optimizers.FusedAdam([moved])
+    averages = {name: value.clone() for name, value in plain.state[weight].items() if name != "step"}
+    group = {"params": [0], "step": 1, "lr": 0.1, "weight_decay": 0.1, "bias_correction": True}
+    fused.load_state_dict({"state": {0: averages}, "param_groups": [group]})
+    moved.grad = weight.grad.clone(memory_format=torch.channels_last)
+    plain.step(), fused.step()
+    torch.testing.assert_close(moved, weight)

@@ -23,7 +23,7 @@ def settings_of(folder):
 def test_the_listing_states_source_and_result_and_a_printed_recipe_is_a_config(capsys, data):
     assert main(["recipes"]) == 0
     *entries, _ = capsys.readouterr().out.split("\n\n")
-    assert [entry.split()[0] for entry in entries] == list(RECIPES) and len(RECIPES) == 19
+    assert [entry.split()[0] for entry in entries] == list(RECIPES) and len(RECIPES) == 21
     for entry in entries:
         assert "Source:" in entry and ("Reproduced: not" in entry or "Published: nothing" in entry)
     assert main(["recipes", "mnist"]) == 0

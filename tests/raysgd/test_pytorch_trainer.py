@@ -160,6 +160,11 @@ def test_hooks_and_functions_that_take_the_runner_get_it():
     trainer.train()
     torch.testing.assert_close(weights(trainer), before, rtol=0, atol=0)
     assert trainer.apply_all_workers(lambda number=7: number) == [7]
+    trainer.apply_all_workers(lambda runner: setattr(runner, "criterion", lambda output, _: 0 * output.sum()))
+    assert trainer.train()["train_loss"] == 0
+    trainer.apply_all_workers(lambda runner: runner.optimizers.clear())
+    with pytest.raises(UserError, match="cannot be replaced"):
+        trainer.train()
 
 
 @pytest.mark.parametrize(

@@ -53,27 +53,11 @@ def flags(request):
 
 
 def test_the_language_model_learns_what_only_a_carried_state_tells(text, capsys):
-    assert (
-        command(
-            *TEXT_FLAGS,
-            "-d",
-            text,
-            "-c",
-            "run",
-            "--num-steps",
-            2,
-            "-b",
-            5,
-            "--epochs",
-            6,
-            "--schedule",
-            "linear",
-        )
-        == 0
-    )
+    more = ["--num-steps", 2, "-b", 5, "--epochs", 4, "--optimizer", "adamw", "--lr", 0.02]
+    assert command(*TEXT_FLAGS, "-d", text, "-c", "run", *more) == 0
     last, printed = metrics("run")[-1], capsys.readouterr().out
     assert last["val_perplexity"] == pytest.approx(math.exp(last["val_loss"]))
-    assert last["val_perplexity"] < 1.12  # without the state, one word in ten is a toss-up even in mid-line
+    assert last["train_perplexity"] < 1.05  # without the state, a fifth of the words are toss-ups: 1.15
     assert f"##Perplexity {last['val_perplexity']:.6f}" in printed and "img/s" not in printed
     assert main(["compare", "run"]) == 0 and "best perplexity" in capsys.readouterr().out
 
@@ -168,7 +152,7 @@ def test_a_stereo_recording_at_another_rate_gives_the_same_spectrogram():
     torch.testing.assert_close(plain[:, 2:-2], other[:, 2:-2], atol=0.05, rtol=0)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "amp"])
 def test_a_run_stopped_in_mid_epoch_resumes_exactly(flags, precision):
     flags = [
         *flags,
