@@ -95,7 +95,7 @@ def apex_note(layers: ConfigLayers) -> str | None:
     """For a command line with --opt-level."""
     config, chosen = layers.given, {**layers.file, **layers.flags}
     flags = [flag for flag, names in _APEX_DEFAULTS.items() if chosen.keys().isdisjoint(names)]
-    if not flags or config.recipe or config.evaluate or config.resume not in (None, "auto"):
+    if not flags or config.recipe or config.evaluate:
         return None
     return (
         "apex's and DALI's scripts scale --lr by the batch and warm it up, but here that takes flags. "
