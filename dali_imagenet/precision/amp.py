@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dali_imagenet.precision.fp16_optimizer import FP16_Optimizer
-from dali_imagenet.precision.loss_scaler import LossScaler, any_not_finite
+from dali_imagenet.precision.loss_scaler import LossScaler, any_not_finite, rescale
 from dali_imagenet.precision.masters import GradientEdits, gradients_of
 from dali_imagenet.utils.errors import UserError
 
@@ -69,7 +69,7 @@ class AmpOptimizer(FP16_Optimizer):
             self._unscaled = True
         # Bring the gradients that are still scaled to the scale of this pass, which adds to them.
         holders = [*self.masters.master_of, *([] if self._unscaled else self.masters.unmastered)]
-        _multiply_gradients(holders, scaler.scale / own.scale)
+        rescale(gradients_of(holders), scaler.scale / own.scale)
         own.scale.copy_(scaler.scale)
         own.min_scale = scaler.min_scale
         use = self._uses.pop(scaler, None)
@@ -149,10 +149,10 @@ def scaled_backward(loss: Tensor, optimizers: Sequence[Any], loss_id: int, unsca
     parameters = list(map(_model_parameters, optimizers))
     if not optimizers or sum(map(len, parameters)) != len(set().union(*parameters)):
         raise UserError("scale_loss needs one or more optimizers, and they must share no parameter.")
-    # Backward runs at the lowest of their scales, and each one's gradients are then brought to its own.
     for optimizer in optimizers:  # first, since this may lower a scale that they share
         if isinstance(optimizer, AmpOptimizer):
             optimizer.begin_pass()
+    # Backward runs at the lowest of their scales, and each one's gradients are then brought to its own.
     with ExitStack() as unscaling:
         for optimizer in optimizers:
             unscaling.enter_context(_scaled_for_one(loss, optimizer, loss_id, unscale))
@@ -204,6 +204,6 @@ def _model_parameters(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _multiply_gradients(parameters: Sequence[Tensor], factor: Any) -> None:
+def _multiply_gradients(parameters: Sequence[Tensor], factor: float) -> None:
     if gradients := gradients_of(parameters):
         torch._foreach_mul_(gradients, factor)

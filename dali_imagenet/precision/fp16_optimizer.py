@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dali_imagenet.optim.fused import match_state_layout, step_unless
 from dali_imagenet.precision.half import warn_once_of_slow_cpu
-from dali_imagenet.precision.loss_scaler import LossScaler, any_not_finite
+from dali_imagenet.precision.loss_scaler import LossScaler, any_not_finite, rescale
 from dali_imagenet.precision.masters import MasterWeights, gradients_of
 from dali_imagenet.utils.errors import UserError
 
@@ -254,8 +254,7 @@ class FP16_Optimizer:
         """Scale again, before adding to them, the gradients that were unscaled in place."""
         if not self._unscaled:
             return
-        if gradients := gradients_of(self.masters.unmastered):
-            torch._foreach_mul_(gradients, self.loss_scaler.scale)
+        rescale(gradients_of(self.masters.unmastered), self.loss_scaler.scale)
         self._unscaled = False
 
     def _evaluate_without_overflow(self, closure: Callable[[], Any]) -> Any:

@@ -120,6 +120,12 @@ def any_not_finite(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
     return found
 
 
+def rescale(gradients: Sequence[Tensor], factor: Tensor) -> None:
+    """Multiply in place. On a GPU, `mul_` rounds the factor to half, where 2**16 is infinite."""
+    if gradients:
+        torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), torch.zeros_like(factor), factor)
+
+
 def scaler_state(saved: Any) -> dict[str, Any]:
     """Convert the state of a LossScaler, of apex's three scalers or of torch's GradScaler to our keys."""
     fields = dict(saved if isinstance(saved, Mapping) else vars(saved))

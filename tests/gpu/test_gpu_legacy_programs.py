@@ -24,6 +24,17 @@ def test_a_gan_with_three_loss_scales_follows_fp32():
     assert_follows(gan("O2", "cuda"), gan(None, "cuda"), "O2")
 
 
+def test_zeroed_half_gradients_take_a_scale_that_half_cannot_hold():
+    layer = torch.nn.Linear(2, 1).cuda()
+    layer, optimizer = amp.initialize(layer, torch.optim.SGD(layer.parameters(), 0), opt_level="O2")
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none=False)
+        with amp.scale_loss(layer(torch.ones(2, device="cuda")).sum() / 8, optimizer) as scaled:
+            scaled.backward()
+        optimizer.step()
+    assert amp.state_dict()["loss_scaler0"] == {"loss_scale": 2**16, "unskipped": 2}
+
+
 def _gradients_of_half_a_batch():
     with init_distributed(read_placement(), may_use_gpu=True) as world:
         device = select_device("cuda", world)
