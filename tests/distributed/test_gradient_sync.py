@@ -49,6 +49,7 @@ def _compare_with_one_process(wrapping):
             assert parameter.grad.stride() == parameter.stride()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapping", WRAPPINGS, ids=str)
 def test_gradients_are_those_of_one_process_on_the_whole_batch(wrapping):
     on_ranks(3, _compare_with_one_process, wrapping)
@@ -98,6 +99,7 @@ def _all_reduces_of_an_epoch(precision):
     return all_reduce.call_count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "each_step"), [("fp32", 1), ("amp", 1), ("bf16", 1), ("fp16", 2)])
 def test_the_trainer_makes_no_other_all_reduce(precision, each_step):
     assert on_ranks(2, _all_reduces_of_an_epoch, precision) == [5 * each_step] * 2

@@ -330,6 +330,7 @@ def test_predict_writes_answers_and_features_and_load_model_agrees(data, capsys)
     assert main(["predict", "run", "set/val/blue", "-o", "set/val/blue/0.jpg"]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["squash", "border", "unscaled"])
 def test_load_model_follows_the_crop_mode_and_flip_of_an_export(data, mode, capsys):
     flags = ["-a", "old_resnet18", "--crop-size", 32, "--crop-mode", mode, "--val-flip", "--lr", 0.001, "-t"]

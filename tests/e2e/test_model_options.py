@@ -81,6 +81,7 @@ def test_checkpointing_runs_blocks_twice_for_the_same_weights_with_dropped_paths
     torch.testing.assert_close(saved("twice")["state_dict"], saved("plain")["state_dict"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     ["timm:muon", "timm:rmsproptf", "timm:adan", "muon", "sgdw", "torch.optim.RMSprop(alpha=0.9)"],
