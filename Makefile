@@ -38,10 +38,11 @@ pins:
 		--output-file pins/cuda$$cuda.txt $(UPGRADE) || exit; done
 
 # The oldest torch that we allow is a CUDA 12 build, so it gets DALI's CUDA 12 build.
+# pip backtracks through boto3's releases for over ten minutes here, so uv installs.
 floors:
 	$(PYTHON) -m venv $(FLOORS_VENV)
 	$(PYTHON) pins/floors.py > $(FLOORS_VENV)/floors.txt
-	DALI_IMAGENET_CUDA=12 $(FLOORS_VENV)/bin/python -m pip install --constraint $(FLOORS_VENV)/floors.txt --editable ".[all,dev]"
+	DALI_IMAGENET_CUDA=12 $(UV) pip install --python $(FLOORS_VENV) --constraint $(FLOORS_VENV)/floors.txt --editable ".[all,dev]"
 	$(FLOORS_VENV)/bin/pytest -m "not slow"
 
 demo: install

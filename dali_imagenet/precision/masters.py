@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import SGD
 
 from dali_imagenet.precision.half import as_float
 from dali_imagenet.utils.errors import UserError
@@ -33,6 +34,12 @@ class MasterWeights:
             self.groups.append([])
             for position, parameter in enumerate(group["params"]):
                 if parameter.dtype == torch.float32 or not self._is_enabled:
+                    if (
+                        parameter.dtype != torch.float32
+                        and parameter.is_cpu
+                        and isinstance(self._optimizer, SGD)
+                    ):
+                        group["fused"] = False  # torch 2.9's fused SGD gives wrong half weights on a CPU
                     self.unmastered.append(parameter)
                     continue
                 master = self.master_of[parameter] = _make_master(parameter, self._optimizer)
