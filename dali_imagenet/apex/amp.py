@@ -100,15 +100,14 @@ def initialize(
         for model in all_models:
             precision.cast_model(model, device, cast_model_outputs)
         master_of: ChainMap[Tensor, Tensor] = ChainMap()  # it also shows the masters of later groups
-        for optimizer in all_optimizers if (level.precision, level.static_loss_scale) != ("fp32", 1) else ():
-            wrapper = AmpOptimizer(optimizer, scalers, level.master_weights, verbosity > 0)
-            setattr(optimizer, _WRAPPER, wrapper)
-            for name in ("step", "zero_grad", "add_param_group"):
-                if hasattr(optimizer, name):
-                    _redirect(optimizer, name, getattr(wrapper, name))
-            master_of.maps.append(wrapper.masters.master_of)
-        for model in all_models if level.precision == "fp16" else ():
-            keep_state_dict_in_fp32(model, master_of)
+        if level.precision != "fp32" or level.static_loss_scale != 1:
+            for optimizer in all_optimizers:
+                wrapper = AmpOptimizer(optimizer, scalers, level.master_weights, verbosity > 0)
+                _install(wrapper)
+                master_of.maps.append(wrapper.masters.master_of)
+        if level.precision == "fp16":
+            for model in all_models:
+                keep_state_dict_in_fp32(model, master_of)
     return models if optimizers is None else (models, optimizers)
 
 
@@ -230,6 +229,14 @@ def _check_arguments(models: list[Any], optimizers: list[Any]) -> None:
             raise UserError("This optimizer has a loss scale already. Give amp.initialize a plain one, once.")
         if not hasattr(optimizer, "param_groups"):
             raise UserError(f"amp.initialize takes optimizers second, not a {type(optimizer).__name__}.")
+
+
+def _install(wrapper: AmpOptimizer) -> None:
+    """Make the user's own optimizer object act as its wrapper."""
+    setattr(wrapper.optimizer, _WRAPPER, wrapper)
+    for name in ("step", "zero_grad", "add_param_group"):
+        if hasattr(wrapper.optimizer, name):
+            _redirect(wrapper.optimizer, name, getattr(wrapper, name))
 
 
 def _redirect(optimizer: Any, name: str, replacement: Callable[..., Any]) -> None:

@@ -142,11 +142,15 @@ def resolve(requested: Config, preprocessing: Preprocessing | None, **chosen: An
     return Config(**settings)
 
 
+def requested_global_batch(config: Config, world_size: int) -> int:
+    return config.global_batch_size or config.batch_size * config.nsteps_update * world_size
+
+
 def rescaled_ema(config: Config, world_size: int) -> dict[str, Any]:
     """For `resolve`. torchvision's rule: the EMA spans the same share of any run."""
     if not (config.ema_reference and config.ema_decay):
         return {}
-    batch = config.global_batch_size or config.batch_size * config.nsteps_update * world_size
+    batch = requested_global_batch(config, world_size)
     rate = (1 - config.ema_decay) * batch / config.ema_reference[0] * config.ema_reference[1] / config.epochs
     return {"ema_decay": max(1 - rate, _NO_AVERAGING), "ema_reference": None}
 

@@ -10,6 +10,7 @@ from unicodedata import normalize
 import numpy as np
 
 from dali_imagenet.config.options import Config
+from dali_imagenet.config.resolution import requested_global_batch
 from dali_imagenet.distributed.world import World
 from dali_imagenet.evaluation.labels import UNKNOWN_CLASS, doubt_of_numbers, with_imagenet_names
 from dali_imagenet.jobs.classes import choose_classes, mapped_classes, stored_classes
@@ -83,7 +84,7 @@ def synthetic_dataset(config: Config, world: World, on_gpu: bool) -> Dataset:
     steps = config.synthetic_steps or (100 if on_gpu else 10)
     classes = config.train_class_num or 1000
     batch = config.batch_size * world.size
-    global_batch = max(config.global_batch_size or config.nsteps_update * batch, world.size)
+    global_batch = max(requested_global_batch(config, world.size), world.size)
     training = synthetic_index(steps * global_batch, classes)
     return Dataset(training, synthetic_index(batch, classes), [], classes)
 

@@ -8,6 +8,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from dali_imagenet.config.options import Config
+from dali_imagenet.config.resolution import requested_global_batch
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.sequence_tasks import NextWord, Transcription
 from dali_imagenet.pipelines.loaders import ShardLoader, StepLoader
@@ -78,7 +79,7 @@ def _split_names(config: Config, symbols: Sequence[str] | None) -> dict[str, str
 
 
 def _train_shard(config: Config, total: int, what: str, world: World) -> TrainShard:
-    batch = config.global_batch_size or config.batch_size * config.nsteps_update * world.size
+    batch = requested_global_batch(config, world.size)
     if not world.size <= batch <= total:
         raise UserError(
             f"The global batch is {batch}. It must be from the {world.size} rank(s) to the training set's "

@@ -67,11 +67,7 @@ class LossScaler:
 
     def unscale(self, gradients: Sequence[Tensor]) -> None:
         """Divide the gradients by the scale in place, and set `found_inf` if any value is not finite."""
-        self.found_inf.zero_()
-        if gradients:
-            torch._amp_foreach_non_finite_check_and_unscale_(
-                list(gradients), self.found_inf, self.scale.reciprocal()
-            )
+        rescale(gradients, self.scale.reciprocal(), self.found_inf.zero_())
 
     def back_off(self, has_overflowed: Tensor) -> None:
         """Count a step that was never taken, and lower the scale, if `has_overflowed` is 1."""
@@ -112,18 +108,20 @@ class LossScaler:
         self.scale_factor, self.scale_window = state["scale_factor"], state["scale_window"]
 
 
+def rescale(gradients: Sequence[Tensor], factor: Tensor, found_inf: Tensor | None = None) -> Tensor:
+    """Multiply in place, and return `found_inf`, which is set to 1 if any value is not finite.
+
+    `mul_` would not do: on a GPU it rounds the factor to half, where 2**16 is infinite.
+    """
+    found_inf = torch.zeros_like(factor) if found_inf is None else found_inf
+    if gradients:
+        torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), found_inf, factor)
+    return found_inf
+
+
 def any_not_finite(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
     """1 or 0, on the device."""
-    found = torch.zeros((), device=device)
-    if gradients:
-        torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), found, torch.ones_like(found))
-    return found
-
-
-def rescale(gradients: Sequence[Tensor], factor: Tensor) -> None:
-    """Multiply in place. On a GPU, `mul_` rounds the factor to half, where 2**16 is infinite."""
-    if gradients:
-        torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), torch.zeros_like(factor), factor)
+    return rescale(gradients, torch.ones((), device=device))
 
 
 def scaler_state(saved: Any) -> dict[str, Any]:

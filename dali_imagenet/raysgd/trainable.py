@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dali_imagenet.raysgd.replica_group import reserved_placement
+from dali_imagenet.raysgd.runner import Runner
 from dali_imagenet.raysgd.trainer import PyTorchTrainer
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.plugins import require
@@ -60,7 +61,8 @@ class PyTorchTrainable(tune.Trainable):
 
     def _train(self) -> dict[str, Any]:
         results = {**self._trainer.train(), **self._trainer.validate()}
-        return results | self._trainer.apply_all_workers(lambda runner: runner.stats())[0]
+        # Not `apply_all_workers`, which would also fetch the whole state.
+        return results | self._trainer._replicas.call(Runner.stats)[0]
 
     def _stop(self) -> None:
         self._trainer.shutdown()
