@@ -20,6 +20,7 @@ EXTRAS = {
     "wandb": ("wandb>=0.22",),
     "mlflow": ("mlflow-skinny>=3.4", "sqlalchemy>=2.0.30", "alembic>=1.13"),
     "audio": ("soundfile>=0.12.1", "rapidfuzz>=3.6"),
+    "transformers": ("transformers>=5",),
 }
 
 # By CUDA's major version, as in requirements.txt and setup.py.
