@@ -762,6 +762,9 @@ class Config(metaclass=_FromKeywords):
     mlflow: bool = option(
         False, RUN, "log to MLflow, as its MLFLOW_ variables say", traits=Trait.ANY_MODALITY
     )
+    val_every: int = option(
+        1, RUN, "validate every N epochs, and after the last", at_least=1, traits=Trait.ANY_MODALITY
+    )
     print_freq: int = option(
         10, RUN, "steps between progress reports", "-p", at_least=1, traits=Trait.ANY_MODALITY
     )
