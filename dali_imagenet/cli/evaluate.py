@@ -47,7 +47,9 @@ def main(argv: Sequence[str]) -> int:
         "model", metavar="MODEL", help="a run's folder, a checkpoint, weights, or a pretrained model's name"
     )
     parser.add_argument("sets", nargs="+", metavar="SET", help="a split's own folder, in any layout")
-    parser.add_argument("-o", "--output", default=".", metavar="DIR", help="for results.json (default: here)")
+    parser.add_argument(
+        "-o", "--output", default=".", metavar="DIR", help="for results.json and report.html (default: here)"
+    )
     groups = {title: parser.add_argument_group(title) for title in _SETTINGS}
     groups["preprocessing"].add_argument(
         "--test-size", action="store_true", help="the weights' published test size, not their training size"

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,17 +23,23 @@ from dali_imagenet.evaluation.metrics import (
     calibration_error,
     real_accuracy,
 )
+from dali_imagenet.evaluation.report_data import model_facts, set_report
+from dali_imagenet.evaluation.report_pictures import ScoredSplit
 from dali_imagenet.evaluation.scorer import Scorer
 from dali_imagenet.evaluation.sets import PlannedSplit, TestSet, find_set, plan_set
 from dali_imagenet.evaluation.tables import PREDICTION_COLUMNS, prediction_rows
 from dali_imagenet.models.imagenet import imagenet_wordnet_ids
+from dali_imagenet.pages.render import write_page
+from dali_imagenet.pages.report import Report, SetReport
+from dali_imagenet.pipelines.sources.registry import find_split
 from dali_imagenet.pipelines.splits.open import open_split
-from dali_imagenet.run_dir.outputs import claim_file
+from dali_imagenet.pipelines.tools.access import EVERYONE, Readers, readers_of_split, shared
+from dali_imagenet.run_dir.outputs import Outputs, claim, claim_file
 from dali_imagenet.run_dir.restart import check_consensus
 from dali_imagenet.run_dir.tables import write_csv
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import write_atomic
-from dali_imagenet.utils.run_files import RESULTS
+from dali_imagenet.utils.run_files import REPORT, RESULTS
 from dali_imagenet.utils.urls import is_url
 
 log = logging.getLogger(__name__)
@@ -46,13 +52,36 @@ class _Scored:
     """One split's results, on rank 0."""
 
     metrics: dict[str, float]
-    predictions: Predictions
+    split: ScoredSplit
+    readers: Readers
     bad_files: int
     real: dict[str, float] | None
-    exif_rotate: bool
-    crop_mode: str
     is_imagenet_c: bool
     rows: list[Sequence[object]]  # for --predictions
+
+
+@dataclass
+class _Page:
+    """report.html, which grows by one set at a time."""
+
+    outputs: Outputs
+    scorer: Scorer
+    set_count: int
+    sets: list[SetReport] = field(default_factory=list)
+    readers: Readers = EVERYONE
+    is_written: bool = False
+
+    def add(self, name: str, results: dict[str, Any], pooled: Predictions, scored: list[_Scored]) -> None:
+        entry, splits = results["sets"][name], [own.split for own in scored]
+        self.readers = shared([self.readers, *(own.readers for own in scored)])
+        try:
+            self.sets.append(set_report(name, entry, pooled, splits, self.scorer, self.set_count))
+            page = Report(results["model"]["name"], model_facts(results), self.sets)
+            with self.outputs.writing() as scratch:
+                write_page(scratch / REPORT, "report", page, self.readers)
+            self.is_written = True
+        except UserError as error:  # the scores are saved, and the other sets still get theirs
+            log.warning("There is no report on %s. %s", name, error)
 
 
 def evaluate_sets(
@@ -66,7 +95,8 @@ def evaluate_sets(
                 raise UserError("The ranks disagree on the sets or --test-size. Start them with one command.")
             if world.is_main:
                 _check_outputs(folder, layers.given.predictions)
-                output = cleanup.enter_context(claim_file(folder / RESULTS, "-o"))
+                outputs = cleanup.enter_context(claim(folder, [RESULTS, REPORT], "-o"))
+                outputs.companions = [REPORT]
                 if layers.given.predictions:
                     table = cleanup.enter_context(claim_file(layers.given.predictions, "--predictions"))
             trained = load_trained(model, layers.flags, world, test_size)
@@ -75,6 +105,7 @@ def evaluate_sets(
             found = [find_set(name, trained, layers, world) for name in sets]
             plan = partial(plan_set, head=trained.head, restrict=trained.config.restrict_classes)
             plans = world.from_main(lambda: list(map(plan, found)))
+        page = _Page(outputs, scorer, len(sets)) if world.is_main else None
         rows: list[Sequence[object]] = []
         try:
             for test_set, splits in zip(found, plans, strict=True):
@@ -84,20 +115,26 @@ def evaluate_sets(
                     if (own := _score(scorer, test_set, split, layers.given.crop_mode))
                 ]
                 with world.share_errors():
-                    if world.is_main:
-                        _add(results, test_set.name, _entry(splits, scored))
-                        with output.writing() as path:
-                            write_atomic(path, report.as_json(results))
+                    if page:
+                        columns = zip(*(own.split.predictions for own in scored), strict=True)
+                        pooled = Predictions(*map(np.concatenate, columns))
+                        _add(results, test_set.name, _entry(splits, scored, pooled))
+                        with outputs.writing() as scratch:
+                            write_atomic(scratch / RESULTS, report.as_json(results))
                         if layers.given.predictions:
                             rows += [row for own in scored for row in own.rows]
                             with table.writing() as path:
                                 write_csv(path, ["set", *PREDICTION_COLUMNS], rows)
+                        page.add(test_set.name, results, pooled, scored)
         finally:
             if results["sets"]:
                 print(f"\n{report.as_text(results['sets'])}\n", flush=True)
                 if rows:
                     log.info("Predictions: %s", table.path)
-                log.info("Results: %s", output.path)
+                if page and page.is_written:
+                    who = "" if page.readers.everyone else " (as private as the images in it)"
+                    log.info("Report: %s%s", outputs.path(REPORT), who)
+                log.info("Results: %s", outputs.path(RESULTS))
 
 
 def _score(scorer: Scorer, test_set: TestSet, split: PlannedSplit, crop_mode: str | None) -> _Scored | None:
@@ -117,18 +154,18 @@ def _score(scorer: Scorer, test_set: TestSet, split: PlannedSplit, crop_mode: st
     rows = prediction_rows(predictions, index.path) if config.predictions else ()
     return _Scored(
         metrics,
-        predictions,
+        ScoredSplit(index, predictions, crop_mode, "".join(f"{part}/" for part in split.below.parts)),
+        readers_of_split(index, find_split(test_set.path / split.below, options.reading)),
         bad_files=len(index.bad_files) + len(index) - len(predictions.ids),
         real=None if split.part else real_accuracy(predictions, index.path, index.classes),
-        exif_rotate=index.is_upright,
-        crop_mode=crop_mode,
         is_imagenet_c=is_published,
         rows=[(title, *row) for row in rows],
     )
 
 
 def _check_outputs(folder: Path, predictions: str | None) -> None:
-    if predictions and Path(predictions).expanduser().resolve() == (folder / RESULTS).resolve():
+    taken = [(folder / name).resolve() for name in (RESULTS, REPORT)]
+    if predictions and Path(predictions).expanduser().resolve() in taken:
         raise UserError(f"--predictions would overwrite {predictions}. Give a file such as predictions.csv.")
 
 
@@ -153,9 +190,8 @@ def _describe(trained: TrainedModel, name: str, scorer: Scorer, test_size: bool)
     }
 
 
-def _entry(splits: list[PlannedSplit], scored: list[_Scored]) -> dict[str, Any]:
+def _entry(splits: list[PlannedSplit], scored: list[_Scored], pooled: Predictions) -> dict[str, Any]:
     counts = [own.metrics["samples"] for own in scored]
-    pooled = Predictions(*map(np.concatenate, zip(*(own.predictions for own in scored), strict=True)))
     means = {
         name: np.average([own.metrics[name] for own in scored], weights=counts).item() for name in _MEANS
     }
@@ -167,7 +203,7 @@ def _entry(splits: list[PlannedSplit], scored: list[_Scored]) -> dict[str, Any]:
         **balanced_results(pooled),
         "labels": "; ".join(dict.fromkeys(split.labelling.how for split in splits)),
         "restricted_to": first.restriction.reason if first.restriction else None,
-        "exif_rotate": scored[0].exif_rotate,
+        "exif_rotate": scored[0].split.index.is_upright,
         "bad_files": sum(own.bad_files for own in scored),
     }
     if first.packed_size:
@@ -182,7 +218,7 @@ def _entry(splits: list[PlannedSplit], scored: list[_Scored]) -> dict[str, Any]:
         is_comparable = is_published and set(imagenet_wordnet_ids()) <= set(first.labelling.classes)
         entry |= {
             "is_imagenet_c": is_published,
-            "crop_mode": "; ".join(dict.fromkeys(own.crop_mode for own in scored)),
+            "crop_mode": "; ".join(dict.fromkeys(own.split.crop_mode for own in scored)),
             **corruption_errors(top1, is_comparable),
         }
     return entry

@@ -27,17 +27,23 @@ class Predictions(NamedTuple):
     labels: NDArray[np.int64]
     best: NDArray[np.int64]  # up to five classes, the likeliest first; -1 for NaN logits
     confidence: NDArray[np.float32]
+    loss: NDArray[np.float32]
 
     @property
     def is_right(self) -> NDArray[np.bool_]:
         return self.best[:, 0] == self.labels
 
 
+def calibration_bins(predictions: Predictions) -> NDArray[np.int64]:
+    """Each image's bin of confidence. There are 15 of equal width, which include their upper edge."""
+    edges = np.linspace(0, 1, _CALIBRATION_BINS + 1)
+    return np.digitize(predictions.confidence.astype(np.float64), edges, right=True)
+
+
 def calibration_error(predictions: Predictions) -> float:
-    """ECE (Guo et al., 2017) as a fraction, in 15 bins of equal width that include their upper edge."""
-    confidence = predictions.confidence.astype(np.float64)
-    bins = np.digitize(confidence, np.linspace(0, 1, _CALIBRATION_BINS + 1), right=True)
-    return float(np.abs(np.bincount(bins, predictions.is_right - confidence)).sum() / len(confidence))
+    """ECE (Guo et al., 2017) as a fraction."""
+    gaps = predictions.is_right - predictions.confidence.astype(np.float64)
+    return float(np.abs(np.bincount(calibration_bins(predictions), gaps)).sum() / len(gaps))
 
 
 def real_accuracy(

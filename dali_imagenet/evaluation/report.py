@@ -29,7 +29,7 @@ def as_text(sets: Mapping[str, Entry]) -> str:
     blocks = [_corruptions(name, entry) for name, entry in sets.items() if "corruptions" in entry]
     rows: list[Sequence[str]] = [["set", "top-1", "top-5", "loss", "ECE", "images", "protocol"]]
     for name, entry in sets.items():
-        rows.append([name, *_cells(entry), _protocol(entry)])
+        rows.append([name, *_cells(entry), "; ".join(protocol_notes(entry))])
         if "real" in entry:
             rows.append([name, *_cells(entry["real"]), "ReaL labels"])
     return "\n\n".join([*blocks, table(rows)])
@@ -39,7 +39,7 @@ def _cells(entry: Entry) -> list[str]:
     return [_number(entry.get(name), layout) for name, layout in _COLUMNS.items()]
 
 
-def _protocol(entry: Entry) -> str:
+def protocol_notes(entry: Entry) -> list[str]:
     notes = [f"masked to {entry['restricted_to']}"] if entry["restricted_to"] else []
     if entry.get("is_imagenet_c"):
         notes.append("ImageNet-C" if entry["mce"] is None else f"ImageNet-C, mCE {entry['mce']:.2f}")
@@ -51,7 +51,7 @@ def _protocol(entry: Entry) -> str:
         notes.append(f"balanced top-1 {entry['balanced_top1']:.2f}")
     if entry["bad_files"]:
         notes.append(f"{entry['bad_files']} bad file(s) left out")
-    return "; ".join(notes)
+    return notes
 
 
 def _corruptions(name: str, entry: Entry) -> str:

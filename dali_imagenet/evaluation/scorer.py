@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dali_imagenet.assembly.device import job_precision, prepare_device
 from dali_imagenet.assembly.loaders import describe_ranks, loader_options, make_val_loader
@@ -28,6 +29,7 @@ from dali_imagenet.evaluation.metrics import Predictions, check_no_other_order_f
 from dali_imagenet.hooks.bad_files import BadFiles
 from dali_imagenet.hooks.progress import Progress
 from dali_imagenet.pipelines.index import DatasetIndex
+from dali_imagenet.pipelines.loaders import Loader
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.meters import top_classes
 
@@ -51,7 +53,9 @@ class _Collector(Hook):
         _, labels, ids = phase.batch
         logits = phase.result.output
         # Rank the classes as the accuracy does: fp16 logits can tie, and argmax may break ties differently.
-        self._batches.append((ids, labels.clone(), top_classes(logits, 5), logits.softmax(dim=1).amax(dim=1)))
+        best, confidence = top_classes(logits, 5), logits.softmax(dim=1).amax(dim=1)
+        loss = functional.cross_entropy(logits, labels, reduction="none")
+        self._batches.append((ids, labels.clone(), best, confidence, loss))
 
     def on_phase_end(self, trainer: Trainer, phase: Phase) -> None:
         own = [torch.cat(column).cpu().numpy() for column in zip(*self._batches, strict=True)]
@@ -132,12 +136,8 @@ class Scorer:
     ) -> dict[str, float]:
         """One pass of `task`, which `hook` watches. With --prof, a few batches of it."""
         config, world, trainer = self.config, self.world, self._trainer
-        chosen = self.trained.preprocessing
-        preprocessing = replace(chosen, crop_mode=crop_mode or chosen.crop_mode)
         with world.share_errors():
-            trainer.val_loader = make_val_loader(
-                config, index, preprocessing, self._loader_options(index.is_raw)
-            )
+            trainer.val_loader = self._loader(index, crop_mode)
         bad_files = BadFiles(
             self.folder, config.max_bad_files, world.is_main and not config.prof, title or "val"
         )
@@ -147,6 +147,17 @@ class Scorer:
             metrics = trainer.validate(PROFILED_STEPS if config.prof else None)
         bad_files.check(trainer)
         return metrics
+
+    def local_loader(self, index: DatasetIndex, crop_mode: str) -> Loader:
+        """For one rank to read some images of a split that has been scored. It skips any that now fail."""
+        return self._loader(index, crop_mode, rank=0, world_size=1, max_bad_files="100%")
+
+    def _loader(self, index: DatasetIndex, crop_mode: str | None, **changes: Any) -> Loader:
+        chosen = self.trained.preprocessing
+        preprocessing = replace(chosen, crop_mode=crop_mode or chosen.crop_mode)
+        return make_val_loader(
+            self.config, index, preprocessing, self._loader_options(index.is_raw) | changes
+        )
 
     def model_record(self, name: str) -> dict[str, Any]:
         """Which weights are scored, for a file of results. `name` is what the user called them."""

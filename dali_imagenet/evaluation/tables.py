@@ -16,13 +16,13 @@ _MAX_CONFUSED_PAIRS = 100
 
 
 def prediction_rows(predictions: Predictions, path_of: Callable[[int], str]) -> Iterator[Sequence[object]]:
-    ids, labels, best, confidence = predictions
+    ids, labels, best, confidence, _ = predictions
     return zip(map(path_of, ids), labels.tolist(), best[:, 0].tolist(), confidence.tolist(), strict=True)
 
 
 def write_class_reports(folder: Path, predictions: Predictions, classes: Sequence[str]) -> None:
     names = dict(enumerate(zip(classes, readable_names(classes), strict=True)))
-    _, labels, best, _ = predictions
+    labels, best = predictions.labels, predictions.best
     samples = Counter(labels.tolist())
     top1 = Counter(labels[predictions.is_right].tolist())
     top5 = Counter(labels[(best == labels[:, None]).any(axis=1)].tolist())

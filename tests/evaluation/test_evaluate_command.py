@@ -297,7 +297,7 @@ def test_calibration_error_is_its_definition():
     for lower, upper in zip(np.arange(15) / 15, np.arange(1, 16) / 15, strict=True):
         inside = (confidence > lower) & (confidence <= upper)
         expected += inside.mean() * abs(is_right[inside].mean() - confidence[inside].mean())
-    predictions = Predictions(np.arange(1000), np.ones(1000), is_right[:, None], confidence)
+    predictions = Predictions(np.arange(1000), np.ones(1000), is_right[:, None], confidence, np.zeros(1000))
     assert calibration_error(predictions) == pytest.approx(expected)
 
 
