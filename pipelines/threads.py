@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -57,6 +58,23 @@ def iterate_ahead(thread: Executor, items: Generator[Item, None, None], ahead: i
             items.close()
 
 
+@contextmanager
+def progress(title: str, total: int, is_shown: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yield a function that adds to the count. It is a bar on a terminal, and else a periodic log line."""
+    done, last_logged = 0, time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal done, last_logged
+        bar.update(count)
+        done += count
+        if is_shown and bar.disable and time.monotonic() - last_logged > LOG_INTERVAL_SECONDS:
+            log.info("%s: %d of %d", title, done, total)
+            last_logged = time.monotonic()
+
+    with tqdm(desc=title, total=total, delay=1, leave=False, disable=None if is_shown else True) as bar:
+        yield advance
+
+
 def map_with_progress(
     function: Callable[[Item], Result],
     items: Sequence[Item],
@@ -64,21 +82,13 @@ def map_with_progress(
     is_shown: bool = True,
     chunk_size: int = 256,
 ) -> Iterator[Result]:
-    """Map over many files in threads. Progress is a bar on a terminal, and otherwise a periodic log line."""
+    """Map over many files in threads, and show the progress."""
     length = max(1, min(chunk_size, len(items) // _FILE_THREADS))
     tasks = (items[start : start + length] for start in range(0, len(items), length))
-    done, last_logged = 0, time.monotonic()
-    with (
-        ThreadPoolExecutor(_FILE_THREADS) as pool,
-        tqdm(desc=title, total=len(items), delay=1, leave=False, disable=None if is_shown else True) as bar,
-    ):
+    with ThreadPoolExecutor(_FILE_THREADS) as pool, progress(title, len(items), is_shown) as advance:
         for results in map_ahead(pool, lambda task: list(map(function, task)), tasks, 2 * _FILE_THREADS):
             yield from results
-            bar.update(len(results))
-            done += len(results)
-            if is_shown and bar.disable and time.monotonic() - last_logged > LOG_INTERVAL_SECONDS:
-                log.info("%s: %d of %d", title, done, len(items))
-                last_logged = time.monotonic()
+            advance(len(results))
 
 
 def run_with_progress(
