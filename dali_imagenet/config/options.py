@@ -381,6 +381,13 @@ class Config(metaclass=_FromKeywords):
         at_least=0,
         at_most=10,
     )
+    randaugment_start: float | None = option(
+        None,
+        AUGMENTATION,
+        "its first magnitude, from which it rises over the run (default: it is constant)",
+        at_least=0,
+        at_most=10,
+    )
     randaugment_ops: int = option(
         Augmentation.randaugment_ops,
         AUGMENTATION,
@@ -460,6 +467,14 @@ class Config(metaclass=_FromKeywords):
         metavar=("FROM", "TO"),
         at_least=0,
         at_most=1,
+    )
+    early_crop_sizes: tuple[int, ...] = option(
+        (),
+        AUGMENTATION,
+        "instead: train at these sizes and then at --crop-size, with the same compute for each",
+        metavar="N",
+        at_least=1,
+        at_most=limits.MAX_SIDE,
     )
 
     epochs: int = option(
