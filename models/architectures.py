@@ -16,7 +16,7 @@ from dali_imagenet.checkpoint.schema import Checkpoint
 from dali_imagenet.models.conversion import convert
 from dali_imagenet.models.keys import Weights
 from dali_imagenet.models.network import BACKBONES, Network
-from dali_imagenet.models.tweaks import add_blurpool, has_blurpool
+from dali_imagenet.models.tweaks import add_blurpool, first_convolution, has_blurpool, take_grey
 from dali_imagenet.models.weights import AUXILIARY_HEAD, HEAD_MODULE, guess_head_width
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_line
 from dali_imagenet.utils.plugins import call_checked
@@ -36,11 +36,13 @@ class Architecture:
     def __init__(self, name: str) -> None:
         self.name = name
         self.keywords: dict[str, Any] = {}  # for the model's constructor
+        self.recorded: dict[str, Any] = {}  # those of its config.json, which `with_keywords` adds to
+        self.recorded_crop_size: int | None = None
 
     def with_keywords(self, keywords: Mapping[str, Any], drop_path: float | None = None) -> Self:
         """The same model with more arguments. A `drop_path` of 0 is given only to a model that has one."""
         changed = copy.copy(self)
-        changed.keywords = dict(keywords)
+        changed.keywords = {**self.recorded, **keywords}
         if drop_path and not self.drop_path_keyword:
             raise UserError(f"{self.name} has no stochastic depth. Give --drop-path 0, or use a timm: model.")
         if self.drop_path_keyword and (drop_path or (drop_path == 0 and self.may_drop_paths)):
@@ -49,9 +51,31 @@ class Architecture:
                 return self.with_keywords(keywords)
         return changed
 
+    @property
+    def channels(self) -> int:
+        return self.keywords.get("in_chans", 3)
+
+    @property
+    def is_grey(self) -> bool:
+        """Loaders give three channels in any case. A model that takes one turns them to grey itself."""
+        return self.channels == 1
+
+    def has_fewer_channels(self, source: Checkpoint, image_size: int | None) -> bool:
+        """Whether this model takes colour, and `source` grey."""
+        skeleton = self._skeleton(image_size)
+        stem = None if skeleton is None else first_convolution(skeleton)
+        if skeleton is None or stem is None or self.is_grey:
+            return False
+        saved = convert(source.weights, skeleton).weights.get(f"{stem[0]}.weight")
+        return saved is not None and saved.shape[1] * 3 == stem[1].in_channels
+
     def build(self, num_classes: int, image_size: int | None) -> nn.Module:
+        if self.channels not in (1, 3) and not self.is_custom:
+            raise UserError(f"{self.name} is set to {self.channels} input channels. Images have 1 or 3 here.")
         try:
             model = self._build(num_classes, image_size)
+            if self.is_grey:
+                take_grey(model)
             return _without_last_sigmoid(model) if num_classes == 1 else model
         except (TypeError, KeyError, AssertionError, ValueError) as error:
             if not self.keywords:
@@ -64,6 +88,11 @@ class Architecture:
 
     def _build(self, num_classes: int, image_size: int | None) -> nn.Module:
         raise NotImplementedError
+
+    @property
+    def _keywords_but_channels(self) -> dict[str, Any]:
+        """For a constructor that has no `in_chans`. `take_grey` then narrows its first convolution."""
+        return {name: value for name, value in self.keywords.items() if name != "in_chans"}
 
     def pretrained_weights(self, image_size: int | None) -> Weights:
         raise UserError(
@@ -124,7 +153,7 @@ class Architecture:
 
     @property
     def default_crop_size(self) -> int:
-        return self.preprocessing(pretrained=False).crop_size
+        return self.recorded_crop_size or self.preprocessing(pretrained=False).crop_size
 
 
 def _without_last_sigmoid(model: nn.Module) -> nn.Module:
@@ -156,9 +185,8 @@ class Registered(Architecture):
         self._preprocessing = preprocessing
 
     def _build(self, num_classes: int, image_size: int | None) -> nn.Module:
-        model = call_checked(
-            self._factory, f"The model {self.name}", num_classes=num_classes, **self.keywords
-        )
+        keywords = self.keywords if self.is_custom else self._keywords_but_channels
+        model = call_checked(self._factory, f"The model {self.name}", num_classes=num_classes, **keywords)
         if not isinstance(model, nn.Module):
             raise UserError(f"The model {self.name} returns a {type(model).__name__}, not a torch.nn.Module.")
         return model
@@ -188,7 +216,7 @@ class OldResNet(Architecture):
     drop_path_keyword = None
 
     def _build(self, num_classes: int, image_size: int | None) -> nn.Module:
-        return Network(self.name, num_classes, **self.keywords)
+        return Network(self.name, num_classes, **self._keywords_but_channels)
 
     def pretrained_weights(self, image_size: int | None) -> Weights:
         """The keys are torchvision's. `load_weights` renames them."""
@@ -220,7 +248,8 @@ class Torchvision(Architecture):
             options["image_size"] = image_size
         if image_size and self.name.startswith("maxvit"):
             options["input_size"] = (image_size, image_size)
-        return torchvision.models.get_model(self.name, num_classes=num_classes, **options | self.keywords)
+        options |= self._keywords_but_channels
+        return torchvision.models.get_model(self.name, num_classes=num_classes, **options)
 
     def pretrained_weights(self, image_size: int | None) -> Weights:
         options = {"aux_logits": True} if self._is_inception else {}

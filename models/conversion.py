@@ -1,4 +1,4 @@
-"""Converting saved weights for a model: their names, and their position embeddings at another size."""
+"""Converting saved weights for a model: their names, channels, and position embeddings at another size."""
 
 import re
 import sys
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchvision.models import vision_transformer
 
 from dali_imagenet.models.keys import Weights, match_keys
+from dali_imagenet.models.tweaks import is_grey
 
 POSITIONAL = re.compile(r"pos_?emb|rel(ative)?_pos|attention_bias|attn_mask")
 """The names of the tensors whose shape depends on the input size."""
@@ -27,6 +28,8 @@ def convert(saved: Mapping[str, Tensor], model: nn.Module) -> Converted:
     # Older releases of timm saved buffers that a model now computes for itself.
     computed = dict(model.named_buffers()).keys() - wanted.keys()
     weights = {key: value for key, value in weights.items() if key not in computed}
+    if is_grey(model):
+        weights = _for_grey(weights, wanted)
     misfits = _misfits(weights, wanted)
     resized = [key for key in misfits if key in weights]
     # timm would resample a patch embedding too, and so hide that the model is the wrong one.
@@ -39,6 +42,16 @@ def convert(saved: Mapping[str, Tensor], model: nn.Module) -> Converted:
     if len(_misfits(converted, wanted)) >= len(misfits):
         return Converted(weights, unused, False)
     return Converted(converted, unused, bool(resized))
+
+
+def _for_grey(weights: Weights, wanted: Weights) -> Weights:
+    """A filter that is summed over its colours answers a grey image as it did before."""
+    narrowed = dict(weights)
+    for key, value in wanted.items():
+        shape = getattr(value, "shape", ())
+        if len(shape) == 4 and shape[1] == 1 and key in weights and weights[key].shape[1:2] == (3,):
+            narrowed[key] = weights[key].float().sum(1, keepdim=True)
+    return narrowed
 
 
 def _by_its_library(weights: Weights, model: nn.Module) -> Weights:

@@ -32,14 +32,6 @@ def is_torchvision_download(arch: str, file_name: str) -> bool:
     return any(weights.url.endswith(f"/{file_name}") for weights in published)
 
 
-def pretrained_classes(width: int) -> list[str] | None:
-    """The WordNet ids of a pretrained model's outputs, if it has as many as ImageNet-1k, 12k or 21k."""
-    from timm.data import ImageNetInfo, infer_imagenet_subset
-
-    subset = infer_imagenet_subset({"num_classes": width})
-    return list(ImageNetInfo(subset).label_names()) if subset else None
-
-
 def subset_wordnet_ids(subset: str) -> list[str]:
     """The 200 classes of ImageNet-A ("a") or ImageNet-R ("r")."""
     return _timm_file(f"imagenet_{subset}_synsets.txt").split()

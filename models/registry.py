@@ -9,10 +9,12 @@ from typing import TypeVar, overload
 import torchvision
 from torch import nn
 
+from dali_imagenet.checkpoint.hub import read_repository, repository_name
 from dali_imagenet.checkpoint.schema import Checkpoint, read_checkpoint
 from dali_imagenet.models.architectures import Architecture, OldResNet, Registered, Timm, Torchvision
 from dali_imagenet.models.cifar_resnet import DEPTHS, SmallResNet
 from dali_imagenet.models.deep_speech import DeepSpeech
+from dali_imagenet.models.hub.transformers_model import Transformers
 from dali_imagenet.models.language_model import LanguageModel
 from dali_imagenet.models.network import BACKBONES
 from dali_imagenet.models.plain_vit import PlainViT
@@ -20,10 +22,10 @@ from dali_imagenet.models.small_nets import VGG_STAGES, CifarVGG, MnistNet, Perc
 from dali_imagenet.models.tweaks import add_blurpool, has_blurpool
 from dali_imagenet.models.weights import load_weights
 from dali_imagenet.models.whitened_net import WhitenedNet
-from dali_imagenet.utils.errors import UserError, did_you_mean, first_line
+from dali_imagenet.utils.errors import UserError, did_you_mean, first_line, shortened
 from dali_imagenet.utils.files import PathLike
 from dali_imagenet.utils.keywords import read_model_keywords
-from dali_imagenet.utils.plugins import import_callable, is_import_path
+from dali_imagenet.utils.plugins import TRANSFORMERS, import_callable, is_import_path
 from dali_imagenet.utils.preprocessing import Preprocessing
 
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
@@ -46,8 +48,8 @@ def create_model(
 
     Args:
         name: A torchvision classifier such as "resnet50", a CIFAR ResNet such as "resnet20", a legacy
-            name such as "old_resnet18", "timm:NAME", a name from `register_model`, or a factory's
-            import path.
+            name such as "old_resnet18", "timm:NAME", "hf-hub:OWNER/NAME", "local-dir:PATH", a name from
+            `register_model`, or a factory's import path.
         num_classes: The number of logits. By default `weights` keep their own head, and any other model has
             1,000.
         pretrained: Download and load the published weights. It cannot be combined with `weights`.
@@ -63,16 +65,21 @@ def create_model(
     """
     if pretrained and weights is not None:
         raise UserError("Give either pretrained=True or weights, not both.")
-    architecture = find_architecture(name)
-    source = None
-    if weights is not None:
-        source = read_checkpoint(Path(weights))
+    source = None if weights is None else read_checkpoint(Path(weights))
+    if pretrained and (repository := repository_of_arch(name)):
+        source, pretrained = read_repository(repository), False
+        architecture = _described_by(source)
+    else:
+        architecture = find_architecture(name)
+    if source is not None:
         image_size = image_size or source.settings.get("crop_size")
-        if source.settings.get("arch") == name:
+        if source.settings.get("arch") == architecture.name:
             architecture = architecture.with_keywords(
                 read_model_keywords(source.settings.get("model_kwargs", ()))
             )
-        num_classes = num_classes or architecture.inspect(source, image_size).head_width
+        source = architecture.inspect(source, image_size)
+        num_classes = num_classes or source.head_width
+    image_size = image_size or architecture.recorded_crop_size
     num_classes = num_classes or _IMAGENET_CLASSES
     model = architecture.build(num_classes, image_size)
     if pretrained:
@@ -159,12 +166,39 @@ def find_architecture(name: str) -> Architecture:
             f"{name} is a model of {modality}, not an image classifier. `train --dataset {dataset}` trains "
             "it, and `train --evaluate --resume FILE` scores it."
         )
+    if repository := repository_of_arch(name):
+        return _described_by(read_repository(repository, with_weights=False))
+    if name.startswith(TRANSFORMERS):
+        return Transformers(name)
     if name.startswith("timm:"):
         return Timm(name)
     if is_import_path(name):
         return Registered(name, import_callable(name, "--arch"), Preprocessing())
-    hint = did_you_mean(name, _ARCHITECTURES) or " Use old_resnet18, a torchvision classifier or timm:NAME."
+    hint = (
+        did_you_mean(name, _ARCHITECTURES)
+        or " Use old_resnet18, a torchvision classifier, timm:NAME or hf-hub:OWNER/NAME."
+    )
     raise UserError(f"Unknown architecture {name!r}.{hint}")
+
+
+def repository_of_arch(name: str) -> str | None:
+    """The Hub model or the folder that a model's name stands for. A registered name stands for none."""
+    is_registered = name in _ARCHITECTURES or name in _ALIASES or name in _SEQUENCE_MODELS
+    return None if is_registered or (is_import_path(name) and ":" in name) else repository_name(name)
+
+
+def _described_by(source: Checkpoint) -> Architecture:
+    settings = source.settings
+    if is_import_path(settings["arch"]) or repository_of_arch(settings["arch"]):
+        raise UserError(
+            f"{source.origin} names the model {shortened(settings['arch'])}, which only you may ask for. "
+            "If you trust it, name that model, and give this one as its weights."
+        )
+    architecture = find_architecture(settings["arch"]).with_keywords(
+        read_model_keywords(settings["model_kwargs"])
+    )
+    architecture.recorded, architecture.recorded_crop_size = architecture.keywords, settings.get("crop_size")
+    return architecture
 
 
 def find_sequence_model(name: str, modality: str) -> Architecture:

@@ -1,4 +1,4 @@
-"""Changes that recipes make to a standard model: weight initialization and BlurPool."""
+"""Changes that recipes make to a standard model: weight initialization, BlurPool and grey input."""
 
 from collections.abc import Mapping
 
@@ -11,6 +11,7 @@ from dali_imagenet.utils.errors import UserError
 
 _BLUR = "blur_filter"
 _MIN_BLURRED_CHANNELS = 16  # so that the stem is not blurred
+_LUMA = (0.299, 0.587, 0.114)  # as in Pillow's convert("L")
 
 
 def zero_init_residual(model: nn.Module, arch: str) -> None:
@@ -65,3 +66,30 @@ def is_blurred(layer: nn.Module) -> bool:
 def _blur(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     taps = getattr(layer, _BLUR)
     return functional.conv2d(inputs[0], taps, padding=1, groups=taps.shape[0])
+
+
+def first_convolution(model: nn.Module) -> tuple[str, nn.Conv2d] | None:
+    return next(((name, own) for name, own in model.named_modules() if isinstance(own, nn.Conv2d)), None)
+
+
+def take_grey(model: nn.Module) -> None:
+    """Make the model turn colour images to grey. A first convolution of three channels is narrowed to one."""
+    stem = first_convolution(model)
+    if stem is None:
+        raise UserError("in_chans=1 needs a model that begins with a convolution.")
+    _, layer = stem
+    if layer.in_channels == 3:
+        layer.in_channels = 1
+        layer.weight = nn.Parameter(layer.weight.detach().sum(1, keepdim=True), layer.weight.requires_grad)
+    model.register_forward_pre_hook(_to_grey)
+
+
+def is_grey(model: nn.Module) -> bool:
+    return _to_grey in model._forward_pre_hooks.values()
+
+
+def _to_grey(model: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if not inputs or inputs[0].shape[1] != 3:
+        return inputs
+    red, green, blue = inputs[0].split(1, dim=1)
+    return (_LUMA[0] * red + _LUMA[1] * green + _LUMA[2] * blue, *inputs[1:])

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from dali_imagenet.checkpoint.schema import Checkpoint
@@ -30,7 +29,7 @@ class Head(NamedTuple):
     """What to keep of a saved head whose classes are known."""
 
     keys: list[str]  # the tensors that have a row for each class
-    rows: list[int]  # the saved row of each of the run's classes; empty for a new head
+    rows: list[int | None]  # the saved row of each of the run's classes; None for a class that is new
 
 
 def guess_head_width(weights: Weights) -> int | None:
@@ -48,8 +47,12 @@ def load_weights(
     *,
     may_replace_head: bool,
     head: Head | None = None,
-) -> None:
-    """Load every tensor, or change nothing and raise an error that says what does not fit."""
+    is_quiet: bool = False,
+) -> list[str]:
+    """Load every tensor, or change nothing and raise an error that says what does not fit.
+
+    Return the keys of a head that `source` does not have.
+    """
     if source.layout.has_caffe_strides:
         _check_caffe_strides(model, source.origin, arch)
     wanted = model.state_dict()
@@ -78,7 +81,8 @@ def load_weights(
     elif not mismatched and _lacks_only_the_head(missing, extra, wanted, num_classes):
         if not may_replace_head:
             raise no_head(source)
-        log.info("%s has no classifier, so it gets a new one for %d classes.", source.origin, num_classes)
+        if not is_quiet:
+            log.info("%s has no classifier, so it gets a new one for %d classes.", source.origin, num_classes)
         weights = {key: tensor for key, tensor in weights.items() if key not in extra}
         unused += extra
     elif missing or extra or mismatched:
@@ -96,6 +100,7 @@ def load_weights(
             "--crop-size sets the size.",
             source.origin,
         )
+    return missing
 
 
 def _check_caffe_strides(model: nn.Module, origin: str, arch: str) -> None:
@@ -112,7 +117,7 @@ def _check_caffe_strides(model: nn.Module, origin: str, arch: str) -> None:
 def no_head(source: Checkpoint) -> UserError:
     return UserError(
         f"{source.origin} is a backbone with no classifier that this model can take. To train one, give it "
-        "to `dali-imagenet train --weights`."
+        "to `dali-imagenet train --weights`. `predict --features FILE.npz` writes its features."
     )
 
 
@@ -160,18 +165,26 @@ def _base_name(arch: str) -> str:
 def _with_head(weights: Weights, wanted: Weights, head: Head, origin: str) -> Weights:
     """Keep the saved rows that `head` names, and take the other rows from the model's own head."""
     saved_classes, num_classes = len(weights[head.keys[-1]]), len(wanted[head.keys[-1]])
-    if head.rows:
+    rows = {row: saved for row, saved in enumerate(head.rows) if saved is not None}
+    if len(rows) == len(head.rows):
         log.info(
             "Kept the rows of this run's %d classes from the %d-class head of %s.",
-            len(head.rows),
+            len(rows),
             saved_classes,
             origin,
         )
+    elif rows:
+        log.info(
+            "Kept the rows of %d classes from the head of %s, and added %d.",
+            len(rows),
+            origin,
+            num_classes - len(rows),
+        )
     else:
         _log_replaced_head(saved_classes, origin, num_classes)
-    kept = {
-        key: torch.cat([weights[key][head.rows].float(), wanted[key][len(head.rows) :]]) for key in head.keys
-    }
+    kept = {key: wanted[key].clone() for key in head.keys}
+    for key, tensor in kept.items():
+        tensor[list(rows)] = weights[key][list(rows.values())].to(tensor.dtype)
     return {**weights, **kept}
 
 

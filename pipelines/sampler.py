@@ -188,7 +188,8 @@ class TrainPlan:
 class ValPlan:
     """Images in index order. In the mode "center", as by torchvision's Resize(size) and CenterCrop(crop).
 
-    "squash" and "border" are timm's. The box of "border" may reach beyond the image.
+    "center-floor" is transformers'. "squash" and "border" are timm's. The box of "border" may reach beyond
+    the image.
     """
 
     def __init__(self, index: DatasetIndex, crop: int, size: int, mode: str = "center") -> None:
@@ -221,6 +222,8 @@ class ValPlan:
         else:
             resized = self.size * image // image.min(axis=1, keepdims=True)
         spare = resized - self.crop
+        if self.mode == "center-floor":
+            return resized, spare // 2
         return resized, np.where(spare < 0, -(-spare // 2), np.rint(spare / 2))
 
     def without(self, epoch: int, samples: Samples, bad_ids: NDArray[np.int64]) -> Samples:

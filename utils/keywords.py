@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dali_imagenet.utils.errors import UserError, shortened
@@ -29,8 +29,21 @@ def read_keywords(words: Iterable[str], flag: str) -> dict[str, Any]:
 def read_model_keywords(words: Iterable[str]) -> dict[str, Any]:
     """A checkpoint stores these, and must not be able to make a model read or download a file."""
     keywords = read_keywords(words, "--model-kwargs")
-    if reserved := next(filter(_SET_BY_FLAGS.search, keywords), None):
+    if reserved := next(filter(is_set_by_flags, keywords), None):
         raise UserError(
             f"--model-kwargs cannot set {reserved}. Use --pretrained, --weights or --train-class-num."
         )
     return keywords
+
+
+def is_set_by_flags(name: str) -> bool:
+    return bool(_SET_BY_FLAGS.search(name))
+
+
+def as_words(keywords: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={value!r}" for name, value in keywords.items()]
+
+
+def merged_words(first: Iterable[str], second: Iterable[str]) -> list[str]:
+    """Each keyword once, with its last value."""
+    return list({word.partition("=")[0]: word for word in (*first, *second)}.values())

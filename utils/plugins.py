@@ -19,6 +19,9 @@ _IMPORT_PATH = re.compile(
     r"(?P<module>[^:(]+(?=:)|[\w.]+(?=\.))[:.](?P<name>[\w.]+)(?P<call>\(.*\))?", re.DOTALL
 )
 
+TRANSFORMERS = "hf-transformers:"  # before a type of model. "transformers:" would be an import path.
+_MODEL_PREFIXES = ("timm:", "hf-hub:", "hf_hub:", "local-dir:", TRANSFORMERS)
+
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
@@ -50,7 +53,7 @@ class Registry(dict[str, Callable[..., Any]]):
 
 def is_import_path(text: str) -> bool:
     """Whether it has the form `package.module:Name`, `package.module.Name` or `file.py:Name`."""
-    return bool(_IMPORT_PATH.fullmatch(text)) and not text.startswith("timm:")
+    return bool(_IMPORT_PATH.fullmatch(text)) and not text.startswith(_MODEL_PREFIXES)
 
 
 def import_callable(path: str, flag: str) -> partial[Any]:

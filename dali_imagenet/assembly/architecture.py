@@ -7,16 +7,31 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from dali_imagenet.checkpoint.schema import Checkpoint
 from dali_imagenet.config.options import Config
+from dali_imagenet.config.resolution import with_model_keywords
 from dali_imagenet.models.architectures import Architecture
 from dali_imagenet.models.registry import find_architecture
 from dali_imagenet.utils.errors import UserError, first_line
-from dali_imagenet.utils.keywords import read_model_keywords
+from dali_imagenet.utils.keywords import merged_words, read_model_keywords
 
 
 def architecture_of(config: Config) -> Architecture:
     drop_path = None if config.evaluate else config.drop_path
     return find_architecture(config.arch).with_keywords(read_model_keywords(config.model_kwargs), drop_path)
+
+
+def with_channels_of(config: Config, source: Checkpoint | None) -> Config:
+    """Weights whose first convolution has one channel need no flag that says so."""
+    if source is None or source.is_described or config.modality != "image":
+        return config
+    kernels = [value.shape for value in source.weights.values() if getattr(value, "ndim", 0) == 4]
+    if any(shape[1] == 3 for shape in kernels) or not any(shape[1] == 1 for shape in kernels):
+        return config
+    architecture = architecture_of(config)
+    if architecture.is_custom or not architecture.has_fewer_channels(source, config.crop_size):
+        return config
+    return with_model_keywords(config, merged_words(config.model_kwargs, ["in_chans=1"]))
 
 
 def check_input(

@@ -23,20 +23,26 @@ def preprocessing_of_weights(
     """`source` is None for the pretrained weights. `config` already has what a described file records."""
     if test_size and (tested := for_testing(architecture, source)):
         _check_resize(config, tested, source)
-        return _with_flags(config, tested)
+        return _with_flags(config, architecture, tested)
     if test_size:
         log.warning("--test-size has no effect: these weights have no published test size.")
     if source and source.is_described:
-        return _with_flags(config, _standard(config, architecture))
+        return _with_flags(config, architecture, _standard(config, architecture))
     published = _published(config, architecture, source)
     _check_resize(config, published, source)
     _check_statistics(config, architecture, source)
-    return _with_flags(config, published)
+    return _with_flags(config, architecture, published)
 
 
 def _check_statistics(config: Config, architecture: Architecture, source: Checkpoint | None) -> None:
     if source is None or source.layout.writer or config.mean:
         return
+    if source.layout.lacks:
+        raise UserError(
+            f"{source.origin} comes with no {source.layout.lacks}, so its preprocessing is not known. Save "
+            "the image processor in its folder, or state it, such as --mean 0.5 0.5 0.5 --std 0.5 0.5 0.5 "
+            "--crop-size 224 --val-size 224."
+        )
     if architecture.leaves_statistics_open(Path(source.origin).name):
         raise UserError(
             f"{source.origin} does not say whether its model had transform_input. If it did, as one that "
@@ -66,21 +72,26 @@ def preprocessing_for_training(
     if config.published_preprocessing or (source and resumes and source.layout.writer):
         return preprocessing_of_weights(config, architecture, source)
     default = _standard(config, architecture)
-    if source and not source.is_described and not config.mean:
+    if source and source.layout.config_file:
+        _check_statistics(config, architecture, source)
+        default = _comparable(_published(config, architecture, source))
+    elif source and not source.is_described and not config.mean:
         published = _published(config, architecture, source)
         default = replace(default, mean=published.mean, std=published.std)
-    return _with_flags(config, default)
+    return _with_flags(config, architecture, default)
 
 
 def _standard(config: Config, architecture: Architecture) -> Preprocessing:
+    return _comparable(architecture.preprocessing(config.pretrained))
+
+
+def _comparable(own: Preprocessing) -> Preprocessing:
     """All 224 px models share one resize, so that the results of their runs are comparable."""
-    own, common = architecture.preprocessing(config.pretrained), Preprocessing()
-    if own.crop_size != common.crop_size:
-        return own
-    return replace(own, val_size=common.val_size, interpolation=common.interpolation)
+    common = Preprocessing()
+    return replace(common, mean=own.mean, std=own.std) if own.crop_size == common.crop_size else own
 
 
-def _with_flags(config: Config, default: Preprocessing) -> Preprocessing:
+def _with_flags(config: Config, architecture: Architecture, default: Preprocessing) -> Preprocessing:
     if config.crop_pct:
         default = replace(default, crop_fraction=config.crop_pct)
     crop = config.val_crop_size or config.crop_size or default.crop_size
@@ -89,7 +100,13 @@ def _with_flags(config: Config, default: Preprocessing) -> Preprocessing:
     if chosen.val_size < crop:
         flag = "--val-crop-size" if config.val_crop_size else "--crop-size"
         raise UserError(f"--val-size ({chosen.val_size}) must be at least {flag} ({crop}).")
+    if architecture.is_grey:  # as in timm. The model's grey of the three channels is then the image's.
+        return replace(chosen, mean=_averaged(chosen.mean), std=_averaged(chosen.std))
     return chosen
+
+
+def _averaged(values: tuple[float, ...]) -> tuple[float, ...]:
+    return values if len(set(values)) == 1 else (round(sum(values) / len(values), 6),) * 3
 
 
 def _published(config: Config, architecture: Architecture, source: Checkpoint | None) -> Preprocessing:
@@ -97,7 +114,7 @@ def _published(config: Config, architecture: Architecture, source: Checkpoint | 
     recorded = source.layout.validation if source else {}
     if "val_size" in recorded:
         recorded = {**recorded, "crop_fraction": None}
-    if source and not source.layout.writer:
+    if source and not (source.layout.writer or source.layout.config_file):
         published = architecture.published_for_file(Path(source.origin).name)
     else:
         published = replace(architecture.published(config.pretrained), **recorded)
@@ -106,7 +123,11 @@ def _published(config: Config, architecture: Architecture, source: Checkpoint | 
 
 def for_testing(architecture: Architecture, source: Checkpoint | None) -> Preprocessing | None:
     """The published test size and crop. A file that records its own sizes has none."""
+    if source and source.layout.config_file:
+        changes = source.layout.testing
+        tested = replace(Preprocessing(), **source.layout.validation | changes)
+        return replace(tested, val_size=tested.val_size_for(tested.crop_size)) if changes else None
     if source and (source.settings.get("crop_size") or "crop_fraction" in source.layout.validation):
         return None
-    tested = architecture.published_for_testing()
-    return replace(tested, **source.layout.validation) if tested and source else tested
+    published = architecture.published_for_testing()
+    return replace(published, **source.layout.validation) if published and source else published

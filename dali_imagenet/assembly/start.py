@@ -10,6 +10,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dali_imagenet.assembly.architecture import with_channels_of
+from dali_imagenet.assembly.repository import as_architecture, as_weights, for_trained
 from dali_imagenet.checkpoint.schema import Checkpoint, read_checkpoint
 from dali_imagenet.config.layers import ConfigLayers
 from dali_imagenet.config.options import Config
@@ -89,6 +91,7 @@ def find_start(layers: ConfigLayers, world: World, cleanup: ExitStack, started: 
         folder = requested_folder
 
     log.info("This is a restart of the job that saved %s, so it continues from there.", restarted.origin)
+    layers = for_trained(layers, restarted, world)
     config, saved_job = config_for_restart(layers, restarted, world.size), restarted.content["job"]
     if identity.has_agent_of(saved_job):
         identity = replace(identity, started=saved_job["started"])
@@ -102,13 +105,10 @@ def _read_requested(
     given = layers.given
     resumed = _find_resumed(given, world)
     if resumed is None:
-        source = _find_weights(given, world) if given.weights else None
-        if given.evaluate and not (source or given.pretrained):
-            raise UserError("There are no weights to evaluate. Give --resume, --weights or --pretrained.")
-        if given.evaluate and source:
-            return config_for_checkpoint(layers, source), None, source
-        return config_for_weights(layers, source), None, source
+        config, source = _read_first_weights(as_weights(layers), world)
+        return config, None, source
 
+    layers = for_trained(layers, resumed, world)
     if given.synthetic and not resumed.settings.get("synthetic"):
         raise UserError(
             f"--synthetic would train the run of {resumed.origin} on noise. Use --weights instead."
@@ -126,9 +126,22 @@ def _read_requested(
     return config, resumed, resumed
 
 
+def _read_first_weights(layers: ConfigLayers, world: World) -> tuple[Config, Checkpoint | None]:
+    given = layers.given
+    if not given.weights:
+        if given.evaluate and not given.pretrained:
+            raise UserError("There are no weights to evaluate. Give --resume, --weights or --pretrained.")
+        return as_architecture(layers, world).given, None
+    source = _find_weights(given, world)
+    layers = for_trained(layers, source, world)
+    if given.evaluate:
+        return config_for_checkpoint(layers, source), source
+    return with_channels_of(config_for_weights(layers, source), source), source
+
+
 def _find_weights(given: Config, world: World) -> Checkpoint:
     path = Path(str(given.weights)).expanduser()
-    found = discovery.delivered(str(path), Path(), world, given.use_ema)
+    found = discovery.delivered(str(given.weights), Path(), world, given.use_ema)
     return found or world.from_main(lambda: read_checkpoint(path))  # which says what is wrong
 
 

@@ -9,10 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from dali_imagenet.assembly.architecture import architecture_of, check_input, explain_size_errors
+from dali_imagenet.assembly.architecture import (
+    architecture_of,
+    check_input,
+    explain_size_errors,
+    with_channels_of,
+)
 from dali_imagenet.assembly.data import index_options
 from dali_imagenet.assembly.labels import HeadClasses, recorded_class_map
 from dali_imagenet.assembly.preprocessing import preprocessing_of_weights
+from dali_imagenet.assembly.repository import for_trained
+from dali_imagenet.checkpoint.hub import is_file_name
+from dali_imagenet.checkpoint.hub_config import pretrained_classes
 from dali_imagenet.checkpoint.layouts import DEIT, TIMM
 from dali_imagenet.checkpoint.schema import ASSUMED_CLASSES, FIRST_NUMBER, Checkpoint
 from dali_imagenet.config.layers import ConfigLayers, Settings
@@ -21,7 +29,8 @@ from dali_imagenet.config.resolution import config_for_any_data, resolve
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.task import class_count
 from dali_imagenet.models.architectures import Architecture
-from dali_imagenet.models.imagenet import imagenet_wordnet_ids, is_torchvision_download, pretrained_classes
+from dali_imagenet.models.features import FeatureReader
+from dali_imagenet.models.imagenet import imagenet_wordnet_ids, is_torchvision_download
 from dali_imagenet.models.registry import fetch_pretrained, find_pretrained
 from dali_imagenet.models.tweaks import add_blurpool, has_blurpool
 from dali_imagenet.models.weights import load_weights, no_head
@@ -33,7 +42,7 @@ from dali_imagenet.utils.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 
-_FILE_NAME = re.compile(r"[/\\]|\.(pth?|tar|ckpt|pkl|bin|safetensors)$")
+_STAND_IN_OUTPUTS = 2  # of the random head that a backbone gets
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,12 @@ class TrainedModel:
     source: Checkpoint
     is_pretrained: bool
     provenance: str  # sentences that say which weights were taken
+    head_keys: list[str]  # of a backbone, the layer that stands in for its missing head
+
+    def feature_reader(self) -> FeatureReader:
+        """Call it while the model is in fp32."""
+        keys = self.head_keys or self.architecture.head_keys(self.preprocessing.crop_size)
+        return FeatureReader(self.model, keys, self.input_size)
 
     @property
     def classes(self) -> list[str]:
@@ -72,27 +87,48 @@ class TrainedModel:
 
 
 def load_trained(
-    name: str, flags: Settings, world: World | None = None, test_size: bool = False
+    name: str, flags: Settings, world: World | None = None, test_size: bool = False, needs_head: bool = True
 ) -> TrainedModel:
-    """`name` is a run's folder, a file, or a pretrained model. Call it on every rank."""
+    """`name` is a run's folder, a file, a repository or a pretrained model. Call it on every rank.
+
+    Without `needs_head` it may be a backbone. Then `head.width` is 0, and only its features mean anything.
+    """
     world = world or World()
     layers = ConfigLayers({**flags, "evaluate": True})
-    found = discovery.delivered(name, Path(), world, layers.given.use_ema)
-    config = config_for_any_data(layers, found) if found else _config_for_name(name, layers)
-    return build_trained(config, found, layers.given.class_map, world, test_size)
+    found = None if _is_timms_own(name) else discovery.delivered(name, Path(), world, layers.given.use_ema)
+    if found:
+        config = config_for_any_data(for_trained(layers, found, world), found)
+    else:
+        config = _config_for_name(name, layers)
+    return build_trained(config, found, layers.given.class_map, world, test_size, needs_head)
+
+
+def _is_timms_own(name: str) -> bool:
+    """timm knows each model that it publishes, so only the weights need be in the cache."""
+    if not name.startswith("timm/") or Path(name).exists():
+        return False
+    import timm
+
+    return "@" not in name and timm.is_model(name.removeprefix("timm/"))
 
 
 def build_trained(
-    config: Config, found: Checkpoint | None, class_map: str | None, world: World, test_size: bool = False
+    config: Config,
+    found: Checkpoint | None,
+    class_map: str | None,
+    world: World,
+    test_size: bool = False,
+    needs_head: bool = True,
 ) -> TrainedModel:
     """Without `found`, it has the pretrained weights. `class_map` is the user's, and not a stored one."""
+    config = with_channels_of(config, found)
     architecture = architecture_of(config)
     preprocessing = preprocessing_of_weights(config, architecture, found, test_size)
     size = preprocessing.crop_size
 
     source = found or world.from_main(lambda: fetch_pretrained(architecture, size))
     source = architecture.inspect(source.with_ema_weights() if config.use_ema else source, size)
-    if source.head_width == 0:
+    if source.head_width == 0 and needs_head:
         raise no_head(source)
     if config.train_class_num not in (None, source.head_width):
         raise UserError(
@@ -100,26 +136,33 @@ def build_trained(
             f"--train-class-num {config.train_class_num}."
         )
     head = world.from_main(lambda: _head_classes(source, config, class_map, found is None))
-    outputs = source.head_width or 0
+    outputs = source.head_width or _STAND_IN_OUTPUTS
     with explain_size_errors(architecture, size):
         model = architecture.build(outputs, size)
     if has_blurpool(source.weights):
         add_blurpool(model)
-    load_weights(model, source, config.arch, outputs, may_replace_head=False)
+    is_backbone = source.head_width == 0
+    new_keys = load_weights(model, source, config.arch, outputs, may_replace_head=is_backbone, is_quiet=True)
+    # A head may have hidden layers too. The features are what enters the first one that has no weights.
+    new_layers = [key for key in new_keys if model.state_dict()[key].dim() > 1]
     check_input(model, architecture, config.val_crop_size or size, 1, training=False)
     model.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     config = resolve(config, preprocessing, blurpool=has_blurpool(source.weights))
     provenance = _provenance(source)
     if head.origin != source.origin:
         provenance += f" Its classes are those of {head.origin}."
-    return TrainedModel(model, architecture, config, preprocessing, head, source, found is None, provenance)
+    return TrainedModel(
+        model, architecture, config, preprocessing, head, source, found is None, provenance, new_layers[:1]
+    )
 
 
 def _config_for_name(name: str, layers: ConfigLayers) -> Config:
     if Path(name).expanduser().is_dir():
         raise UserError(f"There is no checkpoint in {name}. Name the file of the weights.")
-    if _FILE_NAME.search(name.removeprefix("timm/")):
-        raise UserError(f"There is no checkpoint {name}.")
+    if is_file_name(name) or re.search(r"[/\\]", name.removeprefix("timm/")):
+        is_like_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not is_file_name(name)
+        advice = f" For a model on the Hub, give hf-hub:{name}." if is_like_hub_name else ""
+        raise UserError(f"There is no checkpoint {name}.{advice}")
     arch = find_pretrained(name)
     if layers.flags.get("arch", arch) not in (arch, name):
         raise UserError(f"There is no checkpoint {name}. As a pretrained model's name, it needs no -a.")
@@ -133,6 +176,15 @@ def _head_classes(
     trainer = replace(source.layout, weights={}, ema_weights=None)  # small enough to send to every rank
     is_download = width == 1000 and is_torchvision_download(config.arch, Path(source.origin).name)
     names = pretrained_classes(width) if is_pretrained or is_download else source.classes
+    if width == 0:
+        return HeadClasses(source.origin, 0)
+    if source.layout.config_file and names and len(names) > width and not class_map:
+        raise UserError(
+            f"{source.layout.config_file} names {len(names)} classes, but {source.origin} has {width}. If it "
+            "is another model's file, move the weights to a folder of their own."
+        )
+    if source.layout.config_file and names and len(names) == 1 == source.head_width:
+        names = [f"not {names[0]}", names[0]]  # the one output of a binary classifier
     class_map = class_map or recorded_class_map(source)
     if not class_map:
         left_out = source.content["left_out_classes"] if source.is_described else ()

@@ -41,6 +41,10 @@ class Layout:
     has_caffe_strides: bool = False  # in the first convolution of a ResNet's bottlenecks, not the second
     class_map: str = ""  # the file that gave its labels their order
     dataset: str = ""  # its training data, if its trainer's head can be wider than those need
+    config_file: str = ""  # the config.json that all this comes from, if it does
+    lacks: str = ""  # the file that would have said how to preprocess
+    classes: list[str] | None = None
+    testing: dict[str, Any] = field(default_factory=dict)  # what changes `validation` for --test-size
 
     def was_trained_on(self, folder: Path) -> bool:
         """A relative path was recorded without the working folder, so only its own parts are compared."""
@@ -135,11 +139,11 @@ def _mmpretrain(content: Content, path: Path) -> Layout | None:
     if trained:
         trained = {key.removeprefix("module."): value for key, value in trained.items() if key != "steps"}
     if is_bgr:
-        weights, trained = _for_rgb(weights, path), trained and _for_rgb(trained, path)
+        weights, trained = for_rgb(weights, path), trained and for_rgb(trained, path)
     return Layout(trained or weights, "mmpretrain", weights if trained else None, **recorded)
 
 
-def _for_rgb(weights: Content, path: Path) -> dict[str, Any]:
+def for_rgb(weights: Content, path: Path) -> dict[str, Any]:
     """Reverse the input channels of the first convolution. The model then does the same for RGB images."""
     shapes: dict[str, Any] = {key: getattr(value, "shape", ()) for key, value in weights.items()}
     first = [key for key, shape in shapes.items() if len(shape) == 4 and shape[1] == 3]

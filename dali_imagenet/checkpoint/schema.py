@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from dali_imagenet.checkpoint.hub_config import CONFIG, with_config
 from dali_imagenet.checkpoint.layouts import DEIT, LIGHTNING, TIMM, TORCHVISION, Layout, recognize
 from dali_imagenet.checkpoint.ranking import Best, Ranking
 from dali_imagenet.utils.checkpoint import load_verified
@@ -153,8 +154,9 @@ class Checkpoint:
 
     @property
     def classes(self) -> list[str] | None:
-        are_known = self.is_described and not self.content.get(ASSUMED_CLASSES)
-        return self.content["classes"] if are_known else None
+        if not self.is_described:
+            return self.layout.classes
+        return None if self.content.get(ASSUMED_CLASSES) else self.content["classes"]
 
     @property
     def finished_epochs(self) -> int | None:
@@ -188,10 +190,11 @@ class Checkpoint:
         return self.content["settings"] if self.is_described else self.layout.settings
 
 
-def read_checkpoint(path: Path, lazily: bool = False) -> Checkpoint:
+def read_checkpoint(path: Path, lazily: bool = False, origin: str = "") -> Checkpoint:
     """Open one of our checkpoints, another trainer's, a bare state dict or a safetensors file.
 
-    With `lazily`, the tensors are memory-mapped, and neither read nor verified.
+    With `lazily`, the tensors are memory-mapped, and neither read nor verified. Bare weights are described by
+    the JSON file of their name, or else, unless `lazily`, by a config.json beside them.
     """
     content, unknown = unpickle(path, lazily=True) if lazily else load_verified(path)
     layout = recognize(content, path) if isinstance(content, dict) else None
@@ -212,7 +215,9 @@ def read_checkpoint(path: Path, lazily: bool = False) -> Checkpoint:
         content = _from_format_2(content) if version < 3 else content
     elif layout.weights.keys() == content.keys():
         content = _read_description(path)
-    return Checkpoint(str(path), layout.weights, content, layout, layout.is_ema)
+        if not (content or lazily or layout.writer):
+            layout = with_config(layout, path.with_name(CONFIG), origin or str(path))
+    return Checkpoint(origin or str(path), layout.weights, content, layout, layout.is_ema)
 
 
 def write_description(path: Path, description: Mapping[str, Any], files: Sequence[Path]) -> Path:

@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument(
         "model",
         metavar="CHECKPOINT",
-        help="a run's folder, a checkpoint, weights, or a pretrained model's name",
+        help="a run's folder, a checkpoint, weights, a pretrained model's name, or hf-hub:OWNER/NAME",
     )
     parser.add_argument("files", nargs="+", metavar="FILE", help="an image, a folder, a shard or a split")
     parser.add_count("-k", "--top", default=None, help="classes to show (default: 5, or with -o, 1)")
@@ -33,7 +33,16 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--openset", metavar="PATH", help="the results of `openset`: also answer unknown")
     parser.add_argument("--method", choices=OPEN_SET_METHODS, help="the open-set method (default: openmax)")
     parser.add_settings(
-        "use_ema", "arch", "class_map", "crop_size", "val_size", "precision", "device", "loader"
+        "use_ema",
+        "arch",
+        "class_map",
+        "crop_size",
+        "val_size",
+        "mean",
+        "std",
+        "precision",
+        "device",
+        "loader",
     )
     parser.add_settings(
         "exif_rotate", "pixel_range", "transparency", "text_encoding", "allow_missing_shards", "index_cache"
@@ -60,7 +69,9 @@ def _predict(args: argparse.Namespace, open_set_path: str | None, cleanup: ExitS
     count = args.top or (1 if args.output else 5)
     files = AnswerFiles(args.output, args.features, cleanup)
     # Whether a run turned its photos was a matter of its dataset, and says nothing about these.
-    trained = load_trained(args.model, {"exif_rotate": True, **settings_in(args)})
+    flags = {"exif_rotate": True, **settings_in(args)}
+    needs_head = bool(args.output or args.json or open_set_path or not args.features)
+    trained = load_trained(args.model, flags, needs_head=needs_head)
     print(escaped(trained.provenance, keep="\n"), file=sys.stderr)  # standard output is for the answers
     method = args.method or "openmax"
     open_set = None if open_set_path is None else open_set_model(open_set_path, trained, method)
@@ -72,6 +83,9 @@ def _predict(args: argparse.Namespace, open_set_path: str | None, cleanup: ExitS
         if isinstance(output, str):
             report(escaped(f"{file}: {output}."))
             status = USER_ERROR
+            continue
+        if not needs_head:
+            files.add({"path": file}, output.features)
             continue
         logits = output.logits[0]
         # Take at least 5, so that ties are broken as in validation.

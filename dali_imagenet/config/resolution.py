@@ -6,11 +6,12 @@ what depends on the model, the data and the machine.
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dali_imagenet.checkpoint.hub import HUB, LOCAL, repository_name
 from dali_imagenet.checkpoint.schema import Checkpoint
 from dali_imagenet.config.declaration import Trait
 from dali_imagenet.config.layers import ConfigLayers, data_place
@@ -19,7 +20,8 @@ from dali_imagenet.config.secrets import has_hidden_arguments, without_secrets
 from dali_imagenet.optim.registry import OPTIMIZERS, SCHEDULES
 from dali_imagenet.pipelines.index import UNSCALED
 from dali_imagenet.utils.errors import UserError
-from dali_imagenet.utils.plugins import is_import_path
+from dali_imagenet.utils.keywords import merged_words
+from dali_imagenet.utils.plugins import TRANSFORMERS, is_import_path
 from dali_imagenet.utils.preprocessing import Preprocessing
 from dali_imagenet.utils.run_files import CONFIG
 from dali_imagenet.utils.urls import is_url, without_credentials
@@ -52,7 +54,10 @@ def config_for_weights(layers: ConfigLayers, source: Checkpoint | None) -> Confi
         stored = {}
     has_own_sizes = layers.given.recipe and not layers.given.published_preprocessing
     names = settings_with(Trait.OF_MODEL) + ([] if has_own_sizes else settings_with(Trait.OF_VALIDATION))
+    if source.layout.config_file and not layers.given.crop_size:
+        names.append("crop_size")  # the model's own, which its name alone does not tell
     config = layers.merge(defaults={name: stored[name] for name in names if stored.get(name)})
+    config = _with_recorded_keywords(config, source)
     _refuse_stored_imports(config, layers.given, source.origin)
     return config
 
@@ -73,9 +78,22 @@ def config_for_checkpoint(
             if str(stored.get(name)) not in known
         ]
         stored |= {name: getattr(given, name) for name in unused}
-    config = layers.merge(stored)
+    config = _with_recorded_keywords(layers.merge(stored), checkpoint)
     _refuse_stored_imports(config, given, checkpoint.origin)
     return config
+
+
+def _with_recorded_keywords(config: Config, source: Checkpoint) -> Config:
+    """Keywords that come from a config.json are the model itself, so --model-kwargs adds to them."""
+    stored = source.settings
+    began_so = str(stored.get("weights")).startswith((HUB, LOCAL)) or config.arch.startswith(TRANSFORMERS)
+    if config.arch != stored.get("arch") or not (source.layout.config_file or began_so):
+        return config
+    return with_model_keywords(config, merged_words(stored.get("model_kwargs", ()), config.model_kwargs))
+
+
+def with_model_keywords(config: Config, words: Sequence[str]) -> Config:
+    return config if tuple(words) == config.model_kwargs else replace(config, model_kwargs=tuple(words))
 
 
 def dataset_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -142,9 +160,13 @@ def resolve(requested: Config, preprocessing: Preprocessing | None, **chosen: An
     for name in ("data", "checkpoint", "class_map", "weights"):
         if is_url(settings[name]):
             settings[name] = without_credentials(settings[name])
+        elif name == "weights" and (repository := repository_name(settings[name])):
+            settings[name] = repository
         elif settings[name]:
             settings[name] = Path(settings[name]).expanduser().absolute()
-    if settings["teacher"] and Path(settings["teacher"]).expanduser().exists():
+    if str(settings["teacher"]).startswith(LOCAL):
+        settings["teacher"] = repository_name(settings["teacher"])
+    elif settings["teacher"] and Path(settings["teacher"]).expanduser().exists():
         settings["teacher"] = Path(settings["teacher"]).expanduser().absolute()
     return Config(**settings)
 

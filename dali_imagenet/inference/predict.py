@@ -20,8 +20,7 @@ from dali_imagenet.engine.task import scores
 from dali_imagenet.evaluation.scorer import not_finite_advice
 from dali_imagenet.inference.inputs import find_images
 from dali_imagenet.launch.hardware import select_device
-from dali_imagenet.openset.features import Features
-from dali_imagenet.openset.job import feature_reader
+from dali_imagenet.openset.features import Features, ScaleReader
 from dali_imagenet.openset.methods import OpenSetModel
 from dali_imagenet.pipelines.decode.value_range import range_flag
 from dali_imagenet.pipelines.index import DatasetIndex, PixelRules
@@ -101,7 +100,7 @@ class _Scorer:
         self._precision = choose_precision(config.precision, device)
         self.advice = not_finite_advice(self._precision.name)
         self._model = trained.model.to(device)
-        self._reader = feature_reader(self._model, config) if with_features else None
+        self._reader = ScaleReader(trained.feature_reader()) if with_features else None
         self._precision.attach(self._model, None)
         self._options = {
             "batch_size": min(config.batch_size, _MAX_BATCH_SIZE),

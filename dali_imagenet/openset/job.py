@@ -12,17 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from dali_imagenet.assembly.architecture import architecture_of
 from dali_imagenet.assembly.data import stage_if_asked
 from dali_imagenet.assembly.labels import choose_classes, with_imagenet_names
-from dali_imagenet.config.options import OPEN_SET_METHODS, Config
+from dali_imagenet.config.options import OPEN_SET_METHODS
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.task import StepResult
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.evaluation.scorer import Scorer
 from dali_imagenet.evaluation.validation_set import Validation
-from dali_imagenet.openset.features import FeatureReader, Features
+from dali_imagenet.openset.features import Features, ScaleReader
 from dali_imagenet.openset.fit import SAMPLE_SIZE, Fitter, OpenMaxSettings, is_in_sample
 from dali_imagenet.openset.mahalanobis import Moments
 from dali_imagenet.openset.methods import OpenSetModel, digest_of
@@ -46,7 +45,7 @@ class _Scoring(Hook):
 
     on_batch: Callable[[Tensor, Tensor, Features | None, Tensor], object]  # logits, labels, features, ids
 
-    def __init__(self, reader: FeatureReader, flip_average: bool) -> None:
+    def __init__(self, reader: ScaleReader, flip_average: bool) -> None:
         self.reader, self._flip_average = reader, flip_average
         self.not_finite = 0  # how many images have had such logits
 
@@ -72,7 +71,9 @@ def evaluate_open_set(validation: Validation) -> dict[str, float]:
     with world.share_errors():
         fitting, val = _with_open_set_labels(validation)
     network, unknown = scorer.trained.model, scorer.trained.head.width
-    digest, reader = digest_of(network), feature_reader(network.to(scorer.device), config)
+    digest = digest_of(network)
+    network.to(scorer.device)
+    reader = ScaleReader(scorer.trained.feature_reader())
     scoring = _Scoring(reader, config.val_flip)
     model = _fit(scorer, fitting, scoring, digest)
     batches: list[_Columns] = []
@@ -110,13 +111,6 @@ def _with_open_set_labels(validation: Validation) -> tuple[DatasetIndex, Dataset
 
     val = name_numeric_labels(val, train, head.mapped_order)
     return relabelled(train).first_classes(len(known)), relabelled(val)
-
-
-def feature_reader(model: nn.Module, config: Config) -> FeatureReader:
-    """`config` has its preprocessing resolved."""
-    assert config.crop_size
-    head_keys = architecture_of(config).head_keys(config.crop_size)
-    return FeatureReader(model, head_keys, config.val_crop_size or config.crop_size)
 
 
 def _fit(scorer: Scorer, fitting: DatasetIndex, scoring: _Scoring, digest: str) -> OpenSetModel:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from dali_imagenet.checkpoint.hub import UnavailableError, read_repository, repository_name
 from dali_imagenet.checkpoint.schema import Checkpoint, read_checkpoint
 from dali_imagenet.distributed.world import World
 from dali_imagenet.run_dir.paths import snapshots
@@ -32,16 +33,27 @@ def named(name: str, folder: Path, world: World) -> Checkpoint | None:
 def delivered(name: str, folder: Path, world: World, use_ema: bool | None) -> Checkpoint | None:
     """Like `named`, to use a model and not to resume it: a run's folder stands for its best weights.
 
-    Unless `use_ema` says which, a best checkpoint has its EMA weights if those scored better.
+    Unless `use_ema` says which, a best checkpoint has its EMA weights if those scored better. `name` may
+    also be a model on the Hub, or a folder in its format, which rank 0 alone reads.
     """
     found = _newest_intact(_candidates_for_name(name, folder, _best_in), world)
     if found is None:
-        return None
+        return world.from_main(lambda: _from_repository(name))
     file = Path(found.origin).name
     is_named_last = name == "latest" or name.isdecimal() or (Path(name).name == file and _is_last_name(file))
     if use_ema is None and not is_named_last and found.best and found.best.is_ema:
         return found.with_ema_weights()
     return found
+
+
+def _from_repository(name: str) -> Checkpoint | None:
+    repository = repository_name(name)
+    try:
+        return read_repository(repository) if repository else None
+    except UnavailableError as error:
+        if ":" in name or Path(name).expanduser().exists():
+            raise
+        raise UnavailableError(f"There is no checkpoint {name}. {error}") from None
 
 
 def _is_last_name(file: str) -> bool:

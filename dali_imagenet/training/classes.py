@@ -38,7 +38,7 @@ def stored_classes(source: Checkpoint | None) -> list[str] | None:
     """All classes that a checkpoint names, including those that --train-class-num left out."""
     if not (source and source.classes):
         return None
-    return [*source.classes, *source.content["left_out_classes"]]
+    return [*source.classes, *source.content.get("left_out_classes", ())]
 
 
 def training_classes(
@@ -59,8 +59,8 @@ def training_classes(
     return classes, f"the classes of {train.root}"
 
 
-def head_rows(config: Config, source: Checkpoint, classes: list[str]) -> list[int] | None:
-    """Each class's row in the head of `source`. Empty if one has no row; None if the rows have no names."""
+def head_rows(config: Config, source: Checkpoint, classes: list[str]) -> list[int | None] | None:
+    """Each class's row in the head of `source`, where it has one. None if the rows have no names."""
     known = source.classes
     if known is None and source.head_width == _IMAGENET_CLASSES:
         numbers = [str(number) for number in range(_IMAGENET_CLASSES)]
@@ -71,4 +71,6 @@ def head_rows(config: Config, source: Checkpoint, classes: list[str]) -> list[in
     if known is None:
         return None
     row_of = {name: row for row, name in enumerate(known)}
-    return [row_of[name] for name in classes] if set(classes) <= set(known) else []
+    if not set(classes) <= set(known) and all(name.isdecimal() for name in classes):
+        return [None] * len(classes)  # another dataset's class 0 is not this one's
+    return [row_of.get(name) for name in classes]

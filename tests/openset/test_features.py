@@ -14,9 +14,10 @@ from dali_imagenet import Config
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.task import logits_of
 from dali_imagenet.models import create_model, register_model
+from dali_imagenet.models.features import FeatureReader
 from dali_imagenet.models.registry import find_architecture
 from dali_imagenet.openset import fit
-from dali_imagenet.openset.features import FeatureReader, Features
+from dali_imagenet.openset.features import Features, ScaleReader
 from dali_imagenet.openset.mahalanobis import Moments
 from dali_imagenet.pipelines import val_loader
 
@@ -106,7 +107,7 @@ def test_negative_features_make_scale_unreliable():
 def test_scale_multiplies_what_enters_the_classifier_of_any_model(arch, size, heads):
     torch.manual_seed(0)
     model, images = create_model(arch, 8, image_size=size).eval(), torch.randn(3, 3, size, size)
-    reader = FeatureReader(model, find_architecture(arch).head_keys(size), size)
+    reader = ScaleReader(FeatureReader(model, find_architecture(arch).head_keys(size), size))
     logits, features = reader(model, images, flip_average=True)
 
     def averaged():

@@ -1,0 +1,1 @@
+"""Models of the Hugging Face libraries that are not built by name alone."""
