@@ -58,6 +58,9 @@ class Hook:
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
         """Called after an epoch's training and validation.
 
+        With `val_every`, a record may have no `val_` metrics. If the run then stops after that epoch, it is
+        validated after all, and this is called again with the full record.
+
         Args:
             trainer: The trainer that calls the hook.
             record: The epoch's metrics, such as `train_loss` and `val_top1`, as in metrics.jsonl.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dali_imagenet.checkpoint.ranking import is_scored
 from dali_imagenet.config.options import Config
 from dali_imagenet.distributed.sync import GradientSync
 from dali_imagenet.distributed.world import World
@@ -63,6 +64,7 @@ class Trainer:
         ema: A `ModelEma`, to keep and validate an exponential moving average of the weights.
         cuda_graph: Replay the training step as CUDA graphs. If the step cannot be captured, it runs
             eagerly after a warning.
+        val_every: `fit` validates every this many epochs, and after its last.
 
     Attributes:
         epoch: The number of finished epochs.
@@ -91,11 +93,14 @@ class Trainer:
         clip_grad: float = 0.0,
         ema: ModelEma | None = None,
         cuda_graph: bool = False,
+        val_every: int = 1,
     ) -> None:
+        if val_every < 1:
+            raise UserError(f"val_every must be at least 1, not {val_every}.")
         if accumulate < 1 or (accumulate > 1 and hasattr(train_loader, "loss_weights")):
             raise UserError("accumulate must be at least 1. With one of our loaders, give it to the loader.")
         self.model, self.optimizer, self._accumulate = model, optimizer, accumulate
-        self.train_loader, self.val_loader = train_loader, val_loader
+        self.train_loader, self.val_loader, self.val_every = train_loader, val_loader, val_every
         self.device = next(model.parameters()).device
         self.world = World.current()
         self.task = task or ImageClassification()
@@ -156,20 +161,21 @@ class Trainer:
             epochs: The total number of epochs, including those that are already finished.
 
         Returns:
-            `history`. Each record has `epoch`, `lr`, and metrics such as `train_loss` and `val_top1`.
+            `history`. Each record has `epoch`, `lr`, and metrics such as `train_loss` and `val_top1`. An
+            epoch that `val_every` skips has no `val_` and `ema_` metrics.
         """
         if self.step == 0:
             self._notify("on_start")
         self.is_stopped = False
         while self.epoch < epochs and not self.is_stopped:
             train = self._awaiting_validation = self.train_epoch()
-            val = self.validate() if self.val_loader is not None else {}
-            ema = self.validate(use_ema=True) if val and self.ema else {}
+            scores = self._scores(is_due=self.epoch % self.val_every == 0 or self.epoch == epochs)
             self._awaiting_validation = None
-            self.history.append(self._epoch_record(train, val, ema))
+            self.history.append(self._epoch_record(train, scores))
             self._notify("on_epoch_end", self.history[-1])
             self.is_stopped = any(self.world.gather(self._is_stop_requested))
             self._is_stop_requested = False
+        self._score_last_epoch()
         self._notify("on_end")
         return self.history
 
@@ -330,6 +336,31 @@ class Trainer:
         restore_hooks(self.hooks, ranks, self.world.rank)
         self.sync.load_states({rank: saved.get("sync", {}) for rank, saved in ranks.items()})
 
+    def _scores(self, is_due: bool) -> dict[str, float]:
+        """The `val_` and `ema_` metrics of an epoch's record."""
+        if self.val_loader is None:
+            return {}
+        if not is_due:
+            # As in a validation, so that `val_every` cannot change what is learned.
+            self.sync.share_buffers()
+            if self.ema:
+                self.sync.share_buffers(self.ema.weights)
+            return {}
+        val = self.validate()
+        ema = self.validate(use_ema=True) if self.ema else {}
+        return {
+            **{f"val_{name}": value for name, value in val.items() if name not in TIMINGS},
+            **{f"ema_{name}": value for name, value in ema.items() if name not in (*TIMINGS, "samples")},
+        }
+
+    def _score_last_epoch(self) -> None:
+        """An epoch may turn out to be the last only after its end. Hooks then get its record again."""
+        is_between_epochs = self.history and self.history[-1]["epoch"] == self.epoch and not self._resumed
+        if is_between_epochs and self.val_loader is not None and not is_scored(self.history[-1]):
+            self.history[-1] = {**self.history[-1], **self._scores(is_due=True)}
+            self._notify("on_epoch_end", self.history[-1])
+            self._is_stop_requested = False
+
     def _progress(self) -> dict[str, Any] | None:
         """How far the unfinished epoch has come, or None between epochs."""
         if self._training:
@@ -394,15 +425,12 @@ class Trainer:
         self._notify("on_phase_end", phase)
         return phase.figures
 
-    def _epoch_record(
-        self, train: dict[str, float], val: dict[str, float], ema: dict[str, float]
-    ) -> dict[str, Any]:
+    def _epoch_record(self, train: dict[str, float], scores: dict[str, float]) -> dict[str, Any]:
         return {
             "epoch": self.epoch,
             "lr": self.lr,
             **{f"train_{name}": value for name, value in train.items() if name not in TIMINGS},
-            **{f"val_{name}": value for name, value in val.items() if name not in TIMINGS},
-            **{f"ema_{name}": value for name, value in ema.items() if name not in (*TIMINGS, "samples")},
+            **scores,
             **{name: train[name] for name in TIMINGS if name in train},
             "world_size": self.world.size,
             **self.precision.metrics(),

@@ -25,13 +25,13 @@ class BestSince(Hook):
 class KnownMetric(Hook):
     """A task's metrics show only once it has run. It goes after the hook that saves."""
 
-    def __init__(self, metric: str) -> None:
-        self._metric = metric.removeprefix("val_")
+    def __init__(self, ranking: Ranking) -> None:
+        self._ranking = ranking
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
-        names = [name.removeprefix("val_") for name in record if name.startswith("val_")]
-        if self._metric not in names:
-            raise unknown_metric(self._metric, [name for name in names if name != "samples"])
+        last, wanted = self._ranking.last([record]), self._ranking.metrics[0]
+        if last and wanted not in last.figures():
+            raise unknown_metric(wanted, [name for name in last.figures() if name != "samples"])
 
 
 def unknown_metric(metric: str, known: list[str]) -> UserError:
@@ -45,17 +45,13 @@ class EarlyStopping(Hook):
         self._patience, self._ranking, self._frozen_epochs = patience, ranking, frozen_epochs
 
     def has_stalled(self, history: History) -> bool:
-        best = self._ranking.best(history)
-        if best is None:
-            return False
-        return history[-1]["epoch"] - max(best.record["epoch"], self._frozen_epochs) >= self._patience
+        return self._ranking.validations_without_gain(history, self._frozen_epochs) >= self._patience
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
         if self.has_stalled(trainer.history) and (best := self._ranking.best(trainer.history)):
-            epoch = best.record["epoch"]
             log.info(
                 "Stopping early: no gain in the %d validation(s) since epoch %d.",
-                record["epoch"] - epoch,
-                epoch,
+                self._ranking.validations_without_gain(trainer.history),
+                best.record["epoch"],
             )
             trainer.request_stop()

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from dali_imagenet.checkpoint.ranking import is_scored
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.trainer import Trainer
@@ -69,7 +70,9 @@ class Progress(Hook):
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
         summary = "epoch {epoch}/{epochs}: lr {lr:.4g}, train loss {train_loss:.4f}"
-        summary += _scores(record, "train") + ", val loss {val_loss:.4f}" + _scores(record, "val")
+        summary += _scores(record, "train")
+        if is_scored(record):
+            summary += ", val loss {val_loss:.4f}" + _scores(record, "val")
         summary += f", {{images_per_s:.0f}} {self._unit}/s"
         if ema := _scores(record, "ema"):
             summary += f", ema{ema}"

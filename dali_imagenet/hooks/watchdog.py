@@ -156,7 +156,7 @@ class Divergence(Hook):
 
     def on_epoch_end(self, trainer: Trainer, record: dict[str, Any]) -> None:
         scaler = trainer.precision.scaler
-        is_finite = math.isfinite(record["train_loss"]) and math.isfinite(record["val_loss"])
+        is_finite = math.isfinite(record["train_loss"]) and math.isfinite(record.get("val_loss", 0))
         is_skipping = scaler is not None and scaler.skipped_in_a_row.item() >= _MAX_SKIPS_AT_EPOCH_END
         if scaler and is_skipping and (_cannot_decrease(scaler) or not is_finite):
             raise self._overflow_error(scaler, trainer.epoch)

@@ -80,12 +80,19 @@ def read_history(path: Path) -> History:
 
 def _read_table(path: Path) -> list[dict[str, float]]:
     """The rows of a log.txt, with the keys of metrics.jsonl."""
-    rows = enumerate(read_rows(path), start=1)
-    return [{"epoch": epoch, **dict(zip(_COLUMNS.values(), row, strict=True))} for epoch, row in rows]
+    history = []
+    for epoch, row in enumerate(read_rows(path), start=1):
+        record = {"epoch": epoch, **dict(zip(_COLUMNS.values(), row, strict=True))}
+        scores = [name for name in record if name.startswith("val_")]
+        if all(math.isnan(record[name]) for name in scores):  # the epoch was not validated
+            record = {name: value for name, value in record.items() if name not in scores}
+        history.append(record)
+    return history
 
 
 def _row(record: Mapping[str, Any]) -> list[Any]:
-    return [record.get(name, math.nan) for name in _COLUMNS.values()]  # a user's task may have no accuracy
+    """A user's task may have no accuracy, and an epoch no validation."""
+    return [record.get(name, math.nan) for name in _COLUMNS.values()]
 
 
 def _read_json_lines(path: Path) -> History:

@@ -11,7 +11,7 @@ from statistics import harmonic_mean
 from typing import Any
 
 from dali_imagenet.assembly.monitors import monitor_hooks
-from dali_imagenet.checkpoint.ranking import BEST_SINCE, Best, Ranking
+from dali_imagenet.checkpoint.ranking import BEST_SINCE, Ranking, is_scored
 from dali_imagenet.config.yaml_file import write_config
 from dali_imagenet.distributed.factory import make_sync
 from dali_imagenet.distributed.world import World
@@ -128,7 +128,7 @@ class Training:
                 saving = _checkpoint_hook(job, description, last_epoch, failures, self.world, cleanup)
                 trainer.hooks += [saving, *self.last_hooks()]
                 if config.best_metric:
-                    trainer.hooks.append(KnownMetric(config.best_metric))
+                    trainer.hooks.append(KnownMetric(ranking))
                 self.resume(trainer, start)
                 history = trainer.fit(last_epoch)
             with self.world.share_errors():
@@ -139,20 +139,13 @@ class Training:
             raise
         failures.raise_first()
 
-        best = ranking.best(history)
-        assert best is not None
+        best, last = ranking.best(history), ranking.last(history)
+        assert best is not None and last is not None
         kind = "EMA weights" if best.is_ema else "weights"
         log.info("The best by %s are the %s of epoch %d.", best.metric, kind, best.record["epoch"])
-        shown = (
-            best
-            if stopping and stopping.has_stalled(history)
-            else Best(history[-1], best.metric, is_ema=False)
-        )
-        names = [name.removeprefix("val_") for name in shown.record if name.startswith("val_")]
+        shown = best if stopping and stopping.has_stalled(history) else last
         timed = [record for record in history if record["epoch"] > first_epoch] or history
-        return {name: shown.figure(name) for name in names}, harmonic_mean(
-            record["images_per_s"] for record in timed
-        )
+        return shown.figures(), harmonic_mean(record["images_per_s"] for record in timed)
 
     def _description(self, start: dict[str, Any]) -> dict[str, Any]:
         """What every checkpoint of this job stores besides the trainer's state."""
@@ -246,6 +239,7 @@ def configured_trainer(
         seed=config.seed,
         gradient_factor=config.nsteps_update if config.sum_batches else 1,
         clip_grad=config.clip_grad,
+        val_every=config.val_every,
         ema=ModelEma(config.ema_decay, config.ema_every, ema_start) if config.ema_decay else None,
         **{"train_loader": loader, **options},
     )
@@ -263,6 +257,11 @@ def _check_epochs(job: BaseJob, start: dict[str, Any], last_epoch: int) -> None:
         raise UserError(f"--start-epoch {first_epoch} {problem}")
     if not start["history"]:
         raise UserError(f"Epoch {first_epoch} {problem}")
+    if start["progress"] and not is_scored(start["history"][-1]):
+        raise UserError(
+            f"The run cannot end after epoch {first_epoch}, which was not validated, since its weights have "
+            f"been trained further. Give --epochs {first_epoch + 1}."
+        )
 
 
 def _write_final_weights(job: BaseJob, trainer: Trainer, description: dict[str, Any], folder: Path) -> None:
