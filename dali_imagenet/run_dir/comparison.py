@@ -1,83 +1,120 @@
-"""Runs side by side: their best results, their times, and the settings in which they differ."""
+"""Groups of runs side by side: their scores, the settings that differ, and whether a gain is real.
 
-import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+A group's score is the mean over its seeds, and its spread is their standard deviation. Each group is compared
+with the first one that was validated on the same images. The difference of the means gets Welch's 95%
+interval, which lets the two spreads differ. It covers the chance in training, on this validation set.
+"""
 
-from tqdm import tqdm
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from dali_imagenet.checkpoint.ranking import Best, Ranking
 from dali_imagenet.config.options import OPTIONS
 from dali_imagenet.config.secrets import without_secrets
-from dali_imagenet.config.yaml_file import read_config
-from dali_imagenet.run_dir.logs import History
-from dali_imagenet.run_dir.tables import table
-from dali_imagenet.utils.run_files import CONFIG
+from dali_imagenet.run_dir.groups import OWN_SETTINGS, Group, Run, have_same_data
 
-_TITLES = {
-    "top1": "top-1",
-    "perplexity": "perplexity",
-    "wer": "WER",
-    "top5": "top-5",
-    "balanced_top1": "balanced top-1",
-    "loss": "loss",
-}
-_UNKNOWN = "-"
+CONFIDENCE = 0.95
+WEIGHTS = ("best", "last")  # of a run, as `Run` names them
 
 
-def compare(runs: Mapping[str, History]) -> str:
-    """A table with a column for each run. `runs` are by their paths."""
-    settings = [_settings(Path(run).expanduser()) for run in runs]
-    ranked = (
-        Ranking.of(own or {}).best(history) for own, history in zip(settings, runs.values(), strict=True)
-    )
-    rows = [["", *runs], *_result_rows([best for best in ranked if best])]
-    rows.append(["epochs finished", *(str(history[-1]["epoch"]) for history in runs.values())])
-    rows.append(["training time", *map(_training_time, runs.values())])
-    for name in OPTIONS:
-        values = [own.get(name, OPTIONS[name].default) for own in settings if own is not None]
-        if name != "checkpoint" and len(set(values)) > 1:
-            shown = (_as_typed(without_secrets(name, value)) for value in values)
-            rows.append([OPTIONS[name].flag, *(_UNKNOWN if own is None else next(shown) for own in settings)])
-    return table(rows)
+class Spread(NamedTuple):
+    """A figure over the seeds of a group."""
+
+    mean: float
+    std: float | None  # None for one seed
+    seeds: int
 
 
-def _result_rows(best: list[Best]) -> list[list[str]]:
-    """The figures of each run's best weights."""
-    metrics = {own.metric for own in best}
-    rows = []
-    for name in dict.fromkeys([*sorted(metrics), *_TITLES]):
-        figures, layout = [own.figure(name) for own in best], ".4f" if name == "loss" else ".2f"
+class Difference(NamedTuple):
+    mean: float
+    interval: tuple[float, float] | None  # None if either group has one seed
+
+    @property
+    def is_clear(self) -> bool:
+        return self.interval is not None and not self.interval[0] <= 0 <= self.interval[1]
+
+
+def spread(values: Sequence[Any]) -> Spread | None:
+    """None unless every run has the figure. A mean of the others would flatter the group."""
+    if not all(isinstance(value, int | float) and math.isfinite(value) for value in values):
+        return None
+    std = float(statistics.stdev(values)) if len(values) > 1 else None
+    return Spread(float(statistics.mean(values)), std, len(values))
+
+
+def difference(own: Spread, baseline: Spread) -> Difference:
+    from scipy.special import stdtrit
+
+    mean = own.mean - baseline.mean
+    if own.std is None or baseline.std is None:
+        return Difference(mean, None)
+    first, second = own.std**2 / own.seeds, baseline.std**2 / baseline.seeds
+    if first + second == 0:
+        return Difference(mean, (mean, mean))
+    freedom = (first + second) ** 2 / (first**2 / (own.seeds - 1) + second**2 / (baseline.seeds - 1))
+    margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(first + second)
+    return Difference(mean, (mean - margin, mean + margin))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Groups that were validated on the same images, or of which that is not known."""
+
+    groups: Sequence[Group]
+
+    @property
+    def is_comparable(self) -> bool:
+        return bool(self.groups[0].runs[0].settings)
+
+    @property
+    def metric(self) -> str:
+        """What the groups are compared by: the metric that chose the first one's best epochs."""
+        best = next((run.best for group in self.groups for run in group.runs if run.best), None)
+        if best is None:
+            return "top1"
         # Perplexity ranks the epochs as the loss does.
-        is_ranked = metrics == {name} or (name == "perplexity" and metrics == {"loss"})
-        if any(figure is not None for figure in figures):
-            cells = (_UNKNOWN if figure is None else format(figure, layout) for figure in figures)
-            rows.append([f"{'best' if is_ranked else 'its'} {_TITLES.get(name, name)}", *cells])
-    rows.append(["its epoch", *(str(own.record["epoch"]) for own in best)])
-    if any(own.is_ema for own in best):
-        rows.append(["its weights", *("EMA" if own.is_ema else "plain" for own in best)])
-    if len(metrics) > 1:
-        rows.append(["chosen by", *(_TITLES.get(own.metric, own.metric) for own in best)])
-    return rows
+        return "perplexity" if best.metric == "loss" and best.figure("perplexity") else best.metric
+
+    def score(self, group: Group, weights: str, metric: str | None = None) -> Spread | None:
+        """`weights` is one of WEIGHTS."""
+        epochs = [getattr(run, weights) for run in group.runs]
+        return spread([epoch and epoch.figure(metric or self.metric) for epoch in epochs])
+
+    def difference(self, group: Group, weights: str) -> Difference | None:
+        """From the first group. None for that itself."""
+        own, baseline = self.score(group, weights), self.score(self.groups[0], weights)
+        if group is self.groups[0] or not (own and baseline and self.is_comparable):
+            return None
+        return difference(own, baseline)
+
+    def differing_settings(self) -> dict[str, list[Any]]:
+        """Each group's value, by the setting's name."""
+        if not self.is_comparable:
+            return {}
+        firsts = [group.runs[0] for group in self.groups]
+        return {
+            name: [without_secrets(name, run.settings[name]) for run in firsts]
+            for name in OPTIONS
+            if name not in OWN_SETTINGS and len({run.settings[name] for run in firsts}) > 1
+        }
+
+    def other_differences(self) -> dict[str, list[Any]]:
+        """What else keeps runs out of one group."""
+        firsts = [group.runs[0] for group in self.groups]
+        found: dict[str, list[Any]] = {}
+        if len({run.ranks for run in firsts}) > 1:
+            found["ranks"] = [run.ranks for run in firsts]
+        if self.is_comparable and len(firsts) > 1:
+            are_same = [have_same_data(firsts[0], run, "training") for run in firsts]
+            if not all(are_same):
+                found["training data"] = ["the first's" if is_same else "other" for is_same in are_same]
+        return found
 
 
-def _training_time(history: History) -> str:
+def training_seconds(run: Run) -> float | None:
     """Without validation and saving. A legacy log has no times."""
-    if not all(record.get("train_samples") and record.get("images_per_s") for record in history):
-        return _UNKNOWN
-    seconds = sum(record["train_samples"] / record["images_per_s"] for record in history)
-    return f"{seconds:.1f} s" if seconds < 60 else tqdm.format_interval(seconds)
-
-
-def _settings(run: Path) -> dict[str, Any] | None:
-    path = run / CONFIG if run.is_dir() else run.with_name(CONFIG)
-    return read_config(path) if os.access(path, os.R_OK) else None  # one with a token is private
-
-
-def _as_typed(value: object) -> str:
-    if isinstance(value, tuple | list):
-        return " ".join(map(_as_typed, value)) or "none"
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return "none" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    if not all(record.get("train_samples") and record.get("images_per_s") for record in run.history):
+        return None
+    return sum(record["train_samples"] / record["images_per_s"] for record in run.history)

@@ -1,4 +1,4 @@
-"""Tables as plain text, and as CSV files that a spreadsheet opens without running or converting names."""
+"""Tables as plain text, Markdown, LaTeX and CSV. A name stays text in each: it is never run or converted."""
 
 import calendar
 import csv
@@ -18,12 +18,66 @@ _NUMBER_DATE_OR_BOOLEAN = re.compile(
     re.IGNORECASE,
 )
 _PLAIN_INTEGER = re.compile(r"0|[1-9]\d{0,10}")
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|~&$!#:@]")
+_LATEX = str.maketrans(
+    {
+        **{character: f"\\{character}" for character in "#$%&_{}"},
+        # Braces keep these from joining the line break or the character before them.
+        **{character: f"{{{character}}}" for character in "[]*!?"},
+        "\\": r"\textbackslash{}",
+        "^": r"\textasciicircum{}",
+        "~": r"\textasciitilde{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
+        '"': r"\texttt{\char34}",
+        "±": r"$\pm$",
+    }
+)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     rows = [list(map(escaped, row)) for row in rows]
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     return "\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def markdown_table(rows: Sequence[Sequence[str]], caption: str) -> str:
+    """The first row is the header."""
+    header, *body = ([_as_markdown(cell) for cell in row] for row in rows)
+    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body)]
+    return "\n".join([*lines, "", _as_markdown(caption), ""])
+
+
+def latex_table(rows: Sequence[Sequence[str]], caption: str) -> str:
+    """The first row is the header."""
+    header, *body = (" & ".join(map(_as_latex, row)) + r" \\" for row in rows)
+    lines = [
+        r"% Needs \usepackage{booktabs}",
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_as_latex(caption)}}}",
+        rf"\begin{{tabular}}{{l{'c' * (len(rows[0]) - 1)}}}",
+        r"\toprule",
+        header,
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _as_markdown(text: str) -> str:
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", escaped(text))
+
+
+def _as_latex(text: str) -> str:
+    latex = re.sub(r"-(?=-)", "-{}", escaped(text).translate(_LATEX))  # or two hyphens become a dash
+    latex = re.sub(r"^\(", "{(}", latex)  # after a rule, booktabs would read it as an option
+    return re.sub(r"(?<![^ (])-(?=\d)", "$-$", latex)  # a number's minus sign
 
 
 def as_text(name: str) -> str:

@@ -62,6 +62,23 @@ def find_change(earlier: Mapping[str, Any], now: Mapping[str, Any], index: Datas
     )
 
 
+def are_same_images(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two results of `identify` have the same images and labels, when neither split is at hand."""
+    pairs = [pair for pair in zip(first["sample"], second["sample"], strict=False) if all(pair)]
+    has_same_bytes = all(one == other for one, other in pairs)
+    is_resized = bool(first.get("is_resized") or second.get("is_resized"))
+    if first["images"] != second["images"]:
+        return False
+    if first["listing"] == second["listing"]:
+        return has_same_bytes or is_resized
+    if "labels" not in first or first["labels"] != second.get("labels"):
+        return False
+    if first["sample_paths"] == second["sample_paths"]:  # so sizes differ, or images that were not sampled
+        return is_resized
+    is_renamed = not set(first["sample_paths"]) & set(second["sample_paths"])
+    return is_renamed and bool(pairs) and has_same_bytes
+
+
 def _share_by_path(earlier: Mapping[str, Any], now: Mapping[str, Any], index: DatasetIndex) -> float:
     is_resized = earlier.get("is_resized") or now["is_resized"]
     if "sample_paths" not in earlier:  # checkpoint format 2, which has nothing to compare with such a pack
