@@ -143,6 +143,7 @@ def train_loader(
     crop_area: Sequence[float] = CROP_AREA,
     crop_aspect: Sequence[float] = CROP_ASPECT,
     augmentation: Augmentation | None = None,
+    magnitude: Callable[[int], float] | None = None,
     interpolation: str = "bilinear",
     mean: Sequence[float] = IMAGENET_MEAN,
     std: Sequence[float] = IMAGENET_STD,
@@ -181,6 +182,7 @@ def train_loader(
         crop_area: The (min, max) fraction of the image's area that a crop covers.
         crop_aspect: The (min, max) ratio of a crop's width to its height.
         augmentation: An `Augmentation`, for padding, flips, RandAugment and so on; by default, only flips.
+        magnitude: A function from the epoch to RandAugment's magnitude, instead of a constant one.
         interpolation: "bilinear", "bicubic", "lanczos" or "nearest".
         mean: Each channel's mean for normalization, on a scale of 0 to 1.
         std: Each channel's standard deviation, on the same scale.
@@ -248,7 +250,7 @@ def train_loader(
             return make_backend(output)
         from dali_imagenet.pipelines.augment.executor import AugmentExecutor  # slow to import
 
-        return AugmentExecutor(make_backend, output, settings, seed, mode.triton)
+        return AugmentExecutor(make_backend, output, settings, seed, mode.triton, magnitude)
 
     executor = ProgressiveResize(make_executor, crop) if callable(crop) else make_executor(crop)
     return TrainLoader(index, shard, executor, bad_samples)

@@ -59,6 +59,9 @@ def _contradictions(config: Config) -> dict[str, object]:
         "--freeze is for the whole run, and --freeze-epochs for its start. Give one of them.": (
             config.freeze and config.freeze_epochs
         ),
+        "--start-crop-size and --early-crop-sizes both say how the size grows. Give one of them.": (
+            config.start_crop_size and config.early_crop_sizes
+        ),
         "--val-split makes the validation set, so it does not go with -v.": (
             config.val_split and config.val != "val"
         ),

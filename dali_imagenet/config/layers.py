@@ -13,7 +13,7 @@ from typing import Any
 
 from dali_imagenet.config.declaration import Scope
 from dali_imagenet.config.options import OPTIONS, Config
-from dali_imagenet.config.recipe_files import reset_by
+from dali_imagenet.config.recipe_files import reset_by, scaled_sizes
 from dali_imagenet.utils.urls import is_url
 
 Settings = Mapping[str, Any]
@@ -51,6 +51,7 @@ class ConfigLayers:
         }
         merged: dict[str, Any] = {}
         for layer in (self.defaults, defaults or {}, inherited, file, self.flags):
+            merged |= scaled_sizes(merged, layer.get("crop_size"))
             changed = [(name, value) for name, value in layer.items() if _differs(value, merged.get(name))]
             for name, value in changed:
                 merged |= {other: OPTIONS[other].default for other in reset_by(name, value)}

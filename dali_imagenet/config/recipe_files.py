@@ -15,14 +15,13 @@ Settings = Mapping[str, Any]
 RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
 
 
-_SIZES = ("val_size", "val_crop_size", "start_crop_size")
-
-
 # Giving a setting resets the listed ones in lower layers, which would otherwise override or contradict it.
 _RESETS = {
     "arch": ("gram_stages",),
     "deterministic": ("fuse", "gram_stages"),
-    "crop_size": _SIZES,
+    "crop_size": ("val_size", "val_crop_size"),
+    "start_crop_size": ("early_crop_sizes",),
+    "early_crop_sizes": ("start_crop_size",),
     "val_crop_size": ("val_size",),
     "crop_area": ("crop_padding",),
     "crop_pct": ("val_size",),
@@ -80,6 +79,7 @@ def with_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
     if "lr" in settings:
         reset.add("lr_batch_size")  # the user's own learning rate is not scaled
     published = recipe_settings(None if name is None else str(name))
+    published = {**published, **scaled_sizes(published, settings.get("crop_size"))}
     merged = {
         **{key: value for key, value in published.items() if key not in reset},
         **settings,
@@ -92,10 +92,26 @@ def with_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def scaled_sizes(lower: Settings, crop_size: int | None) -> dict[str, Any]:
+    """The early training sizes of a lower layer, in proportion to a later layer's `crop_size`."""
+    if not (crop_size and lower.get("crop_size")):
+        return {}
+
+    def scaled(size: int) -> int:
+        return max(round(size * crop_size / lower["crop_size"]), 1)
+
+    sizes: dict[str, Any] = {}
+    if lower.get("start_crop_size"):
+        sizes["start_crop_size"] = scaled(lower["start_crop_size"])
+    if lower.get("early_crop_sizes"):
+        sizes["early_crop_sizes"] = tuple(map(scaled, lower["early_crop_sizes"]))
+    return sizes
+
+
 def _warmup_that_fits(published: Settings, merged: Settings) -> float:
-    """If a shortened run would end within its warm-up, that keeps its share of the run instead."""
+    """The warm-up keeps its share of the run if the run would end within it, or if the stages keep theirs."""
     epochs, warmup = merged["epochs"], published["warmup_epochs"]
-    if warmup < epochs:
+    if warmup < epochs and not published.get("early_crop_sizes"):
         return warmup
     share = warmup * epochs / published["epochs"]
     return math.floor(share) if merged.get("lr_update") == "epoch" else share

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from dali_imagenet.optim.curriculum import Curriculum
 from dali_imagenet.utils import schedules
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_line
 from dali_imagenet.utils.keywords import read_keywords
@@ -277,6 +278,25 @@ def _cosine(lr: float, min_lr: float, warmup_epochs: float, epochs: int) -> Sche
 def _timm_cosine(lr: float, min_lr: float, epochs: int) -> Schedule:
     """The curve starts at epoch 0, and the warm-up replaces its beginning."""
     return schedules.ramp(lr, min(min_lr, lr), 0, epochs, cosine=True)
+
+
+@register_schedule("compute-cosine")
+def _compute_cosine(
+    lr: float,
+    min_lr: float,
+    warmup_epochs: float,
+    epochs: int,
+    crop_size: int | None,
+    start_crop_size: int | None,
+    resize_span: Sequence[float],
+    early_crop_sizes: Sequence[int],
+) -> Schedule:
+    """A cosine over the compute that is spent, so an epoch on small images moves it less."""
+    if crop_size is None:  # text and speech
+        return _cosine(lr, min_lr, warmup_epochs, epochs)
+    compute = Curriculum(epochs, crop_size, start_crop_size, resize_span, early_crop_sizes).compute
+    cosine = schedules.ramp(lr, min(min_lr, lr), compute(warmup_epochs), compute(epochs), cosine=True)
+    return lambda progress: cosine(compute(progress))
 
 
 @register_schedule("linear")

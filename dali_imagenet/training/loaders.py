@@ -12,6 +12,7 @@ from dali_imagenet.assembly.loaders import loader_options, make_val_loader, pixe
 from dali_imagenet.config.options import Config
 from dali_imagenet.distributed.world import World
 from dali_imagenet.launch.hardware import cores_for_rank, set_threads
+from dali_imagenet.optim.curriculum import Curriculum
 from dali_imagenet.pipelines.augment.custom import Transform
 from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.checks import DecodingMode, cut_if_right
@@ -24,7 +25,6 @@ from dali_imagenet.training.dataset import Dataset
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.plugins import import_instance
 from dali_imagenet.utils.preprocessing import Preprocessing
-from dali_imagenet.utils.schedules import progressive_size
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +67,7 @@ def make_loaders(
         _cut_or_whole(config, dataset.train, options, make, world),
         crop=crop_sizes(config, preprocessing.crop_size),
         augmentation=augmentation,
+        magnitude=_magnitudes(config, preprocessing.crop_size),
         transform=_transform(config.transform) if config.transform else None,
         balance_classes=config.class_balance == "sample",
         seed=config.seed,
@@ -103,12 +104,15 @@ def _cut_or_whole(
 
 def crop_sizes(config: Config, last: int) -> int | Callable[[int], int]:
     """The training crop size: `last`, or with progressive resizing, a function of the epoch."""
-    if config.start_crop_size is None:
-        return last
-    if config.start_crop_size > last:
-        raise UserError(f"--start-crop-size ({config.start_crop_size}) must be at most --crop-size ({last}).")
-    start, end = (round(fraction * config.epochs) for fraction in config.resize_span)
-    return progressive_size(config.start_crop_size, last, start, end)
+    curriculum = Curriculum.of(config, last)
+    return last if curriculum.sizes == {last} else curriculum.size
+
+
+def _magnitudes(config: Config, crop: int) -> Callable[[int], float] | None:
+    if config.randaugment_start is None:
+        return None
+    first, last = config.randaugment_start, config.randaugment_magnitude
+    return partial(Curriculum.of(config, crop).magnitude, first, last)
 
 
 def _synthetic_loaders(config: Config, dataset: Dataset, world: World, batch: FixedBatch) -> Loaders:

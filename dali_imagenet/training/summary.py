@@ -11,6 +11,7 @@ from dali_imagenet.config.recipe_files import recipe_settings
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.trainer import Trainer
+from dali_imagenet.optim.curriculum import Curriculum
 from dali_imagenet.optim.registry import peak_lr
 from dali_imagenet.pipelines.loaders import StepLoader
 from dali_imagenet.pipelines.sampler import TrainShard
@@ -37,6 +38,8 @@ def describe(job: Job, world: World) -> None:
     if config.recipe:
         log.info("Recipe: %s.", config.recipe)
     log.info("Model: %s in %s, at %s.", config.arch, config.precision, _describe_sizes(config))
+    if not config.synthetic:
+        _describe_curriculum(Curriculum.of(config))
     if config.compile != "off":
         log.info("The first step compiles the model, which can take minutes.")
     describe_ranks(world, job.device, job.loaders.backend, job.loaders.threads)
@@ -98,9 +101,20 @@ def _describe_batch(config: Config, shard: TrainShard) -> None:
 
 
 def _describe_sizes(config: Config) -> str:
-    first = f"{config.start_crop_size} to " if config.start_crop_size else ""
+    smallest = min(Curriculum.of(config).sizes)
+    first = f"{smallest} to " if smallest != config.crop_size else ""
     validated = f", validated at {config.val_crop_size} px" if config.val_crop_size else ""
     return f"{first}{config.crop_size} px{validated}"
+
+
+def _describe_curriculum(curriculum: Curriculum) -> None:
+    if len(curriculum.sizes) > 1:
+        log.info(
+            "Epochs: %s, which is the compute of %.1f at %d px.",
+            ", ".join(f"{len(stage.epochs)} at {stage.size} px" for stage in curriculum.stages),
+            curriculum.compute(curriculum.epochs),
+            curriculum.crop_size,
+        )
 
 
 class Advice(Hook):

@@ -10,6 +10,7 @@ from dali_imagenet.config.options import Config
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.distillation import Teacher
 from dali_imagenet.models.imagenet import imagenet_wordnet_ids
+from dali_imagenet.optim.curriculum import Curriculum
 from dali_imagenet.training.dataset import Dataset
 from dali_imagenet.utils import limits
 from dali_imagenet.utils.errors import UserError, first_few
@@ -28,7 +29,7 @@ def load_teacher(
         # It sees the student's crops, so no resize of its own is a reason to refuse it.
         trained = load_trained(config.teacher, {"val_size": limits.MAX_SIDE}, world)
     log.info("Teacher: %s", trained.provenance)
-    sizes = {student.crop_size, config.start_crop_size or student.crop_size}
+    sizes = Curriculum.of(config, student.crop_size).sizes
     own_size = None if all(_takes(trained, size) for size in sizes) else trained.preprocessing.crop_size
     if own_size:
         log.info("The teacher takes only %d px, so the student's crops are resized for it.", own_size)

@@ -1,6 +1,7 @@
 """Applies a batch's planned augmentation to the uint8 pixels of another executor, on any device."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -38,8 +39,10 @@ class AugmentExecutor:
         settings: Augmentation,
         seed: int,
         triton: bool = True,
+        magnitude: Callable[[int], float] | None = None,
     ) -> None:
-        self._source = make(output.as_pixels())
+        """`magnitude` gives RandAugment's for an epoch, in the place of the one in `settings`."""
+        self._source, self._magnitude = make(output.as_pixels()), magnitude
         self._output, self._settings, self._seed, self._triton = output, settings, seed, triton
 
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]:
@@ -49,7 +52,10 @@ class AugmentExecutor:
             yield self.apply(pixels, epoch, positions), labels, ids
 
     def apply(self, images: Tensor, epoch: int, positions: Positions) -> Tensor:
-        edits = plan_augmentation(self._settings, self._output, self._seed, epoch, positions)
+        settings = self._settings
+        if self._magnitude:
+            settings = replace(settings, randaugment_magnitude=self._magnitude(epoch))
+        edits = plan_augmentation(settings, self._output, self._seed, epoch, positions)
         if not (self._triton and kernels.can_launch(images.device)):
             return augment_with_torch(images, edits, self._output)
         from dali_imagenet.pipelines.augment.kernels import augment_batch

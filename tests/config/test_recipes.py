@@ -23,7 +23,7 @@ def settings_of(folder):
 def test_the_listing_states_source_and_result_and_a_printed_recipe_is_a_config(capsys, data):
     assert main(["recipes"]) == 0
     *entries, _ = capsys.readouterr().out.split("\n\n")
-    assert [entry.split()[0] for entry in entries] == list(RECIPES) and len(RECIPES) == 21
+    assert [entry.split()[0] for entry in entries] == list(RECIPES) and len(RECIPES) == 22
     for entry in entries:
         assert "Source:" in entry and ("Reproduced: not" in entry or "Published: nothing" in entry)
     assert main(["recipes", "mnist"]) == 0
@@ -93,7 +93,7 @@ def test_with_more_ranks_the_batch_is_held_or_the_learning_rate_scaled_and_both_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["deit-s", "vit-s16", "convnext-t", "mosaic-mild"])
+@pytest.mark.parametrize("name", ["deit-s", "deit-s-fast", "vit-s16", "convnext-t", "mosaic-mild"])
 def test_a_recipe_scaled_down_by_flags_leaves_its_warm_up(name, data, caplog):
     flags = ["--epochs", 1, "--crop-size", 32, "--global-batch-size", 16, "--precision", "fp32"]
     assert command("-d", data, "-c", "run", "--recipe", name, *flags) == 0
