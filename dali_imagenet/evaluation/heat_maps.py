@@ -5,6 +5,10 @@ gradient there, and adds the channels up. We watch the output of every layer, an
 the answer depends. In a convolutional network that is the last feature map. In a transformer, the grid is
 the patch tokens. If only the class token is pooled, the answer does not depend on the last patch tokens, and
 so the search goes back to those that enter the last attention.
+
+Two changes make the map work there. The mean of all places is subtracted, since a normalization layer adds a
+bias to every token. And each place counts by the length of its own gradient, which follows the attention
+that it gets. After average pooling those lengths are equal, and the map is the upper part of Grad-CAM's.
 """
 
 import math
@@ -44,10 +48,9 @@ def heat_maps(model: nn.Module, images: Tensor, answers: Tensor) -> Tensor | Non
 
 
 def _weighed(grid: Tensor, slopes: Tensor) -> Tensor:
-    evidence = (grid * slopes.mean(dim=(2, 3), keepdim=True)).sum(dim=1).nan_to_num()
-    # A layer's bias can put every place below zero. The places still differ, and the map shows how.
-    is_all_against = evidence.amax(dim=(1, 2), keepdim=True) <= 0
-    heat = torch.where(is_all_against, evidence - evidence.amin(dim=(1, 2), keepdim=True), evidence.relu())
+    centred = grid - grid.mean(dim=(2, 3), keepdim=True)
+    evidence = (centred * slopes.mean(dim=(2, 3), keepdim=True)).sum(dim=1)
+    heat = (evidence * slopes.norm(dim=1)).nan_to_num().relu()
     return heat / heat.amax(dim=(1, 2), keepdim=True).clamp_min(torch.finfo(heat.dtype).tiny)
 
 
