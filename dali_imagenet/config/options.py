@@ -182,12 +182,13 @@ class Config(metaclass=_FromKeywords):
     arch: str = option(
         "old_resnet18",
         MODEL,
-        "old_resnet18 to 152, resnet20 to 110, a torchvision classifier, timm:NAME or MODULE:FACTORY",
+        "old_resnet18 to 152, resnet20 to 110, a torchvision classifier, timm:NAME, hf-hub:OWNER/NAME, "
+        "local-dir:PATH or MODULE:FACTORY",
         "-a",
         metavar="NAME",
         traits=Trait.OF_MODEL | Trait.EXPORTED | Trait.CODE | Trait.ANY_MODALITY,
     )
-    pretrained: bool = option(False, MODEL, "start from the model's published ImageNet weights")
+    pretrained: bool = option(False, MODEL, "start from the model's published weights")
     weights: str | None = option(
         None,
         MODEL,
@@ -300,7 +301,7 @@ class Config(metaclass=_FromKeywords):
         None,
         IMAGES,
         "what is resized to --val-size: the shorter side, both sides, the longer side, or for ImageNet-C, "
-        "nothing (default: center)",
+        "nothing; center-floor rounds the crop's offset as transformers does (default: center)",
         choices=CROP_MODES,
         traits=Trait.OF_VALIDATION | Trait.EXPORTED,
     )

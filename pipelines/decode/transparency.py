@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-_BACKGROUNDS = (255, 0, 128)  # in order of preference
-_MIN_CONTRAST = 104  # ink that is closer to the background than this, in every channel, is hard to see
-_MAX_HIDDEN_SHARE = 0.25
+BACKGROUNDS = (255, 0, 128)  # in order of preference
+MIN_CONTRAST = 104  # ink that is closer to the background than this, in every channel, is hard to see
+MAX_HIDDEN_SHARE = 0.25
 _MAX_SAMPLES = 2**16
 
 
@@ -29,9 +29,9 @@ def _background(colours: NDArray[np.uint8], alpha: NDArray[np.uint8]) -> int:
     places = np.unravel_index(inked[:: len(inked) // _MAX_SAMPLES | 1], alpha.shape)
     ink, weights = colours[places].astype(np.int16), alpha[places]
     hidden = {}
-    for level in _BACKGROUNDS:
-        is_hidden = np.abs(ink - level).max(axis=1) < _MIN_CONTRAST
+    for level in BACKGROUNDS:
+        is_hidden = np.abs(ink - level).max(axis=1) < MIN_CONTRAST
         hidden[level] = weights[is_hidden].sum() / weights.sum()
-        if hidden[level] <= _MAX_HIDDEN_SHARE:
+        if hidden[level] <= MAX_HIDDEN_SHARE:
             return level
     return min(hidden, key=hidden.__getitem__)
