@@ -71,6 +71,7 @@ class ImageTraining(Training):
             "classes": dataset.classes,
             "left_out_classes": dataset.left_out_classes,
             "num_classes": dataset.outputs,
+            "size": self.job.size,
             "data": self.world.from_main(lambda: {name: identify(index) for name, index in splits.items()}),
         }
         if dataset.split is not None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,10 +28,12 @@ from dali_imagenet.foreign.resume import check_learning_rate
 from dali_imagenet.losses import is_custom_loss
 from dali_imagenet.models.fused.model import fuse_model
 from dali_imagenet.models.registry import fetch_pretrained
+from dali_imagenet.models.size import model_size
 from dali_imagenet.optim.registry import make_schedule
 from dali_imagenet.precision.modes import Precision
 from dali_imagenet.run_dir.folder import RunFolder
 from dali_imagenet.run_dir.restart import JobIdentity
+from dali_imagenet.training.curriculum import in_whole_patches, prepare_for_early_sizes
 from dali_imagenet.training.dataset import Dataset, open_dataset, synthetic_dataset
 from dali_imagenet.training.loaders import Loaders, make_loaders
 from dali_imagenet.training.model import build_model, find_head
@@ -67,6 +70,7 @@ class Job(BaseJob):
     dataset: Dataset
     loaders: Loaders
     head: Sequence[str]  # the names of the head's parameters, if a setting needs them
+    size: dict[str, Any]  # the model's parameters and MACs
     has_custom_code: bool  # whether the model, the loss, the task or a hook is custom
 
 
@@ -107,6 +111,7 @@ def set_up(
         precision=precision.name,
         pixel_range=config.pixel_range or dataset.train.pixel_rules.pixel_range,
         **rescaled_ema(config, world.size),
+        **in_whole_patches(config, model, preprocessing.crop_size, resumed),
     )
 
     if not has_custom_code:
@@ -116,10 +121,11 @@ def set_up(
         schedule = make_schedule(config, loaders.train.global_batch, loaders.train.steps_left(0))
         check_learning_rate(resumed, config, layers, schedule)
     smallest_batch = min(loaders.train.shard.step_batch_sizes())
-    for crop in {preprocessing.crop_size, config.start_crop_size or preprocessing.crop_size}:
-        check_input(model, architecture, crop, smallest_batch, training=True)
+    check_input(model, architecture, preprocessing.crop_size, smallest_batch, training=True)
     if config.val_crop_size:
         check_input(model, architecture, config.val_crop_size, 1, training=False)
+    size = world.from_main(lambda: model_size(model, config.val_crop_size or preprocessing.crop_size))
+    prepare_for_early_sizes(config, model, smallest_batch)
     if config.sync_bn and world.size > 1:
         model = _with_sync_batch_norm(model, len(loaders.train.loss_weights), world)
 
@@ -157,6 +163,7 @@ def set_up(
         task=task,
         head=head,
         hooks=hooks,
+        size=size,
         has_custom_code=has_custom_code,
     )
 
