@@ -91,15 +91,17 @@ def as_text(name: str) -> str:
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     text = io.StringIO()
-    plain = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_MINIMAL)
-    quoted = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    plain.writerow(header)
-    for row in rows:
-        # Some locales split cells at semicolons, which could start a formula in the middle of a name.
-        may_split = any(isinstance(cell, str) and re.search(r"[;\t\r]", cell) for cell in row)
-        writer = quoted if may_split else plain
-        writer.writerow(map(_cell, row))
+    csv.writer(text, lineterminator="\n").writerow(header)
+    text.writelines(map(csv_line, rows))
     write_atomic(path, text.getvalue())
+
+
+def csv_line(row: Sequence[object]) -> str:
+    # Some locales split cells at semicolons, which could start a formula in the middle of a name.
+    may_split = any(isinstance(cell, str) and re.search(r"[;\t\r]", cell) for cell in row)
+    text, quoting = io.StringIO(), csv.QUOTE_ALL if may_split else csv.QUOTE_MINIMAL
+    csv.writer(text, lineterminator="\n", quoting=quoting).writerow(map(_cell, row))
+    return text.getvalue()
 
 
 def _cell(value: object) -> object:
