@@ -11,6 +11,7 @@ from dali_imagenet.utils.errors import UserError, did_you_mean
 _COMMANDS = {
     "train": "train or evaluate a classifier",
     "evaluate": "score any model on test sets, such as ImageNet-V2, A, R and C",
+    "probe": "rank backbones by the linear and k-NN accuracy of their frozen features",
     "recipes": "list the published settings that train can take by name",
     "plot": "draw the curves of one run or several",
     "compare": "show the results of runs beside the settings that differ",

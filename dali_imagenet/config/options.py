@@ -234,6 +234,14 @@ class Config(metaclass=_FromKeywords):
 
     freeze: bool = option(False, FINE_TUNING, "train only the head; BatchNorm's statistics are frozen too")
     freeze_epochs: int = option(0, FINE_TUNING, "train only the head in the first N epochs", at_least=0)
+    freeze_bn: bool = option(False, FINE_TUNING, "keep BatchNorm's statistics; its weights still learn")
+    probe_head: bool = option(False, FINE_TUNING, "start the head from a linear probe of the frozen features")
+    max_step_change: float | None = option(
+        None,
+        FINE_TUNING,
+        "lower --lr until a trial step changes the logits by at most this fraction of their spread",
+        above=0,
+    )
     layer_decay: float | None = option(
         None,
         FINE_TUNING,
