@@ -36,6 +36,7 @@ _RENAMED = {
     "lr-base-size": "lr_batch_size",
     "lr-base-scale": "lr_scaling",
     "log-interval": "print_freq",
+    "val-interval": "val_every",
     "checkpoint-hist": "keep_checkpoints",
     "log-wandb": "wandb",
     "kd-temperature": "distill_temperature",
@@ -90,7 +91,6 @@ _LACKING: dict[str, tuple[str | None, str]] = {
         ("layer-decay-min-scale", "layer-decay-no-opt-scale"), ("0", "--layer-decay has no floor")
     ),
     "in-chans": ("3", "grey images are read as RGB"),
-    "val-interval": ("1", "every epoch is validated"),
     "tta": ("0", "--val-flip averages with the mirror image"),
     "no-resume-opt": (None, "--weights FILE --start-epoch N starts without the optimizer's state"),
     "pretrained-path": (None, "--weights takes a file"),
