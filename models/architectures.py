@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -12,6 +12,7 @@ import torch
 import torchvision
 from torch import nn
 
+from dali_imagenet.checkpoint.hub import WEIGHTS, explain_hub_errors
 from dali_imagenet.checkpoint.schema import Checkpoint
 from dali_imagenet.models.conversion import convert
 from dali_imagenet.models.keys import Weights
@@ -306,6 +307,7 @@ class Timm(Architecture):
         if self._pretrained_cfg is None:
             known = [f"timm:{model}" for model in {*timm.list_models(), *timm.list_pretrained()}]
             raise UserError(f"Unknown architecture {name!r}.{did_you_mean(name, known)}")
+        self.hub_id: str | None = self._pretrained_cfg.hf_hub_id  # of its pretrained weights
 
     def _build(self, num_classes: int, image_size: int | None) -> nn.Module:
         return self._create(image_size, num_classes=num_classes)
@@ -313,7 +315,8 @@ class Timm(Architecture):
     def pretrained_weights(self, image_size: int | None) -> Weights:
         if not self._pretrained_cfg.has_weights:
             return super().pretrained_weights(image_size)
-        return self._create(image_size, pretrained=True).state_dict()
+        with explain_hub_errors(self.hub_id, WEIGHTS) if self.hub_id else nullcontext():
+            return self._create(image_size, pretrained=True).state_dict()
 
     def preprocessing(self, pretrained: bool) -> Preprocessing:
         cfg = self._pretrained_cfg

@@ -13,6 +13,13 @@ def imagenet_wordnet_ids() -> list[str]:
     return _timm_file("imagenet_synsets.txt").split()
 
 
+def imagenet_words() -> list[str]:
+    """The same classes in words, such as "tench, Tinca tinca"."""
+    from timm.data import ImageNetInfo
+
+    return list(ImageNetInfo("imagenet-1k").label_descriptions())
+
+
 def are_in_imagenet(names: Collection[str]) -> bool:
     """Whether all are among ImageNet-1k's WordNet ids. Other names do not wait for timm to be imported."""
     are_ids = bool(names) and all(re.fullmatch(r"n\d{8}", name) for name in names)

@@ -9,7 +9,7 @@ from typing import TypeVar, overload
 import torchvision
 from torch import nn
 
-from dali_imagenet.checkpoint.hub import read_repository, repository_name
+from dali_imagenet.checkpoint.hub import LOCAL, is_file_name, read_repository, repository_name
 from dali_imagenet.checkpoint.schema import Checkpoint, read_checkpoint
 from dali_imagenet.models.architectures import Architecture, OldResNet, Registered, Timm, Torchvision
 from dali_imagenet.models.cifar_resnet import DEPTHS, SmallResNet
@@ -72,7 +72,7 @@ def create_model(
     else:
         architecture = find_architecture(name)
     if source is not None:
-        image_size = image_size or source.settings.get("crop_size")
+        image_size = image_size or source.crop_size
         if source.settings.get("arch") == architecture.name:
             architecture = architecture.with_keywords(
                 read_model_keywords(source.settings.get("model_kwargs", ()))
@@ -184,20 +184,29 @@ def find_architecture(name: str) -> Architecture:
 def repository_of_arch(name: str) -> str | None:
     """The Hub model or the folder that a model's name stands for. A registered name stands for none."""
     is_registered = name in _ARCHITECTURES or name in _ALIASES or name in _SEQUENCE_MODELS
-    return None if is_registered or (is_import_path(name) and ":" in name) else repository_name(name)
+    if is_registered or (is_import_path(name) and ":" in name):
+        return None
+    # A path is one too if it is missing, since a run that began from it must still resume.
+    is_path = ":" not in name and not name.endswith(".py") and ("/" in name or is_file_name(name))
+    return repository_name(name) or (repository_name(LOCAL + name) if is_path else None)
 
 
-def _described_by(source: Checkpoint) -> Architecture:
+def check_names_no_code(source: Checkpoint) -> None:
     settings = source.settings
     if is_import_path(settings["arch"]) or repository_of_arch(settings["arch"]):
         raise UserError(
             f"{source.origin} names the model {shortened(settings['arch'])}, which only you may ask for. "
             "If you trust it, name that model, and give this one as its weights."
         )
+
+
+def _described_by(source: Checkpoint) -> Architecture:
+    check_names_no_code(source)
+    settings = source.settings
     architecture = find_architecture(settings["arch"]).with_keywords(
         read_model_keywords(settings["model_kwargs"])
     )
-    architecture.recorded, architecture.recorded_crop_size = architecture.keywords, settings.get("crop_size")
+    architecture.recorded, architecture.recorded_crop_size = architecture.keywords, source.crop_size
     return architecture
 
 

@@ -7,11 +7,11 @@ it is an ordinary model that starts from --weights.
 import logging
 from dataclasses import replace
 
-from dali_imagenet.checkpoint.hub import UnavailableError, read_repository
+from dali_imagenet.checkpoint.hub import LOCAL, UnavailableError, read_repository, repository_name
 from dali_imagenet.checkpoint.schema import Checkpoint
 from dali_imagenet.config.layers import ConfigLayers
 from dali_imagenet.distributed.world import World
-from dali_imagenet.models.registry import repository_of_arch
+from dali_imagenet.models.registry import check_names_no_code, repository_of_arch
 from dali_imagenet.utils.keywords import merged_words
 
 log = logging.getLogger(__name__)
@@ -29,24 +29,29 @@ def as_architecture(layers: ConfigLayers, world: World) -> ConfigLayers:
     name = repository_of_arch(layers.given.arch)
     if name is None:
         return layers
-    layout = world.from_main(lambda: read_repository(name, with_weights=False)).layout
+    source = world.from_main(lambda: read_repository(name, with_weights=False))
+    check_names_no_code(source)
+    layout = source.layout
     words = merged_words(layout.settings["model_kwargs"], layers.given.model_kwargs)
-    sizes = {} if layers.given.crop_size else layout.settings.keys() & {"crop_size"}
-    defaults = {key: layout.settings[key] for key in layout.settings.keys() & {"mean", "std", *sizes}}
+    defaults = {key: layout.settings[key] for key in ("mean", "std") if key in layout.settings}
+    if source.crop_size and not layers.given.crop_size:  # a recipe may have one
+        defaults["crop_size"] = source.crop_size
     layers = _replaced(layers, {"arch": layout.settings["arch"], "model_kwargs": words})
     return replace(layers, defaults={**defaults, **layers.defaults})
 
 
 def for_trained(layers: ConfigLayers, trained: Checkpoint, world: World) -> ConfigLayers:
     """To resume or use `trained`. If it records its model, the repository that it began from may be gone."""
-    name = repository_of_arch(layers.given.arch)
-    if name is None or not trained.is_described:
-        return as_architecture(layers, world)
-    if name != trained.settings.get("weights"):
-        try:
-            return as_architecture(layers, world)  # it may be another model, which the weights then refuse
-        except UnavailableError:
-            log.info("%s cannot be had, so the model is the one that %s records.", name, trained.origin)
+    arch = layers.given.arch
+    name, began_from = repository_of_arch(arch), trained.settings.get("weights")
+    if began_from in (repository_name(LOCAL + arch), name or ""):
+        return _replaced(layers, {})
+    try:
+        return as_architecture(layers, world)  # it may be another model, which the weights then refuse
+    except UnavailableError:
+        if not trained.is_described:
+            raise
+    log.info("%s cannot be had, so the model is the one that %s records.", name, trained.origin)
     return _replaced(layers, {})
 
 

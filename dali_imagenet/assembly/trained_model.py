@@ -32,6 +32,7 @@ from dali_imagenet.models.architectures import Architecture
 from dali_imagenet.models.features import FeatureReader
 from dali_imagenet.models.imagenet import imagenet_wordnet_ids, is_torchvision_download
 from dali_imagenet.models.registry import fetch_pretrained, find_pretrained
+from dali_imagenet.models.size import model_size
 from dali_imagenet.models.tweaks import add_blurpool, has_blurpool
 from dali_imagenet.models.weights import load_weights, no_head
 from dali_imagenet.pipelines.sources.class_map import read_class_map
@@ -83,6 +84,7 @@ class TrainedModel:
             ASSUMED_CLASSES: self.head.names is None,
             "left_out_classes": [],
             "num_classes": self.source.head_width,
+            "size": model_size(self.model, self.input_size),
         }
 
 

@@ -5,6 +5,7 @@ A repository is on the Hub (`hf-hub:OWNER/NAME`, with an optional `@REVISION`) o
 """
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -63,17 +64,20 @@ def repository_name(name: str | None) -> str | None:
 
 
 def read_repository(name: str, with_weights: bool = True) -> Checkpoint:
-    """`name` is from `repository_name`. Call it on one rank."""
-    config_file = _file(name, CONFIG)
+    """`name` is from `repository_name`, and may be that of one file in a folder. Call it on one rank."""
+    path = Path(name.removeprefix(LOCAL))
+    named_file = path if name.startswith(LOCAL) and path.is_file() else None
+    folder = f"{LOCAL}{path.parent}" if named_file else name
+    config_file = _file(folder, CONFIG)
     config = read_config(config_file)
     if config is None:
         raise UserError(f"The {CONFIG} of {name} describes no model of timm's or of transformers'.")
     if is_of_transformers(config):
         with suppress(_NoSuchFileError):
-            _file(name, PROCESSOR)  # into the same folder
+            _file(folder, PROCESSOR)  # into the same folder
     if not with_weights:
         return Checkpoint(name, {}, layout=with_config(Layout({}), config_file, name))
-    file = _weights_file(name, config)
+    file = named_file or _weights_file(name, config)
     if not file.name.endswith(_SHARD_LIST):
         source = read_checkpoint(file, origin=name)
         if source.is_described or source.layout.config_file:
@@ -82,7 +86,7 @@ def read_repository(name: str, with_weights: bool = True) -> Checkpoint:
     else:
         weights = {}
         for shard in _shard_names(file, name):
-            weights |= read_checkpoint(_file(name, shard), lazily=True).weights
+            weights |= read_checkpoint(_file(folder, shard), lazily=True).weights
     layout = with_config(Layout(weights), config_file, name)
     return Checkpoint(name, layout.weights, layout=layout)
 
@@ -124,8 +128,13 @@ def _file(name: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     repository, _, revision = name.removeprefix(HUB).partition("@")
-    with explain_hub_errors(name.removeprefix(HUB), file):
-        return Path(hf_hub_download(repository, file, revision=revision or None))
+    try:
+        with explain_hub_errors(name.removeprefix(HUB), file):
+            return Path(hf_hub_download(repository, file, revision=revision or None))
+    except UserError:
+        raise
+    except Exception as error:  # a full disk, a bad token, or a connection that broke in mid-file
+        raise UnavailableError(f"Cannot download the {file} of {repository}: {first_line(error)}") from error
 
 
 @contextmanager
@@ -136,6 +145,9 @@ def explain_hub_errors(name: str, file: str) -> Iterator[None]:
     repository = name.partition("@")[0]
     elsewhere = f"run `hf download {repository} --local-dir DIR` where the Hub can be reached, and name DIR"
     log_in = "log in with `hf auth login`, or set HF_TOKEN"
+    retries = logging.getLogger("huggingface_hub.utils._http")  # it would report each one
+    level = retries.level
+    retries.setLevel(logging.ERROR)
     try:
         yield
     except errors.HFValidationError:
@@ -170,9 +182,5 @@ def explain_hub_errors(name: str, file: str) -> Iterator[None]:
         ) from None
     except errors.EntryNotFoundError:
         raise _NoSuchFileError(f"{name} has no {file}, so it is not a model that can be loaded.") from None
-    except UserError:
-        raise
-    except Exception as error:  # a full disk, a bad token, or a connection that broke in mid-file
-        raise UnavailableError(
-            f"Cannot download the {file} of {name}: {first_line(error)}. Try again, or {elsewhere}."
-        ) from error
+    finally:
+        retries.setLevel(level)

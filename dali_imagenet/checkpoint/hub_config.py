@@ -69,10 +69,18 @@ def with_config(layout: Layout, path: Path, origin: str) -> Layout:
         else:
             validation = {name: own[name] for name in ("crop_size", "val_size", "interpolation")}
             settings = {name: own[name] for name in ("arch", "model_kwargs", "crop_size", "mean", "std")}
-            classes = _class_names(config.get("label_names"))
-            layout = replace(layout, settings=settings, validation=validation, classes=classes)
+            if own["val_crop_size"]:
+                validation["crop_size"] = settings["val_crop_size"] = own["val_crop_size"]
+            layout = replace(
+                layout,
+                settings=settings,
+                validation=validation,
+                classes=_class_names(config.get("label_names")),
+            )
         extra = {name: own[name] for name in _EXTRA_SETTINGS if name in own}
-        return replace(layout, settings=layout.settings | extra)
+        validation = layout.validation | {name: extra[name] for name in extra.keys() & {"crop_mode"}}
+        classes = _class_names(own.get("classes")) or layout.classes
+        return replace(layout, settings=layout.settings | extra, validation=validation, classes=classes)
     except UserError:
         raise
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
@@ -118,13 +126,13 @@ def _from_timm(layout: Layout, config: Json) -> Layout:
         settings={
             "arch": f"timm:{config['architecture']}",
             "model_kwargs": as_words(keywords),
-            "crop_size": width,
             **statistics,
         },
         validation=validation,
         testing={} if testing.items() <= validation.items() else testing,
         other_resize="was trained on crops that are not square" if height != width else "",
-        classes=_class_names(names) if names else pretrained_classes(outputs),
+        # timm takes outputs that have no names for ImageNet's, but our own export has none to give.
+        classes=_class_names(names) if names or OWN_SETTINGS in config else pretrained_classes(outputs),
     )
 
 
@@ -179,8 +187,8 @@ def _from_transformers(layout: Layout, config: Json, path: Path, origin: str) ->
         weights=for_rgb(layout.weights, Path(origin))
         if measured.is_bgr and layout.weights
         else layout.weights,
-        settings={**settings, **statistics, "crop_size": measured.crop_size},
-        validation=measured.validation,
+        settings={**settings, **statistics},
+        validation=measured.validation or {"crop_size": measured.crop_size, "crop_fraction": 1.0},
         other_resize="" if measured.validation else "is validated with a resize and crop of its own",
     )
 

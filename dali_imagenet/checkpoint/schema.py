@@ -40,6 +40,7 @@ class Description(TypedDict):
     left_out_classes: list[str]  # those beyond --train-class-num
     num_classes: int  # the model's outputs
     first_class_number: NotRequired[int]  # if a class map named the dataset's numbered classes
+    size: NotRequired[dict[str, Any]]  # its parameters, and its MACs for one validation image
 
 
 class Format1(Description):
@@ -184,6 +185,11 @@ class Checkpoint:
             advice = "" if self.layout.writer else " --ema-decay makes a run keep them."
             raise UserError(f"--use-ema: {self.origin} holds no EMA weights.{advice}")
         return replace(self, weights=self.layout.ema_weights, is_ema=True)
+
+    @property
+    def crop_size(self) -> int | None:
+        """The input size that it records."""
+        return self.settings.get("crop_size") or self.layout.validation.get("crop_size")
 
     @property
     def settings(self) -> dict[str, Any]:

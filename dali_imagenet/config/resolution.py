@@ -54,8 +54,6 @@ def config_for_weights(layers: ConfigLayers, source: Checkpoint | None) -> Confi
         stored = {}
     has_own_sizes = layers.given.recipe and not layers.given.published_preprocessing
     names = settings_with(Trait.OF_MODEL) + ([] if has_own_sizes else settings_with(Trait.OF_VALIDATION))
-    if source.layout.config_file and not layers.given.crop_size:
-        names.append("crop_size")  # the model's own, which its name alone does not tell
     config = layers.merge(defaults={name: stored[name] for name in names if stored.get(name)})
     config = _with_recorded_keywords(config, source)
     _refuse_stored_imports(config, layers.given, source.origin)

@@ -22,6 +22,7 @@ from dali_imagenet.engine.task import Logits
 from dali_imagenet.models.imagenet import readable_names
 from dali_imagenet.models.network import BACKBONES, resnet_key
 from dali_imagenet.run_dir.outputs import numbered, reserve
+from dali_imagenet.run_dir.preprocessing_steps import describe_preprocessing
 from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.files import utf8_name, write_atomic
 
@@ -30,21 +31,30 @@ log = logging.getLogger(__name__)
 PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _MAX_INLINE_BYTES = 1536 * 2**20  # an ONNX file is one protobuf message, which ends at 2 GiB
 _ONNX_TOLERANCE = 1e-3  # relative to the largest logit
+_ONNX_SUMMARY = (
+    "An image classifier. Prepare `images` by the steps of the metadata's `preprocessing`. `logits` has a "
+    "column for each of its `labels`. Any flip averaging is part of the graph."
+)
+
+
+def plain_weights(weights: Mapping[str, Tensor], arch: str) -> dict[str, Tensor]:
+    """On the CPU and contiguous. An old_resnet gets the keys of torchvision's ResNet."""
+    plain = {}
+    for key, tensor in weights.items():
+        name = resnet_key(key) if arch in BACKBONES else key
+        plain[name] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    return plain
 
 
 def write_weights(
     weights: Mapping[str, Tensor], description: Mapping[str, Any], stem: Path, formats: Sequence[str]
 ) -> list[Path]:
     """Write `stem` in each format, and its JSON description. Return the files, with the description last."""
-    is_network = description["arch"] in BACKBONES
-    plain = {}
-    for key, tensor in weights.items():
-        name = resnet_key(key) if is_network else key  # an old_resnet gets the keys of torchvision's ResNet
-        plain[name] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    plain = plain_weights(weights, description["arch"])
     files = [Path(f"{stem}.{extension}") for extension in formats]
     for file in files:
         write_atomic(file, _pickled(plain) if file.suffix == ".pth" else safetensors.torch.save(plain))
-    return [*files, write_description(Path(f"{stem}.json"), _json_description(description), files)]
+    return [*files, write_description(Path(f"{stem}.json"), json_description(description), files)]
 
 
 def write_weights_beside(
@@ -60,7 +70,11 @@ def write_weights_beside(
     """
     new, before = Path(f"{stem}.json"), _read_json(earlier)
     others = [
-        s for s in (".pth", ".safetensors") if s in before.get("checksums", ()) and s[1:] not in formats
+        suffix
+        for suffix in (".pth", ".safetensors")
+        if suffix in before.get("checksums", ())
+        and suffix[1:] not in formats
+        and not new.with_suffix(suffix).exists()
     ]
     if others:  # these links let the new description cover them too, if they are of the same model
         for suffix in (*others, ".json"):
@@ -86,7 +100,7 @@ def _pickled(weights: Mapping[str, Tensor]) -> memoryview:
     return content.getbuffer()
 
 
-def _json_description(description: Mapping[str, Any]) -> dict[str, Any]:
+def json_description(description: Mapping[str, Any]) -> dict[str, Any]:
     settings = description["settings"]
     basics = {key: description[key] for key in sorted(DESCRIPTION_KEYS)}
     if settings.get("modality", "image") != "image":
@@ -97,23 +111,21 @@ def _json_description(description: Mapping[str, Any]) -> dict[str, Any]:
         **({FIRST_NUMBER: description[FIRST_NUMBER]} if FIRST_NUMBER in description else {}),
         "settings": {name: settings[name] for name in settings_with(Trait.EXPORTED)},
         "class_names": readable_names(description["classes"]),
-        "preprocessing": {
-            "resize_shorter_side": settings["val_size"],
-            "center_crop": settings["val_crop_size"] or settings["crop_size"],
-            **{name: settings[name] for name in ("crop_mode", "interpolation", "mean", "std")},
-            "flip_average": settings["val_flip"],
-        },
+        "preprocessing": describe_preprocessing(settings),
+        **({"size": description["size"]} if "size" in description else {}),
     }
 
 
-def write_onnx(model: nn.Module, crop_size: int, flip_average: bool, path: Path, final_folder: Path) -> float:
+def write_onnx(model: nn.Module, described: Mapping[str, Any], path: Path, final_folder: Path) -> float:
     """Export a graph from normalized `images` (any batch size) to `logits`. Return its largest error.
 
+    `described` is from `json_description`. The file's metadata gets its labels and preprocessing, as JSON.
     `path` is in a scratch folder. Weights that do not fit in the graph go straight to `final_folder`.
     """
     # This must be set before onnxruntime is imported, or it sends telemetry.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    scorer = Logits(model, flip_average).eval()
+    preprocessing = described["preprocessing"]
+    scorer, crop_size = Logits(model, preprocessing["flip_average"]).eval(), preprocessing["center_crop"]
     images = torch.randn(3, 3, crop_size, crop_size, generator=torch.Generator().manual_seed(0))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -132,6 +144,16 @@ def write_onnx(model: nn.Module, crop_size: int, flip_average: bool, path: Path,
             f"torch cannot export this model to ONNX: {first_line(error.__cause__ or error)}"
         ) from error
     assert program is not None
+    metadata = {
+        "labels": described["classes"],
+        "label_descriptions": described["class_names"],
+        "preprocessing": preprocessing,
+        "size": described["size"],
+    }
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
+    program.model.doc_string = _ONNX_SUMMARY
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # torch's stack traces, with this machine's paths
     is_large = sum(tensor.nbytes for tensor in model.state_dict().values()) > _MAX_INLINE_BYTES
     if not is_large:
         program.save(path)

@@ -26,7 +26,6 @@ from dali_imagenet.models.keys import Weights
 from dali_imagenet.utils.errors import UserError, did_you_mean
 from dali_imagenet.utils.keywords import read_model_keywords
 from dali_imagenet.utils.plugins import TRANSFORMERS, require
-from dali_imagenet.utils.preprocessing import Preprocessing
 
 _HEAD = re.compile(r"(\w+_)?classifier(_distill)?\.")
 # Such as encoder.layer.3, or encoder.stages.2.layers.5 where the blocks are in stages.
@@ -41,6 +40,8 @@ class Transformers(Architecture):
         require("transformers", name, "transformers")
         self._type = name.removeprefix(TRANSFORMERS)
         self._kind = type(make_config(self._type, {}, name))
+        self.has_classifier = has_classifier(self._kind)
+        self.logits_hook = _logits if self.has_classifier else _logits_of_backbone
         self.may_drop_paths = "drop_path_rate" in own_fields(self._kind)
         self.drop_path_keyword = "drop_path_rate" if self.may_drop_paths else None
 
@@ -63,14 +64,10 @@ class Transformers(Architecture):
 
     def _build(self, num_classes: int, image_size: int | None) -> nn.Module:
         model = self.plain_model(num_classes)
-        if not has_classifier(self._kind):
-            config = model.config
-            width = getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
-            model.classifier = nn.Linear(width, num_classes)
         parts = (model, model.base_model, *model.children())
         if any("interpolate_pos_encoding" in inspect.signature(part.forward).parameters for part in parts):
             model.register_forward_pre_hook(_at_any_size, with_kwargs=True)
-        model.register_forward_hook(_logits if has_classifier(self._kind) else _logits_of_backbone)
+        model.register_forward_hook(self.logits_hook)
         # These two are timm's names, which --layer-decay and --grad-checkpointing ask for.
         model.group_matcher = partial(_group_matcher, _depths(model))
         if model.supports_gradient_checkpointing:
@@ -78,22 +75,19 @@ class Transformers(Architecture):
         return model.train()
 
     def plain_model(self, num_classes: int) -> Any:
-        """As transformers itself builds it."""
+        """Without the hooks."""
         import transformers
 
-        auto = (
-            transformers.AutoModelForImageClassification
-            if has_classifier(self._kind)
-            else transformers.AutoModel
-        )
+        auto = transformers.AutoModelForImageClassification if self.has_classifier else transformers.AutoModel
         config = self.config(num_classes)
         if hasattr(config, "mask_ratio"):  # a masked autoencoder would hide most of each image
             config.mask_ratio = 0.0
         with quiet_transformers():
-            return auto.from_config(config, trust_remote_code=False)
-
-    def preprocessing(self, pretrained: bool) -> Preprocessing:
-        return Preprocessing()
+            model = auto.from_config(config, trust_remote_code=False)
+        if not self.has_classifier:
+            width = getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
+            model.classifier = nn.Linear(width, num_classes)
+        return model
 
     def inspect(self, source: Checkpoint, image_size: int | None) -> Checkpoint:
         """The names in a saved file are not always those in memory, and only transformers knows both."""
