@@ -1,81 +1,59 @@
-"""The `finetune` recipe beside a plain timm fine-tuning loop, on the same images for the same epochs.
+"""The `finetune` recipe beside the linear probe of the same backbone, on the same split.
 
-python benchmarks/finetune.py PHOTOS TIMM_MODEL [--lrs 1e-4 1e-3] [FLAGS OF `train`...]
+python benchmarks/finetune.py PHOTOS... [--models NAME...] [--seeds 0 1] [--crop-size 96] [--val-split 0.6]
 
-PHOTOS is a folder of class folders. The plain loop takes the run's split, size, batch size, epochs and seed.
-It has timm's default training transform, AdamW and a cosine schedule, at each of the learning rates.
+Each PHOTOS is a folder of class folders. A line is printed as each run ends. A run's figure is the top-1 of
+its last epoch, so the validation images choose nothing.
 """
 
 import argparse
-import csv
+import contextlib
 import json
+import os
 import tempfile
 from pathlib import Path
-
-import timm
-import timm.optim
-import torch
-from PIL import Image
-from torch.utils.data import DataLoader, Dataset
 
 from dali_imagenet.cli.main import main as dali_imagenet
 from dali_imagenet.config.yaml_file import read_config
 
-
-class Photos(Dataset):
-    def __init__(self, samples: list[tuple[Path, int]], transform: torch.nn.Module) -> None:
-        self.samples, self.transform = samples, transform
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, number: int) -> tuple[torch.Tensor, int]:
-        path, label = self.samples[number]
-        return self.transform(Image.open(path).convert("RGB")), label
+MODELS = [
+    "timm:resnet18.a1_in1k",
+    "timm:mobilenetv3_small_100.lamb_in1k",
+    "timm:convnext_atto.d2_in1k",
+    "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "timm:vit_small_patch14_dinov2.lvd142m",
+]
 
 
-def plain_loop(name: str, photos: Path, run: Path, lr: float) -> float:
-    settings, rows = read_config(run / "config.yaml"), list(csv.DictReader((run / "split.csv").open()))
-    classes, size = sorted({row["class"] for row in rows}), settings["crop_size"]
-    torch.manual_seed(settings["seed"])
-    options = {"img_size": size} if timm.get_pretrained_cfg(name).fixed_input_size else {}
-    model = timm.create_model(name, pretrained=True, num_classes=len(classes), **options)
-    preprocessing = timm.data.resolve_model_data_config(model) | {"input_size": (3, size, size)}
-
-    def loader(split: str) -> DataLoader:
-        samples = [(photos / r["path"], classes.index(r["class"])) for r in rows if r["split"] == split]
-        trains = split == "train"
-        transform = timm.data.create_transform(**preprocessing, is_training=trains)
-        return DataLoader(Photos(samples, transform), settings["batch_size"], trains, drop_last=trains)
-
-    training, optimizer = (
-        loader("train"),
-        timm.optim.create_optimizer_v2(model, "adamw", lr, weight_decay=0.05),
-    )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings["epochs"] * len(training))
-    for _ in range(settings["epochs"]):
-        for images, labels in training:
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(images), labels).backward()
-            optimizer.step()
-            schedule.step()
-    with torch.no_grad():
-        is_right = [model.eval()(images).argmax(1) == labels for images, labels in loader("val")]
-    return 100 * torch.cat(is_right).float().mean().item()
+def quietly(*arguments: object) -> None:
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):  # noqa: PTH123
+        assert dali_imagenet(list(map(str, arguments))) == 0
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("photos", type=Path)
-    parser.add_argument("model")
-    parser.add_argument("--lrs", type=float, nargs="*", default=[1e-4, 1e-3])
-    args, flags = parser.parse_known_args()
-    with tempfile.TemporaryDirectory() as run:
-        ours = ["-d", str(args.photos), "-a", f"timm:{args.model}", "-c", run, "--val-split", "0.2"]
-        assert dali_imagenet(["train", "--recipe", "finetune", "--precision", "fp32", *ours, *flags]) == 0
-        last = json.loads(Path(run, "metrics.jsonl").read_text().splitlines()[-1])
-        plain = {lr: round(plain_loop(args.model, args.photos, Path(run), lr), 1) for lr in args.lrs}
-    print(f"Top-1 after the last epoch: finetune {last['val_top1']:.1f}; plain, by learning rate: {plain}")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("photos", nargs="+", type=Path)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--crop-size", type=int, default=96, help="rounded for a model with 14 px patches")
+    parser.add_argument("--val-split", type=float, default=0.6)
+    args = parser.parse_args()
+    print("dataset, model, seed, k-NN, linear probe, fine-tune, its learning rate", flush=True)
+    for photos in args.photos:
+        for model in args.models:
+            size = 14 * round(args.crop_size / 14) if "patch14" in model else args.crop_size
+            common = ["--crop-size", size, "--val-split", args.val_split, "--loader", "torch"]
+            with tempfile.TemporaryDirectory() as scratch:
+                quietly("probe", model, photos, "-o", scratch, *common)
+                probed = json.loads(Path(scratch, "results.json").read_text())
+                for seed in args.seeds:
+                    run = Path(scratch, f"run{seed}")
+                    recipe = ["--recipe", "finetune", "-a", model, "--seed", seed, "--val-every", 10]
+                    quietly("train", "-d", photos, "-c", run, *recipe, *common)
+                    last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+                    scores = (probed["knn"]["top1"], probed["linear"]["top1"], last["val_top1"])
+                    shown = (*(f"{score:.1f}" for score in scores), read_config(run / "config.yaml")["lr"])
+                    print(photos.name, model, seed, *shown, sep=", ", flush=True)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,15 @@ class Freezing(Hook):
                 layer.eval()  # or its running statistics would go on changing
 
 
+class FrozenStatistics(Hook):
+    """BatchNorm normalizes with the statistics that it was loaded with, in training as in validation."""
+
+    def on_phase_start(self, trainer: Trainer, phase: Phase) -> None:
+        for layer in trainer.model.modules():
+            if isinstance(layer, _NormBase):
+                layer.eval()
+
+
 class BalancedAccuracy(Hook):
     """Adds `balanced_top1` to the figures of each validation, if the task's output is the logits."""
 

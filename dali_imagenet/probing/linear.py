@@ -25,7 +25,6 @@ from dali_imagenet.pipelines.randomness import hash_coordinates
 from dali_imagenet.pipelines.threads import progress
 from dali_imagenet.probing.rows import Features
 
-
 FOLDS = 5
 _MAX_ROWS_FOR_ALL_FOLDS = 20_000  # with more, the first fold alone is precise enough
 # Each multiplies half the squared weights, beside the sum of the losses, for rows of mean squared norm 1.

@@ -24,7 +24,7 @@ from dali_imagenet.engine.task import ImageClassification
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.foreign.resume import as_trainer_state
 from dali_imagenet.hooks.bad_files import BadFiles
-from dali_imagenet.hooks.finetuning import BalancedAccuracy, Freezing
+from dali_imagenet.hooks.finetuning import BalancedAccuracy, Freezing, FrozenStatistics
 from dali_imagenet.hooks.watchdog import Watchdog
 from dali_imagenet.pipelines.splits.identity import Change, find_change, identify
 from dali_imagenet.training.changes import accept_changes, describe_teacher
@@ -121,13 +121,16 @@ def make_trainer(job: Job, cuda_graph: bool = False, is_trial: bool = False) -> 
     """With `is_trial`, for the self-check of CUDA graphs, it has no loader and is given lists of batches."""
     config, loader = job.config, job.loaders.train
     frozen_epochs = math.inf if config.freeze else config.freeze_epochs
+    hooks: list[Hook] = [Freezing(job.head, frozen_epochs)] if frozen_epochs else []
+    if config.freeze_bn:
+        hooks.append(FrozenStatistics())
     return configured_trainer(
         job,
         loader,
         job.loaders.val,
         job.head,
         train_loader=None if is_trial else loader,
-        hooks=[Freezing(job.head, frozen_epochs)] if frozen_epochs else [],
+        hooks=hooks,
         compile=config.compile,
         cuda_graph=cuda_graph,
         accumulate=len(loader.loss_weights) if is_trial else 1,

@@ -56,12 +56,12 @@ def job_task(
         raise unknown_metric(config.best_metric, known)
     if dataset.outputs == 1 and config.loss in ("bce", "bce-sum"):  # of `logits_of`, these two are the same
         config = resolve(config, None, loss="cross-entropy", bce_threshold=None)
-    weights = _class_weights(dataset, device) if config.class_balance == "loss" else None
+    weights = class_weights(dataset, device) if config.class_balance == "loss" else None
     task = make_task(config, dataset.num_classes, device, weights)
     return task if teacher is None else replace(task, teacher=teacher.to(device))
 
 
-def _class_weights(dataset: Dataset, device: torch.device) -> Tensor:
+def class_weights(dataset: Dataset, device: torch.device) -> Tensor:
     """Every class counts alike, and the mean over the training images is 1."""
     counts = np.bincount(dataset.train.labels, minlength=dataset.num_classes)
     weights = np.where(counts, counts.sum() / np.count_nonzero(counts) / counts.clip(1), 0)

@@ -35,6 +35,7 @@ from dali_imagenet.run_dir.folder import RunFolder
 from dali_imagenet.run_dir.restart import JobIdentity
 from dali_imagenet.training.curriculum import in_whole_patches, prepare_for_early_sizes
 from dali_imagenet.training.dataset import Dataset, open_dataset, synthetic_dataset
+from dali_imagenet.training.finetuning import FineTuning, for_random_weights
 from dali_imagenet.training.loaders import Loaders, make_loaders
 from dali_imagenet.training.model import build_model, find_head
 from dali_imagenet.training.objective import custom_task, job_task
@@ -111,6 +112,7 @@ def set_up(
         precision=precision.name,
         pixel_range=config.pixel_range or dataset.train.pixel_rules.pixel_range,
         **rescaled_ema(config, world.size),
+        **for_random_weights(start, layers, architecture),
         **in_whole_patches(config, model, preprocessing.crop_size, resumed),
     )
 
@@ -143,6 +145,8 @@ def set_up(
     had_teacher = bool(resumed and resumed.is_resumable and resumed.settings.get("teacher"))
     teacher = load_teacher(config, dataset, preprocessing, world, resumes=had_teacher)
     task = job_task(config, dataset, device, task, teacher, bool(hooks))
+    fine_tuning = FineTuning(config, model, architecture, preprocessing, dataset, device, world)
+    config = fine_tuning.begin(source, resumed, head)
     if resumed and resumed.is_resumable and "objective" not in resumed.content:
         # The run's optimizer has no place for them.
         for parameter in set(task_parameters(task)) - set(model.parameters()):

@@ -1,5 +1,5 @@
 # A pretrained CNN or ViT on your own photographs, from a few hundred images up.
-# Source: this project. The layer decay is timm's.
+# Source: this project. The probed head is LP-FT's (Kumar et al., 2022), and the layer decay is timm's.
 # Published: nothing to reproduce; docs/finetuning.md has this project's measurement.
 arch: timm:resnet18.a1_in1k
 pretrained: true
@@ -8,13 +8,14 @@ epochs: 10
 batch_size: 32
 global_batch_size: 32
 precision: auto
-optimizer: adamw
-lr: 0.001
+probe_head: true
+freeze_bn: true
+optimizer: lamb
+lr: 0.005
+max_step_change: 0.15
 layer_decay: 0.75
-head_lr_scale: 10
 schedule: cosine
 warmup_epochs: 0.5
-weight_decay: 0.05
-no_decay: norms-and-biases
+weight_decay: 0.01  # on every tensor, since LAMB scales only the steps of those with a weight decay
 label_smoothing: 0.1
 crop_area: [0.35, 1.0]
