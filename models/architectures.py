@@ -17,7 +17,13 @@ from dali_imagenet.checkpoint.schema import Checkpoint
 from dali_imagenet.models.conversion import convert
 from dali_imagenet.models.keys import Weights
 from dali_imagenet.models.network import BACKBONES, Network
-from dali_imagenet.models.tweaks import add_blurpool, first_convolution, has_blurpool, take_grey
+from dali_imagenet.models.tweaks import (
+    accept_colour,
+    add_blurpool,
+    first_convolution,
+    has_blurpool,
+    take_grey,
+)
 from dali_imagenet.models.weights import AUXILIARY_HEAD, HEAD_MODULE, guess_head_width
 from dali_imagenet.utils.errors import UserError, did_you_mean, first_line
 from dali_imagenet.utils.plugins import call_checked
@@ -77,6 +83,8 @@ class Architecture:
             model = self._build(num_classes, image_size)
             if self.is_grey:
                 take_grey(model)
+            elif self.is_custom:
+                accept_colour(model)
             return _without_last_sigmoid(model) if num_classes == 1 else model
         except (TypeError, KeyError, AssertionError, ValueError) as error:
             if not self.keywords:

@@ -99,3 +99,14 @@ def _last_layer(inputs: Inputs, output: object) -> Layer | None:
         leaf.reshape(len(leaf), -1) for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim()
     ]
     return layer if any(torch.equal(logits, own) for own in outputs) else None
+
+
+class Backbone(nn.Module):
+    """A model that returns its features."""
+
+    def __init__(self, model: nn.Module, reader: FeatureReader) -> None:
+        super().__init__()
+        self.model, self._reader = model, reader
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._reader(self.model, images)

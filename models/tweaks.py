@@ -84,8 +84,15 @@ def take_grey(model: nn.Module) -> None:
     model.register_forward_pre_hook(_to_grey)
 
 
+def accept_colour(model: nn.Module) -> None:
+    """For a user's model that begins with one channel. It may make images grey before that layer."""
+    stem = first_convolution(model)
+    if stem and stem[1].in_channels == 1:
+        stem[1].register_forward_pre_hook(_to_grey)
+
+
 def is_grey(model: nn.Module) -> bool:
-    return _to_grey in model._forward_pre_hooks.values()
+    return any(_to_grey in layer._forward_pre_hooks.values() for layer in model.modules())
 
 
 def _to_grey(model: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

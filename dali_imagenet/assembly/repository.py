@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from dali_imagenet.checkpoint.hub import LOCAL, UnavailableError, read_repository, repository_name
 from dali_imagenet.checkpoint.schema import Checkpoint
-from dali_imagenet.config.layers import ConfigLayers
+from dali_imagenet.config.layers import ConfigLayers, Settings
 from dali_imagenet.distributed.world import World
 from dali_imagenet.models.registry import check_names_no_code, repository_of_arch
 from dali_imagenet.utils.keywords import merged_words
@@ -17,45 +17,66 @@ from dali_imagenet.utils.keywords import merged_words
 log = logging.getLogger(__name__)
 
 
-def as_weights(layers: ConfigLayers) -> ConfigLayers:
+def as_weights(layers: ConfigLayers, world: World) -> ConfigLayers:
     """`-a REPOSITORY --pretrained` is `--weights REPOSITORY`."""
-    given = layers.given
-    name = repository_of_arch(given.arch)
-    return _replaced(layers, {"weights": name}) if name and given.pretrained else layers
+    name = _repository(layers, world)
+    return _replaced(layers, {"weights": name}) if name and layers.given.pretrained else layers
 
 
-def as_architecture(layers: ConfigLayers, world: World) -> ConfigLayers:
-    """For other weights than the repository's own, or for random ones."""
-    name = repository_of_arch(layers.given.arch)
+def for_random_weights(layers: ConfigLayers, world: World) -> ConfigLayers:
+    name = _repository(layers, world)
     if name is None:
         return layers
     source = world.from_main(lambda: read_repository(name, with_weights=False))
-    check_names_no_code(source)
-    layout = source.layout
-    words = merged_words(layout.settings["model_kwargs"], layers.given.model_kwargs)
-    defaults = {key: layout.settings[key] for key in ("mean", "std") if key in layout.settings}
-    if source.crop_size and not layers.given.crop_size:  # a recipe may have one
-        defaults["crop_size"] = source.crop_size
-    layers = _replaced(layers, {"arch": layout.settings["arch"], "model_kwargs": words})
-    return replace(layers, defaults={**defaults, **layers.defaults})
+    log.info("The model of %s starts from random weights. --pretrained takes its own.", name)
+    return _with_model_of(source, layers, {"crop_size": source.crop_size})
 
 
 def for_trained(layers: ConfigLayers, trained: Checkpoint, world: World) -> ConfigLayers:
     """To resume or use `trained`. If it records its model, the repository that it began from may be gone."""
-    arch = layers.given.arch
-    name, began_from = repository_of_arch(arch), trained.settings.get("weights")
-    if began_from in (repository_name(LOCAL + arch), name or ""):
+    name = _repository(layers, world)
+    # The name of a folder that is gone no longer looks like one.
+    as_folder = world.from_main(lambda: repository_name(LOCAL + layers.given.arch))
+    if trained.settings.get("weights") in (name or as_folder, as_folder):
         return _replaced(layers, {})
+    if name is None:
+        return layers
+    source = world.from_main(lambda: _unless_gone(name, may_be_gone=trained.is_described))
+    if source is None:
+        log.info("%s cannot be had, so the model is the one that %s records.", name, trained.origin)
+        return _replaced(layers, {})
+    validation = {} if trained.crop_size else dict(source.layout.validation)
+    if "crop_fraction" in validation:
+        validation["crop_pct"] = min(validation.pop("crop_fraction"), 1)
+    return _with_model_of(source, layers, validation)  # if it is another model, the weights refuse it
+
+
+def _repository(layers: ConfigLayers, world: World) -> str | None:
+    """Rank 0 decides, since the others may not have the folder."""
+    return world.from_main(lambda: repository_of_arch(layers.given.arch))
+
+
+def _unless_gone(name: str, may_be_gone: bool) -> Checkpoint | None:
     try:
-        return as_architecture(layers, world)  # it may be another model, which the weights then refuse
+        return read_repository(name, with_weights=False)
     except UnavailableError:
-        if not trained.is_described:
-            raise
-    log.info("%s cannot be had, so the model is the one that %s records.", name, trained.origin)
-    return _replaced(layers, {})
+        if may_be_gone:
+            return None
+        raise
 
 
-def _replaced(layers: ConfigLayers, settings: dict[str, object]) -> ConfigLayers:
+def _with_model_of(source: Checkpoint, layers: ConfigLayers, sizes: Settings) -> ConfigLayers:
+    """The repository's `sizes` and statistics are defaults, below even a recipe's."""
+    check_names_no_code(source)
+    given, recorded = layers.given, source.settings
+    defaults = {**sizes, "mean": recorded.get("mean"), "std": recorded.get("std")}
+    defaults = {name: value for name, value in defaults.items() if value and not getattr(given, name)}
+    words = merged_words(recorded["model_kwargs"], given.model_kwargs)
+    layers = _replaced(layers, {"arch": recorded["arch"], "model_kwargs": words})
+    return replace(layers, defaults={**defaults, **layers.defaults})
+
+
+def _replaced(layers: ConfigLayers, settings: Settings) -> ConfigLayers:
     """With `settings` in the place of -a and --pretrained."""
     flags, file = (
         {name: value for name, value in layer.items() if name not in ("arch", "pretrained")}

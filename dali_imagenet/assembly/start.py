@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dali_imagenet.assembly.architecture import with_channels_of
-from dali_imagenet.assembly.repository import as_architecture, as_weights, for_trained
+from dali_imagenet.assembly.repository import as_weights, for_random_weights, for_trained
 from dali_imagenet.checkpoint.schema import Checkpoint, read_checkpoint
 from dali_imagenet.config.layers import ConfigLayers
 from dali_imagenet.config.options import Config
@@ -105,7 +105,7 @@ def _read_requested(
     given = layers.given
     resumed = _find_resumed(given, world)
     if resumed is None:
-        config, source = _read_first_weights(as_weights(layers), world)
+        config, source = _read_first_weights(as_weights(layers, world), world)
         return config, None, source
 
     layers = for_trained(layers, resumed, world)
@@ -131,7 +131,7 @@ def _read_first_weights(layers: ConfigLayers, world: World) -> tuple[Config, Che
     if not given.weights:
         if given.evaluate and not given.pretrained:
             raise UserError("There are no weights to evaluate. Give --resume, --weights or --pretrained.")
-        return as_architecture(layers, world).given, None
+        return for_random_weights(layers, world).given, None
     source = _find_weights(given, world)
     layers = for_trained(layers, source, world)
     if given.evaluate:

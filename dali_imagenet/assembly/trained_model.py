@@ -132,6 +132,11 @@ def build_trained(
     source = architecture.inspect(source.with_ema_weights() if config.use_ema else source, size)
     if source.head_width == 0 and needs_head:
         raise no_head(source)
+    if source.layout.is_multi_label and needs_head:
+        raise UserError(
+            f"{source.origin} gives several labels to an image, which cannot be scored here. "
+            "`train --weights` and `predict --features FILE.npz` take it."
+        )
     if config.train_class_num not in (None, source.head_width):
         raise UserError(
             f"The head of {source.origin} has {source.head_width} classes, which does not fit "

@@ -31,11 +31,13 @@ _EXTRA_SETTINGS = ("val_flip", "pixel_range", "transparency", "crop_mode")
 def read_config(path: Path) -> dict[str, Any] | None:
     """None if there is no such file, or if it is some other program's."""
     try:
-        config = json.loads(path.read_bytes())
+        content = path.read_bytes()
     except OSError:
         return None
+    try:
+        config = json.loads(content)
     except (ValueError, RecursionError):
-        if re.search(rb'"(architectures?|pretrained_cfg|transformers_version)"', path.read_bytes()):
+        if re.search(rb'"(architectures?|pretrained_cfg|transformers_version)"', content):
             raise UserError(f"{path} is damaged. Use another copy.") from None
         return None
     if not isinstance(config, dict):
@@ -178,6 +180,7 @@ def _from_transformers(layout: Layout, config: Json, path: Path, origin: str) ->
         "model_kwargs": as_words(config_keywords(described)),
     }
     layout = replace(layout, settings=settings, classes=_class_names(config.get("id2label")))
+    layout = replace(layout, is_multi_label=config.get("problem_type") == "multi_label_classification")
     if not path.with_name(PROCESSOR).exists():
         return replace(layout, lacks=PROCESSOR)
     measured = measure_processor(path.parent, origin)

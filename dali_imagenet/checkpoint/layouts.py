@@ -44,6 +44,7 @@ class Layout:
     config_file: str = ""  # the config.json that all this comes from, if it does
     lacks: str = ""  # the file that would have said how to preprocess
     classes: list[str] | None = None
+    is_multi_label: bool = False
     testing: dict[str, Any] = field(default_factory=dict)  # what changes `validation` for --test-size
 
     def was_trained_on(self, folder: Path) -> bool:

@@ -25,7 +25,7 @@ from dali_imagenet.models.hub.transformers_export import write_for_transformers
 from dali_imagenet.models.hub.transformers_model import Transformers
 from dali_imagenet.models.imagenet import imagenet_wordnet_ids, imagenet_words
 from dali_imagenet.models.keys import Weights
-from dali_imagenet.run_dir.export import plain_weights
+from dali_imagenet.run_dir.export import as_safetensors, plain_weights
 from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.files import write_atomic
 
@@ -117,7 +117,7 @@ def _write_for_this_project(trained: TrainedModel, weights: Weights, folder: Pat
         OWN_SETTINGS: {name: saved[name] for name in names} | _own_settings(trained),
     }
     write_atomic(folder / CONFIG, json.dumps(config, indent=2) + "\n")
-    write_atomic(folder / WEIGHTS, safetensors.torch.save(weights))
+    write_atomic(folder / WEIGHTS, as_safetensors(weights))
 
 
 def _has_same_tensors(file: Path, weights: Weights) -> bool:

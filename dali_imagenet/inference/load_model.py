@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dali_imagenet.assembly.trained_model import load_trained
 from dali_imagenet.engine.task import Logits
+from dali_imagenet.models.features import Backbone
 from dali_imagenet.pipelines.decode.deep import read_deep
 from dali_imagenet.pipelines.decode.formats import Pixels, as_rgb, deep_as_rgb, orientation_of
 from dali_imagenet.pipelines.decode.orientation import turned
@@ -93,9 +94,10 @@ class LoadedModel:
     """What `load_model` returns.
 
     Args:
-        model: In eval mode, in fp32 and on the CPU. It maps a batch of images to their logits.
+        model: In eval mode, in fp32 and on the CPU. It maps a batch of images to their logits. A
+            backbone that has no classifier maps them to its features.
         transform: Maps a PIL image to a tensor, which is one image of such a batch.
-        classes: The name of each logit.
+        classes: The name of each logit. A backbone has none.
     """
 
     model: nn.Module
@@ -111,19 +113,23 @@ def load_model(
     use_ema: bool | None = None,
     crop_size: int | None = None,
     val_size: int | None = None,
+    mean: tuple[float, float, float] | None = None,
+    std: tuple[float, float, float] | None = None,
     exif_rotate: bool = True,
     pixel_range: tuple[float, float] | None = None,
 ) -> LoadedModel:
     """Load a model with its preprocessing and classes, so that it answers as `dali-imagenet predict` does.
 
     Args:
-        path_or_name: A run's folder (its best weights), a checkpoint, exported weights, or the name of a
-            pretrained model, such as "timm:resnet50.a1_in1k".
+        path_or_name: A run's folder (its best weights), a checkpoint, exported weights, a model's folder, or
+            a pretrained model's name, such as "timm:resnet50.a1_in1k" or "hf-hub:microsoft/resnet-50".
         arch: The model, for weights that do not name theirs, or that name code to import.
         class_map: A file with the class names, for weights that have none.
         use_ema: Take the checkpoint's EMA weights. By default they are taken if they are the run's best.
         crop_size: The side of the centre crop; by default the weights' own.
         val_size: The shorter side before that crop; by default the weights' own.
+        mean: The channel means, from 0 to 1; by default the weights' own.
+        std: The channel standard deviations; by default the weights' own.
         exif_rotate: The transform turns photos upright, as their EXIF orientation says.
         pixel_range: The values of black and white in 16-bit and float images; by default the weights' own.
 
@@ -139,15 +145,19 @@ def load_model(
         "use_ema": use_ema,
         "crop_size": crop_size,
         "val_size": val_size,
+        "mean": mean,
+        "std": std,
     }
     flags = {name: value for name, value in given.items() if value is not None}
-    trained = load_trained(os.fspath(path_or_name), flags)
+    trained = load_trained(os.fspath(path_or_name), flags, needs_head=False)
     trained.head.explain_numbers()
     config, model = trained.config, trained.model
     crop = trained.input_size
     with torch.no_grad():
         gives_logits = isinstance(model(torch.zeros(1, 3, crop, crop)), Tensor)
-    if config.val_flip or not gives_logits:
+    if trained.head.width == 0:
+        model = Backbone(model, trained.feature_reader()).eval()
+    elif config.val_flip or not gives_logits:
         model = Logits(model, config.val_flip).eval()
     rules = PixelRules(exif_rotate, pixel_range or config.pixel_range, config.transparency)
     return LoadedModel(model, ValTransform(trained.preprocessing, crop, rules), trained.classes)

@@ -71,6 +71,4 @@ def head_rows(config: Config, source: Checkpoint, classes: list[str]) -> list[in
     if known is None:
         return None
     row_of = {name: row for row, name in enumerate(known)}
-    if not set(classes) <= set(known) and all(name.isdecimal() for name in classes):
-        return [None] * len(classes)  # another dataset's class 0 is not this one's
     return [row_of.get(name) for name in classes]

@@ -153,7 +153,8 @@ def _group_matcher(depths: dict[str, int], coarse: bool = False) -> Any:
 
 
 def _set_grad_checkpointing(model: Any, enable: bool = True) -> None:
+    kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"  # its older name
     if enable:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        getattr(model, f"{kind}_checkpointing_enable")({"use_reentrant": False})
     else:
-        model.gradient_checkpointing_disable()
+        getattr(model, f"{kind}_checkpointing_disable")()

@@ -1,6 +1,7 @@
 """Models with one input channel, and heads that gain classes."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import timm
@@ -41,6 +42,14 @@ def test_colour_weights_answer_a_grey_image_alike_in_a_grey_model():
     model = find_architecture("resnet20").with_keywords({"in_chans": 1}).build(3, 32).eval()
     load_weights(model, Checkpoint("colour", colour.state_dict()), "resnet20", 3, may_replace_head=False)
     torch.testing.assert_close(model(grey), colour(grey.expand(-1, 3, -1, -1)), atol=1e-3, rtol=1e-4)
+
+
+def test_a_factorys_model_of_one_channel_takes_colour_images():
+    Path("mine.py").write_text(
+        "from torch import nn\ndef net(num_classes): return nn.Conv2d(1, num_classes, 4)"
+    )
+    model, grey = create_model("mine.py:net", 3), torch.randn(2, 1, 4, 4)
+    torch.testing.assert_close(model(grey.expand(-1, 3, -1, -1)), model(grey))
 
 
 def test_a_grey_model_trains(data):

@@ -19,7 +19,7 @@ from hub_models import (
     transformers_logits,
 )
 from PIL import Image
-from support import command, evaluated, saved
+from support import SCRIPT, command, evaluated, python, saved
 
 from dali_imagenet import load_model
 from dali_imagenet.assembly.trained_model import load_trained
@@ -123,6 +123,7 @@ def test_a_config_cannot_name_code_to_import():
     assert not Path("ran").exists()
 
 
+DINO = {name: value for name, value in VIT.items() if name != "intermediate_size"}
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]}
 MOBILE_VIT = {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 6 + [16], "num_attention_heads": 2}
 CLIP = {"vision_config": VIT, "text_config": {"hidden_size": 8, "num_attention_heads": 1}}
@@ -198,13 +199,27 @@ def test_a_backbone_gives_features_and_no_answers(paths, kind):
 
 def test_timms_backbone_gives_what_follows_its_last_hidden_layer(paths):
     model, images = save_timm("net", "test_convnext", labels=[]), torch.randn(2, 3, 32, 32)
-    trained = load_trained("net", {}, needs_head=False)
-    torch.testing.assert_close(trained.feature_reader()(trained.model, images), model(images))
+    loaded = load_model("net")
+    assert loaded.classes == []
+    torch.testing.assert_close(loaded.model(images), model(images))
+
+
+def test_other_weights_take_the_model_and_preprocessing_of_a_folder(paths):
+    torch.save(save_timm("net", global_pool="max").state_dict(), "w.pth")
+    loaded = load_model("w.pth", arch="local-dir:net")
+    torch.testing.assert_close(our_logits(loaded, paths), timms_logits("local-dir:net", paths))
+
+
+@slow
+def test_a_multi_label_model_is_not_read_as_one_choice(paths):
+    save_transformers("net")
+    change_config("net", problem_type="multi_label_classification")
+    assert main(["predict", "net", str(paths[0])]) == 2
 
 
 @slow
 def test_a_backbone_trains_with_a_frozen_body_and_resumes_without_its_folder(data):
-    save_transformers("net", "Dinov2Model", fields={k: v for k, v in VIT.items() if k != "intermediate_size"})
+    save_transformers("net", "Dinov2Model", fields=DINO)
     body = safetensors.torch.load_file("net/model.safetensors")
     flags = ["-d", data, "-c", "run", "-a", "./net", "--pretrained", "--freeze", "--resume", "auto"]
     flags += ["--model-kwargs", "drop_path_rate=0.1", "--loader", "torch"]
@@ -241,6 +256,29 @@ def test_layer_decay_follows_the_blocks_of_a_transformers_model():
         1 / 2,
         1,
     ]
+
+
+@pytest.mark.integration
+def test_two_ranks_train_a_transformers_model_that_has_an_unused_parameter(data):
+    save_transformers("net", "Dinov2Model", fields=DINO)  # its mask token
+    flags = [
+        "-d",
+        data,
+        "-c",
+        "run",
+        "-a",
+        "net",
+        "--pretrained",
+        "--epochs",
+        1,
+        "-b",
+        8,
+        "--loader",
+        "torch",
+    ]
+    python(SCRIPT, *flags, "--nproc", 2, "--fp16", "--grad-checkpointing", OMP_NUM_THREADS=1)
+    body = safetensors.torch.load_file("net/model.safetensors")
+    assert not saved("run")["state_dict"]["dinov2.layernorm.weight"].equal(body["layernorm.weight"])
 
 
 def from_the_hub(name, **options):
