@@ -27,6 +27,7 @@ _RESETS = {
     "crop_pct": ("val_size",),
     "val_size": ("crop_pct",),
     "ema_decay": ("ema_reference",),
+    "lr": ("max_step_change",),
     "loss": ("bce_threshold",),
     "decay_epochs": ("lr_milestones",),
     "lr_step_size": ("lr_milestones", "decay_epochs"),

@@ -121,4 +121,5 @@ def _status(trainer: Trainer, phase: Phase, unit: str) -> str:
     means = phase.means()
     throughput = phase.samples * trainer.world.size / phase.seconds
     top1 = f"top-1 {means['top1']:.2f}, " if "top1" in means else ""
-    return f"loss {means['loss']:.4f}, {top1}{throughput:.0f} {unit}/s"
+    loss = f"loss {means['loss']:.4f}, " if means["loss"] or top1 else ""  # a pass for features has neither
+    return f"{loss}{top1}{throughput:.0f} {unit}/s"

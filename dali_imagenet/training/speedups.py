@@ -36,15 +36,16 @@ def wanted_speedups(
     is_beyond_trials = config.deterministic or config.freeze or task is not None
     # Hooks may change the model in ways that compiled code would not notice.
     is_beyond_compiler = is_beyond_trials or architecture.is_custom or bool(hooks) or config.sync_bn
-    if fuse == "auto" and is_beyond_trials:
+    if fuse == "auto" and (is_beyond_trials or config.freeze_bn):
         fuse = "off"
     if compile == "auto" and is_beyond_compiler:
         compile = "off"
     if resumed and resumed.is_resumable:  # a new verdict would change the rounding in mid-run
         fuse = resumed.settings.get("fuse", "off") if fuse == "auto" else fuse
         compile = resumed.settings.get("compile", "off") if compile == "auto" else compile
-    if fuse == "on" and config.freeze:
-        log.warning("Training without fused blocks: --freeze freezes their BatchNorm.")
+    if fuse == "on" and (config.freeze or config.freeze_bn):
+        flag = "--freeze" if config.freeze else "--freeze-bn"
+        log.warning("Training without fused blocks: %s freezes their BatchNorm.", flag)
         fuse = "off"
     return Speedups(fuse, gram_stages, compile)
 
