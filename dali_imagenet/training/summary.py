@@ -11,6 +11,7 @@ from dali_imagenet.config.recipe_files import recipe_settings
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.trainer import Trainer
+from dali_imagenet.models.size import describe_size
 from dali_imagenet.optim.curriculum import Curriculum
 from dali_imagenet.optim.registry import peak_lr
 from dali_imagenet.pipelines.loaders import StepLoader
@@ -38,6 +39,7 @@ def describe(job: Job, world: World) -> None:
     if config.recipe:
         log.info("Recipe: %s.", config.recipe)
     log.info("Model: %s in %s, at %s.", config.arch, config.precision, _describe_sizes(config))
+    log.info("Size: %s.", describe_size(job.size, config.val_crop_size or config.crop_size or 0))
     if not config.synthetic:
         _describe_curriculum(Curriculum.of(config))
     if config.compile != "off":
