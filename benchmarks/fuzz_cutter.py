@@ -64,7 +64,7 @@ def try_case(cutter: Any, files: list[bytes], random: np.random.Generator) -> st
             size = (int.from_bytes(jpeg[at + 7 : at + 9]), int.from_bytes(jpeg[at + 5 : at + 7]))
     across, down = (sorted(random.integers(-9, side + 9, 2).tolist()) for side in size)
     before = jpeg.copy()
-    length = cutter.cut(jpeg, table, size, (across[0], down[0], across[1], down[1]))[0]
+    length = cutter.cut(jpeg, table, size, (across[0], down[0], across[1], down[1]), 2)[0]
     assert 0 < length <= len(jpeg) or np.array_equal(jpeg, before)
     return "cut" if length else "refused"
 

@@ -14,7 +14,6 @@ import torch
 
 from dali_imagenet.pipelines import Augmentation, train_loader
 from dali_imagenet.pipelines.augment.executor import AugmentExecutor
-from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sampler import TrainPlan
@@ -39,7 +38,7 @@ def milliseconds(work: Callable[[], object]) -> float:
 def stages(index: DatasetIndex, triton: bool) -> dict[str, float]:
     positions = np.arange(BATCH)
     samples = TrainPlan(index).samples(0, positions)
-    images = DeviceImages(ImageReader(index), OUTPUT, GPU, 8, training=True, triton=triton)
+    images = DeviceImages(index, OUTPUT, GPU, 8, training=True, triton=triton)
     sources = images.read(samples)
     decoded, boxes = images.decode(samples, sources)
     settings = Augmentation(auto_augment="randaugment", random_erase=0.25)

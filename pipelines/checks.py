@@ -1,14 +1,16 @@
-"""Which loader, decoder and kernels give the right pixels on this machine's GPU.
+"""Which loader, decoder and kernels give the right pixels on this machine's GPU, and which are fastest.
 
 Every loader and pipe on a GPU asks here. A job asks first, with all its ranks, so that they choose alike.
 """
 
 import logging
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
+from dali_imagenet.diagnostics.isolation import is_in_check
 from dali_imagenet.diagnostics.trials import Check, CheckResult, Trial
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.utils.communicator import Communicator, SingleProcess
@@ -20,6 +22,8 @@ log = logging.getLogger(__name__)
 _MEASURES = "dali_imagenet.pipelines.tools.pixel_distances"  # by name, since it uses the loaders
 _RECHECK_HINT = "`dali-imagenet doctor` checks again."
 _ALONE = SingleProcess()
+DEFAULT_HARDWARE_SHARE = 0.65  # DALI's own. The checks of pixels keep it, so that they try both decoders.
+_TIMING_NOISE = 0.03
 
 
 def _pixel_check(
@@ -123,6 +127,41 @@ def cut_if_right(
         _warn_once(f"Cut JPEGs failed their check {failure}, so whole ones are decoded. {_RECHECK_HINT}")
         return index.uncut()
     return index
+
+
+def hardware_share(device: torch.device, threads: int) -> float:
+    """The share of a batch that DALI is to give to the GPU's JPEG engines.
+
+    It decodes the rest with the host's threads and the GPU's cores. Each rank times this by itself, so that
+    they compete for the host as they do in training.
+    """
+    if torch.are_deterministic_algorithms_enabled():
+        return 0.0  # with one decoder, an image always decodes the same way
+    if not torch.cuda.is_available() or is_in_check():
+        return DEFAULT_HARDWARE_SHARE
+    return _fastest_share(str(device), threads)
+
+
+def share_trial(threads: int) -> Trial:
+    """Its value has (share, images per second) for each share, or nothing if the GPU has no JPEG engine."""
+    function = "dali_imagenet.pipelines.tools.decoder_speeds:speeds_by_hardware_share"
+    return Trial("Timing DALI's decoders", function, (threads,))
+
+
+def best_share(speeds: Sequence[Sequence[float]]) -> float:
+    """Of the shares that are as fast as any, the largest: it leaves most of the GPU and host to training."""
+    fastest = max(speed for _, speed in speeds)
+    return max(share for share, speed in speeds if speed >= (1 - _TIMING_NOISE) * fastest)
+
+
+@cache
+def _fastest_share(device: str, threads: int) -> float:
+    if NVJPEG_CHECK.failure(device, _ALONE):
+        return DEFAULT_HARDWARE_SHARE
+    speeds, error = share_trial(threads).cached_or_run(device)
+    if error:
+        log.warning("DALI's decoders could not be timed (%s), so loading may be slower.", error)
+    return best_share(speeds) if speeds else DEFAULT_HARDWARE_SHARE
 
 
 def _kernels_pass(device: torch.device, ranks: Communicator) -> bool:

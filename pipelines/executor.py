@@ -118,8 +118,8 @@ def loader_pool(count: int, name: str, device: torch.device) -> ThreadPoolExecut
 
 @contextmanager
 def on_own_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    """Run on a loader's CUDA stream: one thread at a time, and never during a CUDA graph capture."""
-    with CAPTURE_LOCK, torch.cuda.stream(stream):
+    """Run on a CUDA stream that only this thread uses, and never during a CUDA graph capture."""
+    with CAPTURE_LOCK.shared(), torch.cuda.stream(stream):
         try:
             yield
         finally:

@@ -2,6 +2,8 @@
 
 import copy
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,34 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-CAPTURE_LOCK = threading.Lock()
-"""Held while a CUDA graph is captured, and by a loader's thread while it uses the GPU through torch."""
+
+class _CaptureLock:
+    """Any number of threads may share it, or one may hold it. One that waits to hold it goes first."""
+
+    def __init__(self) -> None:
+        self._door, self._changed, self._sharers = threading.Lock(), threading.Condition(), 0
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        with self._door:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._sharers)
+            yield
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        with self._door, self._changed:
+            self._sharers += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._sharers -= 1
+                self._changed.notify()
+
+
+CAPTURE_LOCK = _CaptureLock()
+"""Held while a CUDA graph is captured. Loaders' threads share it while they use the GPU through torch."""
 
 
 def open_device(name: str) -> torch.device:

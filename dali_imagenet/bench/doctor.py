@@ -23,7 +23,7 @@ from dali_imagenet.launch.environment import read_placement
 from dali_imagenet.launch.hardware import loader_threads, own_cores, select_device, tune_for_speed
 from dali_imagenet.launch.process_group import init_distributed, join_group
 from dali_imagenet.launch.spawn import rank_environments
-from dali_imagenet.pipelines.checks import KERNEL_CHECK, NVJPEG_CHECK, DecodingMode
+from dali_imagenet.pipelines.checks import KERNEL_CHECK, NVJPEG_CHECK, DecodingMode, best_share, share_trial
 from dali_imagenet.pipelines.loaders import train_loader
 from dali_imagenet.pipelines.splits.open import open_index
 from dali_imagenet.pipelines.tools.pixel_distances import draw_photographs
@@ -66,6 +66,8 @@ class Doctor:
             triton = self._report("Triton kernels", KERNEL_CHECK.run(str(device)))
         modes = [mode for mode in _decoding_modes(device, triton) if self._decodes_correctly(mode, device)]
         on_gpu = self._modes_on_gpu(modes, device)
+        if any(mode.backend == "dali" for mode in on_gpu):
+            _time_hardware_share(device, loader_threads(cores, True))
 
         log.info("Communication")
         world_size = ranks if device.type == "cuda" else 2
@@ -201,6 +203,15 @@ def _decoding_modes(device: torch.device, triton: bool) -> list[DecodingMode]:
     if has_dali() and device.type == "cuda":
         modes.append(DecodingMode("dali", region=True))
     return modes
+
+
+def _time_hardware_share(device: torch.device, threads: int) -> None:
+    speeds, error = share_trial(threads).run(str(device))
+    if speeds:
+        listed = ", ".join(f"{speed:.0f} img/s at {share:.0%}" for share, speed in speeds)
+        _print_row("JPEG engines", f"DALI gives them {best_share(speeds):.0%} of the images ({listed})")
+    else:
+        _print_row("JPEG engines", f"not timed: {error}" if error else "this GPU has none")
 
 
 def _print_row(name: str, detail: str) -> None:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -48,7 +47,6 @@ class DaliExecutor:
         self._idle = [make_pipe()]
         self._plan, gpu = self._idle[0].plan, self._idle[0].device_id
         self._device = torch.device("cuda", gpu) if self._idle[0].options.on_gpu else torch.device("cpu")
-        self._preparer = ThreadPoolExecutor(1, "feed")
         self._runner = loader_pool(1, "dali", self._device)
 
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]:
@@ -86,7 +84,7 @@ class DaliExecutor:
         def attempt(care: Care) -> list[Batch]:
             return list(self._run_jobs(epoch, iter([_Job(samples, care)]), deque()))
 
-        for care in (Care.CHECK_HEADERS, Care.CHECK_PIXELS):
+        for care in (Care.NONE, Care.CHECK_PIXELS):
             try:
                 return attempt(care)
             except UserError:
@@ -109,7 +107,7 @@ class DaliExecutor:
             return job, self._bad_samples.make_batch(make, epoch, job.samples)
 
         def prepared() -> Iterator[Inputs]:  # in a thread, because preparing may read or decode
-            for job, inputs in map_ahead(self._preparer, prepare, tracked_jobs(), ahead=2):
+            for job, inputs in map_ahead(pipe.feed.preparers, prepare, tracked_jobs(), BATCHES_AHEAD):
                 if inputs is None:
                     in_flight.remove(job)
                 else:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from nvidia.dali import fn, types
 
+from dali_imagenet.pipelines.checks import DEFAULT_HARDWARE_SHARE
 from dali_imagenet.pipelines.dali_backend.feed import Feed
 from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.index import DatasetIndex
@@ -20,7 +21,6 @@ _FILTERS = {
 
 _MIXED_DECODER = {
     "device": "mixed",
-    "hw_decoder_load": 0.65,
     "jpeg_fancy_upsampling": True,  # the same chroma as libjpeg and Pillow
     "affine": False,  # with CPU affinity, the threads of several ranks would share the same cores
 }
@@ -37,6 +37,7 @@ class GraphOptions(OutputSpec):
     region_decode: bool  # decode only the crop box, whose edges must then be whole pixels
     channels_last: bool
     labels_on_gpu: bool
+    hardware_share: float = DEFAULT_HARDWARE_SHARE  # of a batch, for the GPU's JPEG engines
 
 
 def uses_windows(index: DatasetIndex, options: GraphOptions) -> bool:
@@ -84,9 +85,7 @@ def _decoder_options(feed: Feed, options: GraphOptions) -> dict[str, Any]:
     # Given the largest sizes, the hardware decoder never has to reallocate.
     width, height = np.minimum(feed.index.sizes.max(axis=0), _MAX_PREALLOCATED_SIZE).tolist()
     decoder |= _MIXED_DECODER | {"preallocate_width_hint": width, "preallocate_height_hint": height}
-    if torch.are_deterministic_algorithms_enabled():
-        decoder["hw_decoder_load"] = 0.0  # use one decoder, so an image always decodes the same way
-    return decoder
+    return decoder | {"hw_decoder_load": options.hardware_share}
 
 
 def _resized_and_turned(

@@ -1,6 +1,7 @@
 """HybridTrainPipe and HybridValPipe: DALI pipelines that execute the sample plan."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from nvidia.dali import Pipeline
 
-from dali_imagenet.pipelines.checks import DecodingMode, cut_if_right, working_mode
+from dali_imagenet.pipelines.checks import DecodingMode, cut_if_right, hardware_share, working_mode
 from dali_imagenet.pipelines.dali_backend.feed import Feed
 from dali_imagenet.pipelines.dali_backend.graph import GraphOptions, define_graph, uses_windows
 from dali_imagenet.pipelines.decode.regions import needed_regions
@@ -47,7 +48,7 @@ class PlannedPipe(Pipeline):
             interpolation=options.interpolation,
             confined=options.region_decode,
         )
-        self.feed = Feed(plan.index, batches, num_threads, shard.batch_size, regions, in_windows)
+        self.feed = Feed(plan.index, batches, num_threads, regions, in_windows)
 
     def define_graph(self) -> tuple[Any, Any]:
         """Define the graph's outputs, `(images, labels)`. DALI calls this when it builds the pipeline."""
@@ -152,7 +153,7 @@ class HybridTrainPipe(PlannedPipe):
         options = graph_options(device_id, crop, dali_cpu, region_decode, **output)
         shard = TrainShard(len(index), batch_size, *_rank_and_world_size(rank, world_size))
         plan = plan or TrainPlan(index, seed, crop_area, crop_aspect)
-        super().__init__(num_threads, device_id, plan, shard, options)
+        super().__init__(num_threads, device_id, plan, shard, _timed(options, device_id, num_threads))
 
 
 class HybridValPipe(PlannedPipe):
@@ -205,7 +206,8 @@ class HybridValPipe(PlannedPipe):
             index, dali_cpu = _checked(index, device_id, dali_cpu)
         options = graph_options(device_id, crop, dali_cpu, region_decode=False, **output)
         shard = ValShard(len(index), batch_size, *_rank_and_world_size(rank, world_size))
-        super().__init__(num_threads, device_id, plan or ValPlan(index, crop, size), shard, options)
+        plan = plan or ValPlan(index, crop, size)
+        super().__init__(num_threads, device_id, plan, shard, _timed(options, device_id, num_threads))
 
 
 def hybrid_pipe(
@@ -267,6 +269,12 @@ def graph_options(
         channels_last=channels_last,
         labels_on_gpu=on_gpu and labels_on_device,
     )
+
+
+def _timed(options: GraphOptions, device_id: int | None, threads: int) -> GraphOptions:
+    if not options.decode_on_gpu:
+        return options
+    return replace(options, hardware_share=hardware_share(torch.device("cuda", device_id), threads))
 
 
 def _checked(

@@ -6,16 +6,14 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-_SPARE_BUFFERS = 4
-
 
 class BufferPool:
-    """Hands out arrays of bytes. It is thread-safe."""
+    """Hands out arrays of bytes, and keeps up to `spare` that are not in use. It is thread-safe."""
 
-    def __init__(self) -> None:
-        self._spare: deque[NDArray[np.uint8]] = deque(maxlen=_SPARE_BUFFERS)
+    def __init__(self, spare: int = 4) -> None:
+        self._spare: deque[NDArray[np.uint8]] = deque(maxlen=spare)
 
-    def take(self, size: int) -> memoryview:
+    def take(self, size: int) -> NDArray[np.uint8]:
         """The memory is reused once no view of it is left."""
         try:
             memory = self._spare.pop()
@@ -23,6 +21,6 @@ class BufferPool:
             memory = None
         if memory is None or len(memory) < size:
             memory = np.empty(size + size // 4, np.uint8)  # the next batch's images may be larger
-        part = memory[:size]
+        part = np.frombuffer(memory.data, np.uint8, size)  # a slice's own slices would refer to `memory`
         weakref.finalize(part, self._spare.append, memory)
-        return part.data
+        return part

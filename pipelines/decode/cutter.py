@@ -36,7 +36,8 @@ _DC_SIZES, _DC_BITS, _DC_BIAS = 12, 11, 1024  # the DC of 8-bit pixels is from -
 _MAX_BYTES = 2**28  # a seek point has 31 bits for its position
 _WINDOW = 12  # the bits that one look-up decodes
 _END_OF_BLOCK = 512  # as a number of coefficients; more than the other symbols of a look-up can add up to
-_VECTOR = 32  # bytes
+_WALK_COST = 0.35  # of walking through data, as a share of decoding it
+_VECTOR, _CACHE_LINE = 32, 64  # bytes
 _SLACK = 512  # bytes after a buffer's data; more than a block, so that bounds are checked once for each
 
 
@@ -53,21 +54,21 @@ def seek_table(jpeg: Bytes, max_bytes: int) -> Bytes:
 
 @compiled
 def cut(
-    jpeg: Bytes, table: Bytes, size: tuple[int, int], region: tuple[int, int, int, int]
+    jpeg: Bytes, table: Bytes, size: tuple[int, int], region: tuple[int, int, int, int], margin: int
 ) -> tuple[int, ...]:
     """Overwrite `jpeg` with a JPEG that covers the region (left, top, right, bottom).
+
+    Along an axis on which chroma is subsampled, it covers `margin` more on both sides.
 
     Return its length, and its (left, top, width, height) in the image. The length is 0, and `jpeg` is
     unchanged, if it is not of this `size` or cannot be cut. Without a table, the data is walked here.
     """
     header = _parse(jpeg)
     width, height, columns = header[_WIDTH], header[_HEIGHT], header[_COLUMNS]
-    left, top, right, bottom = (
-        max(region[0], 0),
-        max(region[1], 0),
-        min(region[2], width),
-        min(region[3], height),
-    )
+    across = margin if header[_MCU_WIDTH] > 8 else 0
+    down = margin if header[_MCU_HEIGHT] > 8 else 0
+    left, right = max(region[0] - across, 0), min(region[2] + across, width)
+    top, bottom = max(region[1] - down, 0), min(region[3] + down, height)
     if not header[_ROWS] or (width, height) != size or left >= right or top >= bottom:
         return 0, 0, 0, 0, 0
     first_row, end_row = top // header[_MCU_HEIGHT], -(-bottom // header[_MCU_HEIGHT])
@@ -93,13 +94,28 @@ def cut(
 
 
 @compiled
-def cut_each(memory: Bytes, spans: Ints, sizes: NDArray[np.int32], regions: Ints, results: Ints) -> None:
-    """`cut` for each image that has a table. A span is (start of the JPEG, start of its table, end)."""
+def cut_each(
+    memory: Bytes,
+    spans: Ints,
+    sizes: NDArray[np.int32],
+    regions: Ints,
+    margins: Ints,
+    is_chosen: NDArray[np.bool_],
+    may_walk: bool,
+    results: Ints,
+) -> None:
+    """`cut` each chosen image. A span is (start of the JPEG, start of its table, end).
+
+    An image without a table is cut only if `may_walk`, and if that is quicker than decoding it down to the
+    region's last row.
+    """
     for i in range(len(spans)):
         jpeg, table = memory[spans[i, 0] : spans[i, 1]], memory[spans[i, 1] : spans[i, 2]]
-        if len(table):
-            region = (regions[i, 0], regions[i, 1], regions[i, 2], regions[i, 3])
-            found = cut(jpeg, table, (_signed(sizes[i, 0]), _signed(sizes[i, 1])), region)
+        size = _signed(sizes[i, 0]), _signed(sizes[i, 1])
+        left, top, right, bottom = regions[i, 0], regions[i, 1], regions[i, 2], regions[i, 3]
+        walk_pays = (right - left) * (bottom - top) < (1 - _WALK_COST) * size[0] * bottom
+        if is_chosen[i] and (len(table) or (may_walk and walk_pays)):
+            found = cut(jpeg, table, size, (left, top, right, bottom), margins[i])
             for field in range(5):
                 results[i, field] = found[field]
 
@@ -447,6 +463,10 @@ def _joined_rows(jpeg: Bytes, header: Ints, table: Bytes, region: tuple[int, int
         first, last = _signed(opening >> 3 * _DC_BITS), _signed(closing >> 3 * _DC_BITS)
         if not first < last < 8 * len(jpeg) or written + last - first > 8 * len(jpeg):
             return nothing
+        if number + 1 < end_row:
+            following = _signed(_load(table, _point(columns, stride, number + 1, first_step)) >> 3 * _DC_BITS)
+            for at in range(following >> 3, min(following + last - first >> 3, len(jpeg)), _CACHE_LINE):
+                _prefetch(jpeg, at)  # type: ignore[call-arg]
         length = _unstuff(jpeg, first >> 3, last >> 3, row, zeros)[1]
         _fill(row[length : length + 16], jpeg[last >> 3])
         copied = bit = first & 7
@@ -475,10 +495,12 @@ def _skip_blocks(
 ) -> int:
     """The bit after a component's blocks in one MCU, or -1. Too few to pay for making `_skip_lookups`."""
     for _ in range(header[_BLOCKS + component]):
-        filled, slot = 0, header[_DC_SLOT + component]
+        filled, slot, window = 0, header[_DC_SLOT + component], _peek(data, bit)
         while filled < 64:
-            length, symbol = _symbol(_peek(data, bit), lookups, jpeg, header, slot)
-            bit += length + (symbol & 15)
+            ahead = _peek(data, bit)  # loaded while the look-up is under way
+            length, symbol = _symbol(window, lookups, jpeg, header, slot)
+            bits = length + (symbol & 15)
+            bit, window = bit + bits, ahead << bits
             if not length or bit > end:
                 return -1
             filled, slot = filled + _coefficients(symbol) if filled else 1, header[_AC_SLOT + component]
@@ -546,9 +568,9 @@ def _put(window: np.uint64, count: int, out: Bytes, bit: int) -> int:
 def _copy_bits(data: Bytes, start: int, end: int, out: Bytes, bit: int) -> int:
     _put(_peek(data, start), 0, out, bit)
     aligned = start + (-bit & 7)
-    source, target, shift = data[aligned >> 3 :], out[bit + 7 >> 3 :], aligned & 7
-    for i in range(end - aligned + 7 >> 3):  # LLVM vectorizes this
-        target[i] = (np.uint16(source[i]) << 8 | source[i + 1]) << shift >> 8
+    source, target, factor = data[aligned >> 3 :], out[bit + 7 >> 3 :], np.uint16(1 << (aligned & 7))
+    for i in range(end - aligned + 7 >> 3):  # LLVM gives a product 16-bit lanes, but a shift 64-bit ones
+        target[i] = np.uint16((np.uint16(source[i]) << 8 | source[i + 1]) * factor) >> 8
     return bit + end - start
 
 
@@ -564,6 +586,21 @@ def _append(data: Bytes, out: Bytes, at: int) -> int:
 def _fill(entries: NDArray, value: int) -> None:
     for i in range(len(entries)):
         entries[i] = value
+
+
+@intrinsic
+def _prefetch(_: Any, data: Any, at: Any) -> Any:
+    """Start loading a byte into the CPU's cache. The CPU does not foresee the jump to the next row."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(signature.args[0])(context, builder, arguments[0])
+        address, number = builder.gep(array.data, [arguments[1]]), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, number(0), number(3), number(1)])  # to read, to keep, data
+        return context.get_dummy_value()
+
+    return types.none(data, types.int64), generate
 
 
 @intrinsic

@@ -31,7 +31,10 @@ def stored_crops(
     index: DatasetIndex, ids: NDArray[np.int64], boxes: NDArray[np.float64], flips: NDArray[np.bool_]
 ) -> Crops:
     """Map planned samples of `index` into the images of `index.for_decoding()`."""
-    orientations = index.orientations[ids] if index.turns_crops else np.ones(len(ids), np.uint8)
+    orientations = index.orientations[ids]
+    if not index.turns_crops or orientations.max(initial=0) <= 1:
+        never = np.zeros(len(ids), bool)
+        return Crops(ids, boxes, flips, never, never)
     mirrors, transposes = _MIRRORS[orientations], orientations >= FIRST_SIDEWAYS
     is_sideways = transposes[:, None]
     sizes = np.where(is_sideways, index.sizes[ids, ::-1], index.sizes[ids])

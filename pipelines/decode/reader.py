@@ -1,20 +1,15 @@
-"""Reading an indexed image, from its own file or from a shard. Every failure names the image."""
+"""Reading one indexed image, from its own file or from a shard. Every failure names the image."""
 
 import io
 import os
-import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from dali_imagenet.pipelines.decode.buffers import BufferPool
 from dali_imagenet.pipelines.decode.formats import (
     SIGNATURE_BYTES,
     TAIL_BYTES,
@@ -34,9 +29,8 @@ from dali_imagenet.utils.terminal import escaped
 
 Result = TypeVar("Result")
 
-SPARE_BYTES = 4096  # libjpeg leaves its fast path when it is this close to the end of its input
 HEAD_BYTES = 4096  # enough for most headers
-_LARGE_FILE_BYTES = 64 * MIB  # more often a misnamed video or archive than an image
+LARGE_FILE_BYTES = 64 * MIB  # more often a misnamed video or archive than an image
 
 
 class DamagedPackError(UserError):
@@ -71,10 +65,11 @@ class ImageReader:
         self._root = os.fspath(index.root) + "/"
         self._checksums = index.extents.checksums if index.extents else None
         tables = index.extents.table_bytes if index.extents else None
-        self._table_bytes = np.broadcast_to(np.int32(0), len(index)) if tables is None else tables
+        self.table_bytes = np.broadcast_to(np.int32(0), len(index)) if tables is None else tables
         self._pack_files: dict[int, _OpenFile] = {}
-        self._buffers, self._per_thread = BufferPool(), threading.local()
-        self._shard_sizes: dict[int, int] = {}
+        shards = len(index.extents.files) if index.extents else 0
+        self.descriptors = np.full(shards, -1, np.intc)  # of a pack's open files
+        self.shard_sizes = np.zeros(shards, np.int64)  # as they were first seen
 
     def describe(self, image_id: int) -> str:
         path, extents = self.index.path(image_id), self.index.extents
@@ -84,6 +79,11 @@ class ImageReader:
 
     def read(self, image_id: int) -> Content:
         """The image's stored bytes. From a pack they are verified, and from a shard their stamp is."""
+        stored = self.read_with_table(image_id)
+        return stored[: len(stored) - self.table_bytes.item(image_id)]
+
+    def read_with_table(self, image_id: int) -> Content:
+        """Like `read`, followed by the image's seek table if it has one."""
         if self.index.extents is None or self._checksums is None:
             content = self._from_file(image_id, _read_image)
             for start, end in reversed(self._gaps(image_id)):
@@ -91,39 +91,8 @@ class ImageReader:
             self._check_stamp(image_id, content)
             return content
         number, start, end = self.index.extents.spans[image_id].tolist()
-        stored = np.empty(end - start + self._table_bytes.item(image_id), np.uint8).data
-        return self._from_pack(image_id, number, start, stored)[: end - start]
-
-    def read_packed(self, ids: list[int]) -> tuple[memoryview, NDArray[np.int64]]:
-        """Read a batch from a pack into memory that is reused.
-
-        Also return, for each image, where in that memory it starts, it ends, and its seek table ends.
-        """
-        assert self.index.extents is not None
-        numbers, starts, ends = self.index.extents.spans[ids].T
-        tables = self._table_bytes[ids]
-        edges = np.append(0, np.cumsum(ends - starts + tables))
-        memory = self._buffers.take(edges[-1])
-        parts = (memory[first:last] for first, last in pairwise(edges.tolist()))
-        for arguments in zip(ids, numbers.tolist(), starts.tolist(), parts, strict=True):
-            self._from_pack(*arguments)
-        return memory, np.column_stack([edges[:-1], edges[1:] - tables, edges[1:]])
-
-    def read_transient(self, image_id: int) -> tuple[NDArray[np.uint8], int, int]:
-        """Read into memory that this thread's next call reuses while the CPU has it cached.
-
-        Also return where in that memory the image ends, and its seek table. Spare bytes follow.
-        """
-        if self.index.extents is None or self._checksums is None:
-            content = self.read(image_id)
-            memory = self._thread_memory(len(content))
-            memory.data[: len(content)] = content
-            return memory, len(content), len(content)
-        number, start, end = self.index.extents.spans[image_id].tolist()
-        length = end - start + self._table_bytes.item(image_id)
-        memory = self._thread_memory(length)
-        self._from_pack(image_id, number, start, memory.data[:length])
-        return memory, end - start, length
+        stored = np.empty(end - start + self.table_bytes.item(image_id), np.uint8).data
+        return self._from_pack(image_id, number, start, stored)
 
     def read_ends(self, image_id: int, head_bytes: int) -> tuple[bytes, bytes]:
         """The image's first `head_bytes` bytes and its last few. Both are the whole of a short file."""
@@ -144,17 +113,6 @@ class ImageReader:
             return self._from_file(image_id, lambda _, start, end: end - start)
         _, start, end = self.index.extents.spans[image_id].tolist()
         return end - start - sum(last - first for first, last in self._gaps(image_id))
-
-    def prefetch(self, ids: list[int]) -> None:
-        """Ask the OS to read a batch from a pack all at once, instead of one image after another."""
-        if self.index.extents is None or self._checksums is None or not hasattr(os, "posix_fadvise"):
-            return
-        with suppress(OSError):  # reading the images retries, or reports it
-            spans = self.index.extents.spans[ids]
-            spans[:, 2] += self._table_bytes[ids]
-            for number, start, end in spans.tolist():
-                file = self._pack_file(number)
-                os.posix_fadvise(file.descriptor, start, end - start, os.POSIX_FADV_WILLNEED)
 
     def version(self, image_id: int) -> tuple[int, ...]:
         """A value that changes when the image does."""
@@ -211,11 +169,6 @@ class ImageReader:
         number, start, _ = extents.spans[image_id].tolist()
         return [(first - start, last - start) for first, last in extents.gaps.get((number, start), ())]
 
-    def _thread_memory(self, length: int) -> NDArray[np.uint8]:
-        if len(getattr(self._per_thread, "memory", b"")) < length + SPARE_BYTES:
-            self._per_thread.memory = np.zeros(length + SPARE_BYTES, np.uint8)
-        return self._per_thread.memory
-
     def _check_size(self, image_id: int, size: tuple[int, ...]) -> None:
         if tuple(size) != self.index.stored_size(image_id):
             reason = "changed since it was indexed; `dali-imagenet data check` indexes it anew"
@@ -253,8 +206,9 @@ class ImageReader:
         if status.st_size < end:
             raise UserError(f"The shard {escaped(self._file(number))} has been cut short. Copy it again.")
         # Not its time, because people touch their files to keep a scratch disk from purging them.
-        if self._shard_sizes.setdefault(number, status.st_size) != status.st_size:
+        if self.shard_sizes[number] not in (0, status.st_size):
             raise self._changed_shard(number)
+        self.shard_sizes[number] = status.st_size
 
     def _check_stamp(self, image_id: int, content: Content) -> None:
         """A shard that was written anew has other images at the indexed places, with the wrong labels."""
@@ -280,6 +234,7 @@ class ImageReader:
                         raise DamagedPackError(self._file(number), "it has been cut short")
                     done += count
             except OSError:
+                self.descriptors[number] = -1
                 self._pack_files.pop(number, None)  # a stale handle stays stale
                 raise
 
@@ -296,9 +251,11 @@ class ImageReader:
         return content
 
     def _pack_file(self, number: int) -> _OpenFile:
-        return self._pack_files.get(number) or self._pack_files.setdefault(
-            number, _OpenFile(self._file(number))
-        )
+        file = self._pack_files.get(number)
+        if file is None:
+            file = self._pack_files.setdefault(number, _OpenFile(self._file(number)))
+        self.descriptors[number] = file.descriptor
+        return file
 
     def _file(self, number: int) -> Path:
         assert self.index.extents is not None
@@ -306,7 +263,7 @@ class ImageReader:
 
 
 def _read_image(file: int, start: int, end: int) -> bytes:
-    is_large = end - start > _LARGE_FILE_BYTES
+    is_large = end - start > LARGE_FILE_BYTES
     if is_large and not has_image_signature(_read_span(file, start, start + SIGNATURE_BYTES)):
         raise UnreadableError("not an image")
     return _read_span(file, start, end)

@@ -20,7 +20,7 @@ def can_launch(device: torch.device) -> bool:
     try:
         from dali_imagenet.pipelines.kernels.common import launch_empty_kernel
 
-        with CAPTURE_LOCK, torch.cuda.device(device):
+        with CAPTURE_LOCK.exclusive(), torch.cuda.device(device):
             launch_empty_kernel()
     except Exception as error:  # Triton, gcc and the driver each raise their own exception types
         log.warning("Triton cannot run here (%s), so the loaders take slower kernels.", first_line(error))

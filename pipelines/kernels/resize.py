@@ -40,9 +40,10 @@ def resize_batch(
     A result is transposed after its columns and rows have been flipped.
     """
     crop, device = output.crop, images[0].device
-    layouts = np.array(
-        [(image.data_ptr(), *image.stride(), *image.shape[1:]) for image in images], np.float64
+    addresses, strides, shapes = (
+        list(map(get, images)) for get in (Tensor.data_ptr, Tensor.stride, Tensor.size)
     )
+    layouts = np.column_stack([addresses, strides, np.array(shapes)[:, 1:]]).astype(np.float64)
     left, top, width, height = samples.boxes.T
     down = _axis(top, height, layouts[:, 4], output, confined)
     across = _axis(left, width, layouts[:, 5], output, confined)

@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,8 +30,13 @@ _RESIZED_IMAGES, _KERNEL_CROP = 4, 90
 _CUT_CROP = 96
 
 
-def draw_photographs(folder: Path, count: int = _IMAGES) -> DatasetIndex:
-    """Write JPEGs of colour patches with grey noise: a shifted crop shows, but chroma upsampling does not."""
+def draw_photographs(
+    folder: Path, count: int = _IMAGES, samplings: Sequence[int] = (0, 1, 2)
+) -> DatasetIndex:
+    """Write JPEGs of colour patches with grey noise: a shifted crop shows, but chroma upsampling does not.
+
+    The images take turns at `samplings`, of which 0 is 4:4:4, 1 is 4:2:2 and 2 is 4:2:0.
+    """
     random = np.random.default_rng(0)
     sizes = random.integers(300, 520, (count, 2))
     names = [f"{number}.jpg" for number in range(count)]
@@ -42,7 +48,8 @@ def draw_photographs(folder: Path, count: int = _IMAGES) -> DatasetIndex:
         image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
         if number % 16 == 5:
             image = image.convert("L")
-        image.save(folder / names[number], quality=95, subsampling=number % 3, progressive=number % 16 == 7)
+        sampling = samplings[number % len(samplings)]
+        image.save(folder / names[number], quality=95, subsampling=sampling, progressive=number % 16 == 7)
     return DatasetIndex.of(folder, ["photograph"], names, sizes, [0] * count)
 
 
@@ -84,14 +91,15 @@ def distance_of_cut_images(backend: str, region: bool, device: str) -> float:
     return (cut - whole).abs().mean(dim=(1, 2, 3)).nan_to_num(255).max().item()
 
 
-def nvjpeg_decodes(device: str) -> bool:
+def nvjpeg_decodes(device: str, only_hardware: bool = False) -> bool:
     """Whether nvImageCodec, on which DALI's mixed decoder is built, can decode without its CPU fallback."""
     from nvidia import nvimgcodec
 
     file = io.BytesIO()
     Image.new("RGB", (_SIZE, _SIZE)).save(file, "JPEG")
     kinds = nvimgcodec.BackendKind
-    backends = list(map(nvimgcodec.Backend, (kinds.HW_GPU_ONLY, kinds.GPU_ONLY, kinds.HYBRID_CPU_GPU)))
+    others = [] if only_hardware else [kinds.GPU_ONLY, kinds.HYBRID_CPU_GPU]
+    backends = list(map(nvimgcodec.Backend, [kinds.HW_GPU_ONLY, *others]))
     decoder = nvimgcodec.Decoder(device_id=open_device(device).index, backends=backends)
     return decoder.decode(file.getvalue()) is not None
 
@@ -115,7 +123,7 @@ def distance_of_kernels(device: str) -> float:
         ]
         for interpolation in INTERPOLATIONS:
             output = OutputSpec(crop, interpolation, PIXEL_MEAN, PIXEL_STD, torch.float16)
-            on_host = HostImages(reader, output, False, 1).normalized(samples)
+            on_host = HostImages(reader.index, output, False, 1).normalized(samples)
             expected = torch.from_numpy(on_host).permute(0, 3, 1, 2)
             pairs.append((resize_batch(images, samples, output, confined=False), expected))
     pixels = expected.round().byte().repeat(_IMAGES // len(ids), 1, 1, 1)

@@ -1,8 +1,8 @@
 """The torch backend's GPU path: nvJPEG decodes through torchvision, and the GPU resizes."""
 
+import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.nn.functional import interpolate, pad
 from torchvision.io import ImageReadMode, decode_jpeg
 
-from dali_imagenet.pipelines.decode.formats import Content, intact_jpeg_size
+from dali_imagenet.pipelines.decode.batches import BatchReader
+from dali_imagenet.pipelines.decode.bulk_headers import JPEG
 from dali_imagenet.pipelines.decode.orientation import stored_crops
-from dali_imagenet.pipelines.decode.reader import ImageReader
-from dali_imagenet.pipelines.decode.regions import needed_regions, read_parts
+from dali_imagenet.pipelines.decode.regions import needed_regions
 from dali_imagenet.pipelines.executor import OutputSpec, normalized
+from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sampler import Samples
 from dali_imagenet.utils.device import upload
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
@@ -25,49 +26,54 @@ TORCH_FILTERS = {"bilinear": "bilinear", "bicubic": "bicubic", "nearest": "neare
 # Past these limits an image is resized on the host: CUDA's `interpolate` keeps its weights in shared
 # memory, and validation resizes the whole image.
 _MAX_REDUCTION, _MAX_ASPECT = 24, 16
+# torchvision has one decoder, and Triton compiles at a kernel's first launch.
+_DECODING, _RESIZING = threading.Lock(), threading.Lock()
 
 # If torchvision removes its decoder, the check before training moves decoding to the CPU.
 warnings.filterwarnings("ignore", "The image decoding and encoding capabilities", DeprecationWarning)
-warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)  # we only read it
 
 
 class Sources(NamedTuple):
-    images: list[Tensor]  # each is a JPEG's bytes, or pixels (RGB x H x W) if nvJPEG may not decode it well
+    jpegs: list[Tensor]  # the bytes of those images that nvJPEG decodes well
+    others: dict[int, Tensor]  # the pixels (RGB x H x W) of the rest, by their rising place in the batch
     boxes: NDArray[np.float64]  # in those images, which may have been cut
 
 
 class DeviceImages:
-    """`read` works on the host and `batch` on the device, so that two batches can overlap."""
+    """Reads, decodes and resizes. Different threads' batches may be at different stages at once."""
 
     def __init__(
         self,
-        reader: ImageReader,
+        index: DatasetIndex,
         output: OutputSpec,
         device: torch.device,
         threads: int,
         training: bool,
         triton: bool = False,
     ) -> None:
-        self._index, self._reader = reader.index, ImageReader(reader.index.for_decoding())
+        self._index, self._reader = index, BatchReader(index.for_decoding(), threads)
         self._output, self._device = output, device
         self._training, self._triton = training, triton
-        self._threads = threads
-        self._pool = ThreadPoolExecutor(threads, "reader")
 
     def read(self, samples: Samples) -> Sources:
-        samples = samples._replace(boxes=stored_crops(self._index, *samples).boxes)
-        ids = samples.ids.tolist()
-        self._reader.prefetch(ids)
-        if self._reader.index.is_pack:
-            return self._read_packed(samples)
-        length = -(-len(ids) // self._threads)
-        chunks = (ids[start : start + length] for start in range(0, len(ids), length))
-        return Sources(list(chain.from_iterable(self._pool.map(self._read_all, chunks))), samples.boxes)
+        ids, boxes = samples.ids, stored_crops(self._index, *samples).boxes
+        regions, output = None, self._output
+        # Without the kernels, validation resizes the whole image.
+        if self._index.is_cut and (self._training or self._triton):
+            regions = needed_regions(boxes, output.crop, output.interpolation, self._training)
+        parts = self._reader.read(ids, regions)
+        is_other = (parts.kinds != JPEG) | self._reader.index.is_turned(ids)
+        places = np.flatnonzero(is_other).tolist()
+        others = dict(zip(places, self._through_pillow(ids[places]), strict=True))
+        jpegs = list(map(torch.from_numpy, compress(parts.contents, ~is_other)))
+        return Sources(jpegs, others, boxes - np.hstack([parts.corners, 0 * parts.corners]))
 
     def batch(self, samples: Samples, sources: Sources) -> Tensor:
         """Decode and resize to N x RGB x H x W. The stream must be idle: the hardware decoder ignores it."""
-        images, boxes = self.decode(samples, sources)
-        return self.resize(images, samples._replace(boxes=boxes))
+        with _DECODING:
+            images, boxes = self.decode(samples, sources)
+        with _RESIZING:
+            return self.resize(images, samples._replace(boxes=boxes))
 
     def resize(self, images: list[Tensor], samples: Samples) -> Tensor:
         """The samples' boxes are those in `images`, as `decode` returns them."""
@@ -91,38 +97,22 @@ class DeviceImages:
         mask = torch.from_numpy(is_chosen).to(self._device, non_blocking=True)
         return torch.where(mask[:, None, None, None], chosen, others)
 
-    def _read_packed(self, samples: Samples) -> Sources:
-        regions, output = None, self._output
-        if self._training or self._triton:  # without the kernels, validation resizes the whole image
-            regions = needed_regions(samples.boxes, output.crop, output.interpolation, self._training)
-        parts = read_parts(self._reader, samples.ids, regions, self._pool, self._threads)
-        images = map(self._source, samples.ids.tolist(), parts.contents, parts.sizes.tolist())
-        return Sources(list(images), samples.boxes - np.pad(parts.corners, ((0, 0), (0, 2))))
+    def _through_pillow(self, ids: NDArray[np.int64]) -> list[Tensor]:
+        decoded = self._reader.pool.map(self._reader.single.pixels, ids.tolist())
+        return [torch.tensor(pixels).permute(2, 0, 1) for pixels in decoded]
 
-    def _read_all(self, ids: list[int]) -> list[Tensor]:
-        return list(
-            map(self._source, ids, map(self._reader.read, ids), self._reader.index.sizes[ids].tolist())
-        )
-
-    def _source(self, image_id: int, content: Content, size: list[int]) -> Tensor:
-        if intact_jpeg_size(content, content) == tuple(size) and not self._reader.index.is_turned(image_id):
-            return torch.frombuffer(content, dtype=torch.uint8)
-        return self._through_pillow(image_id)
-
-    def _through_pillow(self, image_id: int) -> Tensor:
-        return torch.tensor(self._reader.pixels(image_id)).permute(2, 0, 1)
-
-    def decode(self, samples: Samples, sources: Sources) -> Sources:
-        encoded = [source for source in sources.images if source.dim() == 1]
+    def decode(self, samples: Samples, sources: Sources) -> tuple[list[Tensor], NDArray[np.float64]]:
+        """The images on the device, and the boxes in them."""
         try:
-            decoded = iter(decode_jpeg(encoded, ImageReadMode.RGB, self._device) if encoded else [])
+            images = decode_jpeg(sources.jpegs, ImageReadMode.RGB, self._device) if sources.jpegs else []
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # one odd file fails the whole batch. Pillow reads it, or names it.
-            whole = self._pool.map(self._through_pillow, samples.ids.tolist())
-            return Sources([image.to(self._device) for image in whole], samples.boxes)
-        images = [next(decoded) if image.dim() == 1 else image.to(self._device) for image in sources.images]
-        return Sources(images, sources.boxes)
+            whole = [image.to(self._device) for image in self._through_pillow(samples.ids)]
+            return whole, stored_crops(self._index, *samples).boxes
+        for place, pixels in sources.others.items():
+            images.insert(place, pixels.to(self._device))
+        return images, sources.boxes
 
     def _resize_one(self, image: Tensor, box: list[float]) -> Tensor:
         left, top, width, height = box

@@ -1,5 +1,6 @@
 """Executes the sample plan without DALI."""
 
+import threading
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from dali_imagenet.pipelines import kernels
 from dali_imagenet.pipelines.bad_files import BadSampleTracker
-from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.executor import (
     BATCHES_AHEAD,
     OutputSpec,
@@ -20,10 +20,11 @@ from dali_imagenet.pipelines.executor import (
 from dali_imagenet.pipelines.sampler import Plan, Positions, Samples, TrainPlan, plan_batches
 from dali_imagenet.pipelines.threads import map_ahead
 from dali_imagenet.pipelines.torch_backend.cuda import TORCH_FILTERS, DeviceImages
+from dali_imagenet.utils.device import CAPTURE_LOCK
 
 
 class TorchExecutor:
-    """Makes batches in background threads, and on a GPU on a separate stream."""
+    """Makes batches in background threads, of which on a GPU each has its own stream."""
 
     def __init__(
         self,
@@ -39,20 +40,18 @@ class TorchExecutor:
         self._plan, self._output, self._device = plan, output, device
         self._bad_samples = bad_samples
         self._batch_makers = loader_pool(BATCHES_AHEAD, "batch", device)
-        reader = ImageReader(plan.index)
         self._on_device: DeviceImages | None = None
-        if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device)
+        self._per_thread = threading.local()
         if device.type == "cuda" and not (decode_on_cpu or plan.index.is_raw):
             triton = triton and kernels.can_launch(device)
             if triton or output.interpolation in TORCH_FILTERS:
                 self._on_device = DeviceImages(
-                    reader, output, device, threads, training=isinstance(plan, TrainPlan), triton=triton
+                    plan.index, output, device, threads, training=isinstance(plan, TrainPlan), triton=triton
                 )
         if self._on_device is None:
             from dali_imagenet.pipelines.torch_backend.cpu import HostImages  # slow to import
 
-            self._on_host = HostImages(reader, output, region_decode, threads)
+            self._on_host = HostImages(plan.index, output, region_decode, threads)
 
     def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         planned = plan_batches(self._plan, epoch, batches)
@@ -76,7 +75,10 @@ class TorchExecutor:
             sources = self._on_device.read(samples)
         else:  # uint8 pixels are a quarter of the transfer that floats would be
             pixels = self._resized_on_host(samples, pinned=True)
-        with on_own_stream(self._stream):
+        if not hasattr(self._per_thread, "stream"):
+            with CAPTURE_LOCK.shared():
+                self._per_thread.stream = torch.cuda.Stream(self._device)
+        with on_own_stream(self._per_thread.stream):
             if self._on_device is not None:
                 images = self._on_device.batch(samples, sources)
             else:

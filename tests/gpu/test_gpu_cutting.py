@@ -11,9 +11,8 @@ from support import command, concatenated, data_command, encoded, pixel_distance
 
 from dali_imagenet.diagnostics import isolation
 from dali_imagenet.pipelines import train_loader, val_loader
-from dali_imagenet.pipelines.decode.regions import read_parts
+from dali_imagenet.pipelines.decode.batches import BatchReader
 from dali_imagenet.pipelines.tools.pixel_distances import draw_photographs
-from dali_imagenet.pipelines.torch_backend import cuda
 from dali_imagenet.training import cutting, loaders
 
 pytestmark = pytest.mark.gpu
@@ -48,23 +47,23 @@ def test_cut_images_give_the_pixels_of_their_files(backend, triton):
 )
 def test_a_run_cuts_if_that_is_right_and_faster(case, expected, monkeypatch, capsys, tmp_path):
     def negatives(*arguments):
-        parts = read_parts(*arguments)
+        parts = read(*arguments)
         if not arguments[0].index.is_cut:
             return parts
         images = (Image.fromarray(255 - np.asarray(Image.open(io.BytesIO(part)))) for part in parts.contents)
-        return parts._replace(contents=list(map(encoded, images)))
+        return parts._replace(contents=[np.frombuffer(bytearray(encoded(i)), np.uint8) for i in images])
 
     def recording(index, *arguments, **options):
         chosen.append(index.is_cut)
         return train_loader(index, *arguments, **options)
 
-    chosen, ticks = [], count(1)
+    chosen, ticks, read = [], count(1), BatchReader.read
     power = 0.5 if case in ("whole is faster", "deterministic") else 2  # the cut images are timed first
     monkeypatch.setattr(cutting, "perf_counter", lambda: next(ticks) ** power)
     monkeypatch.setattr(cutting, "_TIMED_BATCHES", 1)
     monkeypatch.setattr(loaders, "train_loader", recording)
     if case == "wrong pixels":
-        monkeypatch.setattr(cuda, "read_parts", negatives)
+        monkeypatch.setattr(BatchReader, "read", negatives)
         monkeypatch.setattr(isolation, "run_isolated", isolation.run_here)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     flags = ["--device", "cuda", "--loader", "torch", "--no-triton", "--no-cuda-graph", "-b", 4, "--test"]

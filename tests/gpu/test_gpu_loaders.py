@@ -2,7 +2,9 @@
 
 import shutil
 import threading
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +14,10 @@ from PIL import Image
 from support import concatenated, pixel_distance
 from torchvision.transforms import v2
 
-from dali_imagenet.pipelines import Augmentation, kernels, train_loader, val_loader
+from dali_imagenet import pipelines
+from dali_imagenet.diagnostics import isolation
+from dali_imagenet.pipelines import Augmentation, checks, kernels, train_loader, val_loader
+from dali_imagenet.pipelines.torch_backend.cuda import DeviceImages
 from dali_imagenet.utils.device import CAPTURE_LOCK
 
 pytestmark = pytest.mark.gpu
@@ -86,11 +91,11 @@ def test_an_image_that_changes_its_size_is_named_and_replaced(backend, data, siz
         val_loader("split", 13, 16, 18, **options),
     )
     Image.open("split/red/3.jpg").resize(size).save("split/red/3.jpg")
-    for loader, count in ((training, 26), (validation, 25)):
+    for loader, total in ((training, 26), (validation, 25)):
         paths = [loader.path(number) for number in concatenated(loader.epoch(0))[2]]
         ((path, reason),) = loader.bad_files
         assert path == "red/3.jpg" and "changed since it was indexed" in reason
-        assert len(paths) == count and path not in paths
+        assert len(paths) == total and path not in paths
 
 
 def test_without_a_working_triton_the_plain_path_serves(data, monkeypatch, caplog, request):
@@ -109,7 +114,7 @@ def test_without_a_working_triton_the_plain_path_serves(data, monkeypatch, caplo
 def test_a_loader_keeps_off_the_gpu_during_a_capture(backend, data):
     batches, made = val_loader(data / "val", 4, 16, 18, device="cuda", backend=backend).epoch(0), []
     taker = threading.Thread(target=lambda: made.extend(batches))
-    with CAPTURE_LOCK:
+    with CAPTURE_LOCK.exclusive():
         taker.start()
         taker.join(1)
         assert not made
@@ -127,3 +132,48 @@ def test_a_gpu_gives_the_same_pixels_and_is_never_waited_for(policy):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert (result.cpu() - augmented(images, **settings)).abs().mean() < 0.1
+
+
+def test_one_batch_is_decoded_while_another_is_resized(data, monkeypatch):
+    decode, resize, streams = DeviceImages.decode, DeviceImages.resize, []
+    second_is_decoded = threading.Event()
+
+    def decoding(self, *arguments):
+        result = decode(self, *arguments)
+        streams.append(torch.cuda.current_stream())
+        if len(streams) == 2:
+            second_is_decoded.set()
+        return result
+
+    def resizing(self, *arguments):
+        assert second_is_decoded.wait(60)
+        return resize(self, *arguments)
+
+    monkeypatch.setattr(DeviceImages, "decode", decoding)
+    monkeypatch.setattr(DeviceImages, "resize", resizing)
+    assert len(list(val_loader(data / "val", 13, 16, 18, device="cuda", backend="torch"))) == 2
+    assert streams[0] != streams[1]
+
+
+def test_dali_decodes_with_the_share_that_was_timed_and_times_it_once(data, monkeypatch, request):
+    speeds = pytest.importorskip("dali_imagenet.pipelines.tools.decoder_speeds")
+    train_loader(data / "train", 2, 16, device="cuda", backend="dali")  # the checks of its pixels
+    built = []
+
+    def pipe(*arguments):
+        built.append(arguments[-1].hardware_share)
+        return planned_pipe(*arguments)
+
+    planned_pipe, clock = speeds.PlannedPipe, count()
+    replaced = {"_BATCH": 2, "_BATCHES": 1, "_CROP": 8, "_PASSES": 1, "SHARES": (0.5, 0.8, 0.99)}
+    replaced |= {"PlannedPipe": pipe, "nvjpeg_decodes": lambda *_, **__: True}
+    replaced["perf_counter"] = lambda: next(clock) * (1 if built[-1] == 0.8 else 2)
+    for name, value in replaced.items():
+        monkeypatch.setattr(speeds, name, value)
+    monkeypatch.setattr(checks, "NVJPEG_CHECK", SimpleNamespace(failure=lambda *_: None))
+    monkeypatch.setattr(isolation, "run_isolated", isolation.run_here)
+    request.addfinalizer(checks._fastest_share.cache_clear)
+    for _ in range(2):
+        checks._fastest_share.cache_clear()  # as in a new process
+        assert pipelines.HybridTrainPipe(2, 7, 0, data / "train", 16).options.hardware_share == 0.8
+    assert built == [0.5, 0.8, 0.99]

@@ -35,7 +35,7 @@ from support import (
 from dali_imagenet import Trainer, pipelines
 from dali_imagenet.cli.main import main
 from dali_imagenet.pipelines import train_loader, val_loader
-from dali_imagenet.pipelines.decode import formats, reader
+from dali_imagenet.pipelines.decode import bulk_read, formats, reader
 from dali_imagenet.pipelines.decode.formats import intact_jpeg_size, read_jpeg_header
 from dali_imagenet.pipelines.sources import folders
 from dali_imagenet.pipelines.splits.open import open_index
@@ -320,39 +320,40 @@ def test_a_hybrid_pipe_names_an_image_that_changed_size():
 def _load_with_few_descriptors(split, soft, hard):
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     loader = train_loader(open_index(split).spread_sample(2048), 1024, 8, backend="dali")
-    return (
-        [len(ids) for _, _, ids in loader.epoch(0)],
-        loader.bad_files,
-        loader._executor._idle[0].feed._sends_paths,
-    )
+    return [len(ids) for _, _, ids in loader.epoch(0)], loader.bad_files
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hard", [1024, 4096])
-def test_a_batch_may_be_as_large_as_the_limit_on_open_files(data, hard):
-    (result,) = on_ranks(1, _load_with_few_descriptors, data / "train", 1024, hard, join_group=False)
-    assert result == ([1024, 1024], [], hard > 1024)
+def test_a_batch_may_be_as_large_as_the_limit_on_open_files(data):
+    (result,) = on_ranks(1, _load_with_few_descriptors, data / "train", 1024, 1024, join_group=False)
+    assert result == ([1024, 1024], [])
 
 
+@pytest.fixture
+def _one_by_one(monkeypatch):
+    """The compiled loop fails at every file, as it would at the faults that a test makes up in Python."""
+    monkeypatch.setattr(bulk_read, "read_files", lambda root, names, name_spans, ids, first, *_: first)
+
+
+@pytest.mark.usefixtures("_one_by_one")
 @pytest.mark.parametrize("number", [errno.EMFILE, errno.ENFILE, errno.ENOMEM])
-@pytest.mark.parametrize("place", ["reading", "decoding", "indexing", "handing over"])
-def test_running_out_of_descriptors_or_memory_is_not_blamed_on_an_image(monkeypatch, number, place):
+@pytest.mark.parametrize("place", ["reading", "decoding", "indexing"])
+def test_running_out_of_descriptors_or_memory_is_not_blamed_on_an_image(monkeypatch, number, place, backend):
     def exhausted(*_, **__):
         raise OSError(number, os.strerror(number))
 
     split = write_split(Path("split"), {"red": 2})
     photo().convert("CMYK").save(split / "red/cmyk.jpg")
-    backend = "dali" if place == "handing over" else "torch"
     loader = None if place == "indexing" else val_loader(split, backend=backend)
     monkeypatch.setattr(files, "_RETRY_SECONDS", ())
     if place in ("reading", "indexing"):
         monkeypatch.setattr(reader, "_read_span", exhausted)
     else:
-        monkeypatch.setattr(*((Image, "open") if place == "decoding" else (tempfile, "mkstemp")), exhausted)
+        monkeypatch.setattr(Image, "open", exhausted)
     with pytest.raises(UserError, match=os.strerror(number)) as caught:
         list(loader or val_loader(split, backend=backend))
     assert not (loader and loader.bad_files) and not re.search(
-        "bad|Replace|TMPDIR", str(caught.value).replace(str(Path.cwd()), "")
+        "bad|Replace", str(caught.value).replace(str(Path.cwd()), "")
     )
 
 
@@ -411,6 +412,7 @@ def failing_io(monkeypatch, times):
     return failures
 
 
+@pytest.mark.usefixtures("_one_by_one")
 def test_a_transient_error_is_retried_and_a_persistent_one_is_not_cached(monkeypatch):
     split = write_split(Path("split"), {"red": 4})
     failures = failing_io(monkeypatch, times=3)
@@ -424,21 +426,17 @@ def test_a_transient_error_is_retried_and_a_persistent_one_is_not_cached(monkeyp
     assert len(open_index(split)) == 6
 
 
-def test_a_transient_error_inside_dali_costs_no_image(data, monkeypatch):
-    shutil.copytree(data / "val", "val")
-    loader = val_loader("val", 4, 16, 18, backend="dali")
+@both_loaders
+@pytest.mark.usefixtures("_one_by_one")
+def test_a_transient_error_during_an_epoch_costs_no_image(data, backend, monkeypatch):
+    loader = val_loader(data / "val", 4, 16, 18, backend=backend)
     expected = concatenated(loader)
-    Path("val/green").rename("away")
-    make_pipe = loader._executor._make_pipe
-    monkeypatch.setattr(
-        loader._executor, "_make_pipe", lambda: (Path("away").rename("val/green"), make_pipe())[1]
-    )
-    images, _, ids = concatenated(loader)
-    assert (
-        torch.equal(ids, expected[2]) and pixel_distance(images, expected[0]) < 0.01 and not loader.bad_files
-    )
+    failures = failing_io(monkeypatch, times=2)
+    assert all(map(torch.equal, concatenated(loader), expected))
+    assert len(failures) == 26 and not loader.bad_files
 
 
+@pytest.mark.usefixtures("_one_by_one")
 def test_reads_that_come_in_parts_are_put_together(monkeypatch):
     pread = os.pread
     monkeypatch.setattr(os, "pread", lambda file, count, start: pread(file, min(count, 100), start))

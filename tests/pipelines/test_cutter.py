@@ -14,8 +14,8 @@ from support import concatenated, data_command, encoded
 from dali_imagenet.pipelines import train_loader, val_loader
 from dali_imagenet.pipelines.decode import cutter
 from dali_imagenet.pipelines.decode.formats import decode_jpeg
+from dali_imagenet.pipelines.decode.regions import CHROMA_MARGIN
 from dali_imagenet.pipelines.splits.open import open_index
-from dali_imagenet.pipelines.torch_backend import cpu
 from dali_imagenet.utils.preprocessing import PIXEL_MEAN, PIXEL_STD
 
 NO_TABLE = np.empty(0, np.uint8)
@@ -57,8 +57,9 @@ def cuts_exactly(content, table, random):
     (top, bottom), (left, right) = (
         sorted(random.choice(side + 1, 2, replace=False).tolist()) for side in whole.shape[:2]
     )
-    region = (left - 2, top - 2, right + 2, bottom + 2)
-    length, x, y, *size = cutter.cut(jpeg, table, whole.shape[1::-1], region)
+    length, x, y, *size = cutter.cut(
+        jpeg, table, whole.shape[1::-1], (left, top, right, bottom), CHROMA_MARGIN
+    )
     if not length:
         assert jpeg.tobytes() == content
         return False
@@ -99,9 +100,9 @@ def test_other_files_are_refused_and_left_unchanged():
     for content in others:
         jpeg = array(content)
         assert not len(cutter.seek_table(jpeg, 10**6))
-        assert cutter.cut(jpeg, NO_TABLE, (90, 70), (40, 50, 50, 70))[0] == 0 and jpeg.tobytes() == content
-    assert cutter.cut(array(ordinary), NO_TABLE, (90, 70), (40, 50, 50, 70))[0] > 0
-    assert cutter.cut(array(ordinary), NO_TABLE, (91, 70), (40, 50, 50, 70))[0] == 0
+        assert cutter.cut(jpeg, NO_TABLE, (90, 70), (40, 50, 50, 70), 0)[0] == 0 and jpeg.tobytes() == content
+    assert cutter.cut(array(ordinary), NO_TABLE, (90, 70), (40, 50, 50, 70), 0)[0] > 0
+    assert cutter.cut(array(ordinary), NO_TABLE, (91, 70), (40, 50, 50, 70), 0)[0] == 0
 
 
 def test_no_damage_to_a_file_or_its_table_writes_outside_the_file():
@@ -113,7 +114,7 @@ def test_no_damage_to_a_file_or_its_table_writes_outside_the_file():
         memory[place] ^= random.integers(1, 256)
         jpeg, table = np.split(memory, [len(content)])
         before = table.copy()
-        assert cutter.cut(jpeg, table, (60, 50), (20, 20, 40, 40))[0] <= len(content)
+        assert cutter.cut(jpeg, table, (60, 50), (20, 20, 40, 40), 0)[0] <= len(content)
         assert np.array_equal(table, before)
 
 
@@ -153,7 +154,7 @@ def test_a_lossless_pack_gives_the_batches_of_whole_images(mixed, backend, inter
         return concatenated(batches)[0]
 
     from_pack, from_files = images("pack"), images("files")
-    monkeypatch.setattr(cpu, "cut", lambda *_: (0,) * 5)
+    monkeypatch.setattr(cutter, "cut_each", lambda *_: None)
     assert torch.equal(from_pack, from_files) and torch.equal(from_files, images("files"))
 
 

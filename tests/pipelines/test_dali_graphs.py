@@ -132,3 +132,9 @@ def test_deterministic_graphs_use_one_decoder(data):
     with deterministic_mode(True):
         specs = placement(HybridTrainPipe(4, 2, 0, data / "train", 224))[2]
     assert re.search(r"hw_decoder_load: 0(\.0*)?\s", specs["decoders__Image"])
+
+
+def test_the_graph_has_the_hardware_share_that_was_timed(data, monkeypatch):
+    monkeypatch.setattr("dali_imagenet.pipelines.dali_backend.pipes.hardware_share", lambda *_: 0.5)
+    specs = placement(HybridTrainPipe(4, 2, 0, data / "train", 224))[2]
+    assert re.search(r"hw_decoder_load: 0\.50*\s", specs["decoders__Image"])

@@ -10,7 +10,6 @@ import sys
 import time
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +35,7 @@ from support import (
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from dali_imagenet.pipelines import train_loader, val_loader
-from dali_imagenet.pipelines.decode import reader
+from dali_imagenet.pipelines.decode.batches import BatchReader
 from dali_imagenet.pipelines.decode.buffers import BufferPool
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.index import DatasetIndex
@@ -175,21 +174,19 @@ def test_a_shard_that_is_cut_short_in_mid_run_is_named(data, backend, length):
 
 def _cut_the_shards_once_a_batch_is_read(split, backend):
     """The worst moment: the images have been verified, and the decoder has yet to see them."""
-    loader, digest, verified = (
-        train_loader(split, 48, 16, backend=backend),
-        reader.xxh3_64_intdigest,
-        count(1),
-    )
+    loader, read_whole = train_loader(split, 48, 16, backend=backend, threads=1), BatchReader._read_whole
+    verified = []
 
-    def digest_and_cut(content):
-        result = digest(content)
-        if next(verified) == 48:
+    def read_and_cut(self, ids):
+        result = read_whole(self, ids)
+        verified.extend(ids)
+        if len(verified) == 48:
             for shard in split.glob("*.shard"):
                 os.truncate(shard, 0)
         return result
 
     expected = concatenated(loader.epoch(0))
-    reader.xxh3_64_intdigest = digest_and_cut
+    BatchReader._read_whole = read_and_cut
     assert all(map(torch.equal, concatenated(loader.epoch(0)), expected))
     with pytest.raises(UserError, match=r"\d\.shard is damaged: it has been cut short"):
         list(loader.epoch(1))

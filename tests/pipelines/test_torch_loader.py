@@ -10,7 +10,6 @@ from support import SCRIPT, concatenated, encoded, metrics, pixel_distance, pyth
 
 from dali_imagenet.pipelines import train_loader, val_loader
 from dali_imagenet.pipelines.decode import formats
-from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.sampler import TrainPlan, ValPlan
 from dali_imagenet.pipelines.splits.open import open_index
@@ -142,9 +141,7 @@ def test_memory_is_used_again_but_never_while_anything_holds_it(data):
 def pixels_of_the_gpu_path(plan, output):
     """Runs the GPU's code path on the CPU."""
     samples = plan.samples(0, np.arange(len(plan.index)))
-    images = DeviceImages(
-        ImageReader(plan.index), output.as_pixels(), torch.device("cpu"), 2, isinstance(plan, TrainPlan)
-    )
+    images = DeviceImages(plan.index, output.as_pixels(), torch.device("cpu"), 2, isinstance(plan, TrainPlan))
     return images.batch(samples, images.read(samples)), samples
 
 
@@ -159,7 +156,7 @@ def test_the_gpu_path_gives_the_cpu_paths_pixels(tmp_path, interpolation, traini
     index, output = open_index(folder.parent), OutputSpec(32, interpolation)
     pixels, samples = pixels_of_the_gpu_path(TrainPlan(index) if training else ValPlan(index, 32, 37), output)
     expected = np.empty((15, 32, 32, 3), np.uint8)
-    cpu.HostImages(ImageReader(index), output, training, 1).fill_uint8(expected, samples)
+    cpu.HostImages(index, output, training, 1).fill_uint8(expected, samples)
     assert abs(pixels.permute(0, 2, 3, 1).float().numpy() - expected).max() <= 1
 
 

@@ -32,7 +32,7 @@ def capture_mode(device: torch.device) -> Iterator[None]:
     """
     gc_was_enabled = gc.isenabled()
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with CAPTURE_LOCK, torch.cuda.device(device), torch.random.fork_rng(devices=[]):
+    with CAPTURE_LOCK.exclusive(), torch.cuda.device(device), torch.random.fork_rng(devices=[]):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # a graph has its own pool, and cannot use what eager steps have cached
         gc.disable()
