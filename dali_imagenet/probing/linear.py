@@ -10,7 +10,7 @@ expected there, and so needs tens of iterations, not thousands. Rank 0 takes its
 computes the gradient of its own rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from torch import Tensor
 from dali_imagenet.distributed.world import World
 from dali_imagenet.pipelines.randomness import hash_coordinates
 from dali_imagenet.pipelines.threads import progress
+from dali_imagenet.probing.lbfgs import minimize
 from dali_imagenet.probing.rows import Features
 
 FOLDS = 5
@@ -32,7 +33,6 @@ _PENALTIES = tuple(10 ** (-step / 2) for step in range(-2, 9))
 _BIAS_PENALTY = 0.01  # keeps the bias of a class without images finite
 _SAMPLE_ROWS = 4096  # for the statistics and the principal axes
 _MIN_GAIN = 1e-3  # of the Brier score, times the number of classes, for the search to go on
-_TOLERANCE = 1e-5  # a fit ends when an iteration lowers the objective by less than this share
 
 
 class Linear(NamedTuple):
@@ -79,7 +79,7 @@ def fit_probe(
     penalties: tuple[float, ...] = _PENALTIES,
     max_iterations: int = 200,
 ) -> Probe:
-    """Call it on every rank, outside `share_errors`. All get the same layers.
+    """Call it on every rank. All get the same layers.
 
     `class_weights` multiply the losses. `groups` has a number for each image id, and a group's images share a
     fold. `all_folds` fits every fold of a large dataset too. The penalty pulls towards `prior`, or else to 0.
@@ -94,9 +94,9 @@ def fit_probe(
     weights = torch.ones(len(features)) if class_weights is None else class_weights.cpu()[features.labels]
     is_held_out = fold_of_row[:, None] == torch.arange(fold_count)
 
-    solver = _Solver(features, ids, classes, world, device, prior, max_iterations)
-    layers, tried = solver.zeros(fold_count), []
-    with progress("linear probe", len(penalties) + 1, world.is_main) as solver.advance:
+    with progress("linear probe", len(penalties) + 1, world.is_main) as advance:
+        solver = _Solver(features, ids, classes, world, device, prior, max_iterations, advance)
+        layers, tried = solver.zeros(fold_count), []
         for penalty in penalties:
             layers = solver.fit(layers, weights[:, None] * ~is_held_out, penalty)
             tried.append(_Trial(*solver.score(layers, weights[:, None] * is_held_out), penalty, layers.cpu()))
@@ -150,11 +150,11 @@ class _Solver:
         device: torch.device,
         prior: Linear | None,
         max_iterations: int,
+        advance: Callable[[int], None],
     ) -> None:
         self._features, self._labels = features.on_device_if_it_fits(device), features.labels.to(device)
         self._classes, self._world, self._device = classes, world, device
-        self._max_iterations = max_iterations
-        self.advance = lambda count: None
+        self._max_iterations, self._advance = max_iterations, advance
         size = max(_SAMPLE_ROWS, features.values.shape[1])
         sampled = torch.from_numpy(all_ids[np.argsort(hash_coordinates(all_ids))[:size]])
         sample = features.select(torch.isin(features.ids, sampled)).of_all_ranks(world)
@@ -184,7 +184,7 @@ class _Solver:
             layers = torch.empty_like(start)
             while not self._share(layers):
                 self._derivatives(layers, weights)
-        self.advance(1)
+        self._advance(1)
         return layers
 
     def score(self, layers: Tensor, weights: Tensor) -> tuple[float, float]:
@@ -205,32 +205,16 @@ class _Solver:
         penalties = torch.full_like(self._variances, penalty)
         penalties[-1] = _BIAS_PENALTY
 
-        def evaluate(layers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def objective(layers: Tensor) -> tuple[float, Tensor, Tensor]:
             self._share(layers)
             loss, gradient, curvature = self._derivatives(layers, weights)
-            self.advance(0)
-            return loss + (penalties * layers**2).sum().double() / 2, gradient + penalties * layers, curvature
+            self._advance(0)
+            value = loss + (penalties * layers**2).sum().item() / 2
+            return value, gradient + penalties * layers, curvature * self._variances + penalties
 
-        first = evaluate(start)
-        first_loss, _, curvature = first
-        scales = (curvature * self._variances + penalties).rsqrt().float()
-        step = torch.zeros_like(start)
+        return minimize(objective, start, self._max_iterations)
 
-        def closure() -> float:
-            loss, gradient, _ = evaluate(start + scales * step) if step.any() else first
-            step.grad = gradient * scales
-            return loss.item()
-
-        torch.optim.LBFGS(
-            [step],
-            max_iter=self._max_iterations,
-            tolerance_change=_TOLERANCE * first_loss.item(),
-            history_size=10,
-            line_search_fn="strong_wolfe",
-        ).step(closure)
-        return start + scales * step
-
-    def _derivatives(self, layers: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _derivatives(self, layers: Tensor, weights: Tensor) -> tuple[float, Tensor, float]:
         """Over all ranks: the summed loss, its gradient, and its mean curvature along a logit."""
         gradient = layers.new_zeros(len(self.mean) + 1, layers[0].numel())
         sums = torch.zeros(2, dtype=torch.float64, device=self._device)
@@ -244,7 +228,7 @@ class _Solver:
             errors.scatter_(2, labels, errors.gather(2, labels) - 1).mul_(row_weights)
             gradient[:-1].addmm_(values.T, errors.flatten(1))
             gradient[-1] += errors.flatten(1).sum(0)
-        gradient, (loss, curvature) = self._summed(gradient), self._summed(sums)
+        gradient, (loss, curvature) = self._summed(gradient), self._summed(sums).tolist()
         gradient = torch.cat([self._axes.T @ gradient[:-1], gradient[-1:]]).view_as(layers)
         return loss, gradient, curvature / layers[0].numel()
 
