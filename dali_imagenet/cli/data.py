@@ -1,4 +1,4 @@
-"""`dali-imagenet data check`, `data prepare` and `data import`.
+"""`dali-imagenet data check`, `data audit`, `data prepare` and `data import`.
 
 Each function imports the heavy modules that it needs, so that --help does not wait for torch.
 """
@@ -9,10 +9,12 @@ import itertools
 import logging
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dali_imagenet.cli.datasets import (
+    Splits,
     add_dataset_flags,
     find_splits,
     format_bytes,
@@ -23,9 +25,11 @@ from dali_imagenet.cli.main import dispatch
 from dali_imagenet.cli.output import Results, run_and_print
 from dali_imagenet.cli.pack import pack, readers_of_dataset, unpack
 from dali_imagenet.config.flags import settings_in
-from dali_imagenet.run_dir.outputs import claim_file
+from dali_imagenet.run_dir.outputs import claim, claim_file
 from dali_imagenet.utils.errors import UserError
+from dali_imagenet.utils.run_files import AUDIT_PAGE, AUDIT_TABLE
 from dali_imagenet.utils.terminal import escaped
+from dali_imagenet.utils.urls import is_url, without_credentials
 
 if TYPE_CHECKING:
     from argparse import Namespace
@@ -34,6 +38,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MAX_SHOWN_PAIRS = 50
+_AUDIT_MODEL = "timm:resnet18.a1_in1k"
+_AUDIT_MODEL_SETTINGS = (
+    *("precision", "crop_size", "val_size", "batch_size", "device", "loader", "workers", "dali_cpu"),
+    "print_freq",
+)
 _IMAGENET_ARCHIVES = {
     "train": ["ILSVRC2012_img_train.tar"],
     "val": ["ILSVRC2012_img_val.tar", "val"],
@@ -44,6 +53,7 @@ _IMAGENET_ARCHIVES = {
 def main(argv: Sequence[str]) -> int:
     commands = {
         "check": (_check_command, "count a dataset's images, and find broken files and duplicates"),
+        "audit": (_audit_command, "find likely wrong labels, pictures of no class, duplicates and leaks"),
         "prepare": (_prepare_command, "unpack ImageNet's official archives into class folders"),
         "import": (_import_command, "turn MNIST, Fashion-MNIST or CIFAR into a pack"),
         "pack": (pack, "write a dataset as a few large shards, perhaps resized"),
@@ -166,6 +176,75 @@ def _pair_lines(title: str, sign: str, pairs: list[dict[str, str]], counts: dict
     if len(pairs) > _MAX_SHOWN_PAIRS:
         lines.append("  --json lists more")
     return lines
+
+
+def _audit_command(argv: Sequence[str]) -> int:
+    parser = new_parser(
+        "audit",
+        "Find likely wrong labels, pictures of no class, near-duplicates and leaks between splits, from a "
+        "pretrained model's features. The dataset is not changed.",
+    )
+    parser.add_argument("folder", metavar="DIR", help="a dataset in any layout, or one split")
+    parser.add_argument(
+        "-a",
+        "--arch",
+        dest="model",
+        default=_AUDIT_MODEL,
+        help=f"a pretrained model, or a run on other images (default: {_AUDIT_MODEL})",
+    )
+    parser.add_argument(
+        "-o", "--output", default="audit", metavar="OUT", help="for audit.html and audit.csv (default: audit)"
+    )
+    add_dataset_flags(parser)
+    parser.add_settings("transparency")
+    parser.add_settings(*_AUDIT_MODEL_SETTINGS, group=parser.add_argument_group("features"))
+    args = parser.parse(argv)
+    if not all([args.folder, args.model, args.output]):  # usually a shell variable that was never set
+        parser.error("A name is empty")
+
+    from dali_imagenet.assembly.trained_model import load_trained
+    from dali_imagenet.audit.dataset import JoinedSplits
+    from dali_imagenet.audit.job import audit
+
+    settings, output = settings_in(args), Path(args.output).expanduser()
+    found = _splits_to_audit(args.folder, settings)
+    folder = found.options.dataset or found.paths[""]
+    if output.resolve().is_relative_to(folder.resolve()):
+        elsewhere = shlex.quote(str(folder.resolve().with_name(f"{folder.resolve().name}-audit")))
+        raise UserError(f"{output} is inside the dataset, which an audit never changes. Give -o {elsewhere}.")
+    with claim(output, [AUDIT_TABLE, AUDIT_PAGE], "-o") as outputs:
+        opened = open_splits(found)
+        if not folder.is_dir():  # it names a label file, or shards
+            folder = opened[""].root
+        kept = (*_AUDIT_MODEL_SETTINGS, "index_cache", "max_bad_files")
+        flags = {"precision": "auto"} | {name: settings[name] for name in kept if name in settings}
+        trained = load_trained(args.model, flags, needs_head=False)
+        name = without_credentials(args.folder) if is_url(args.folder) else args.folder
+        audit(
+            JoinedSplits(folder, opened),
+            name,
+            trained,
+            args.model,
+            outputs,
+            readers_of_dataset(found, opened),
+        )
+    return 0
+
+
+def _splits_to_audit(folder: str, settings: dict[str, Any]) -> Splits:
+    """Those that `train` reads, with --val-split if there is no validation set; and any labelled test set."""
+    from dali_imagenet.pipelines.sources.dataset_splits import only_split, test_splits
+
+    paths, options = find_splits(folder, settings)
+    if options.dataset is None:
+        return Splits(paths, options)
+    if (
+        "val" not in paths
+        and only_split(options.dataset, options.train_split, options.reading) == options.dataset
+    ):
+        return Splits({"": options.dataset}, replace(options, dataset=None))  # one of its classes is "train"
+    tests = [path for path in test_splits(options.dataset) if path not in paths.values()]
+    return Splits(paths | {path.name if len(tests) > 1 else "test": path for path in tests}, options)
 
 
 def _prepare_command(argv: Sequence[str]) -> int:

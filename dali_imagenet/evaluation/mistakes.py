@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dali_imagenet.evaluation.metrics import Predictions
 
-_WORST = 12
+_WORST = 8
 _MAX_PER_GALLERY = 8
 _PER_RARE_PAIR = 2
 _PER_FAULTLESS_CLASS = 2

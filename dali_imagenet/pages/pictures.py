@@ -58,7 +58,7 @@ def data_urls(pictures: Sequence[Pixels], budget: int) -> list[str]:
     """WebP at the largest common size at which all of them together take at most `budget` characters."""
     if not pictures:
         return []
-    side = max(pictures[0].shape[:2])
+    side = max(max(pixels.shape[:2]) for pixels in pictures)
     # A sample finds the size, so that the whole set is usually encoded once.
     step = len(pictures) // _SAMPLE
     for chosen in (pictures[::step], pictures) if step > 1 else (pictures,):

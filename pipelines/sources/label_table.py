@@ -21,6 +21,7 @@ LABEL_HEADINGS = (
     "predictionstring", "classid", "classindex", "labelid", "labelindex", "categoryid", "y", "cls",
     "finelabel",
 )  # fmt: skip
+AUDIT_COLUMNS = ("path", "class", "suggested", "suspicion", "group", "issues")
 _FILE_HEADINGS = (
     "path", "filepath", "imagepath", "file", "filename", "image", "imagename", "imageid", "img", "id",
 )  # fmt: skip
@@ -172,7 +173,11 @@ def _delimited_table(path: Path, text: str, names_image: NamesImage) -> Table:
                 raise unclosed_quote(path, number)
             yield number, cells
 
-    return _table_of(path, headings, rows(), _file_column(headings, columns))
+    table = _table_of(path, headings, rows(), _file_column(headings, columns))
+    if tuple(headings[: len(AUDIT_COLUMNS)]) == AUDIT_COLUMNS:
+        # `data audit` put an apostrophe before each name that a spreadsheet would run or convert.
+        return replace(table, columns=[[cell.removeprefix("'") for cell in cells] for cells in table.columns])
+    return table
 
 
 def _has_columns(lines: list[_Line], names_image: NamesImage) -> bool:

@@ -126,8 +126,43 @@ function setUpThreshold(panel) {
   show();
 }
 
+// A ticked box stands for a line of audit.csv. One image may have a box in several sections.
+function setUpRejections(bar) {
+  const boxes = all("input[type=checkbox]");
+  const rejected = new Set(boxes.filter((box) => box.checked).map((box) => box.value)); // as after a reload
+  let isSaved = true;
+
+  function show() {
+    for (const box of boxes) box.checked = rejected.has(box.value);
+    bar.querySelector("[role=status]").textContent = `${count(rejected.size)} rejected`;
+  }
+
+  function mark(changed, isRejected) {
+    for (const box of changed) isRejected ? rejected.add(box.value) : rejected.delete(box.value);
+    isSaved = !rejected.size;
+    show();
+  }
+
+  for (const box of boxes) {
+    box.addEventListener("change", () => mark([box], box.checked));
+    box.closest("figure").querySelector("img").addEventListener("click", () => box.click());
+  }
+  for (const button of all("[data-reject-shown]")) {
+    const shown = () => all(".items > :not([hidden]) input:not([data-kept])", button.closest(".panel"));
+    button.addEventListener("click", () => mark(shown(), true));
+  }
+  bar.querySelector("button").addEventListener("click", () => {
+    const lines = [...rejected].map((line) => Uint8Array.from(atob(line), (letter) => letter.charCodeAt(0)));
+    element("a", { download: "rejected.csv", href: URL.createObjectURL(new Blob(lines, { type: "text/csv" })) }).click();
+    isSaved = true;
+  });
+  addEventListener("beforeunload", (event) => isSaved || event.preventDefault());
+  show();
+}
+
 all("[data-first]").forEach(setUpList);
 all(".tabs").forEach(setUpTabs);
 all("[data-pictures]").forEach((cards) => cards.append(...cardsOf(cards, JSON.parse(cards.dataset.pictures))));
 all("dialog").forEach(setUpGalleries);
 all(".threshold").forEach(setUpThreshold);
+all(".rejections").forEach(setUpRejections);
