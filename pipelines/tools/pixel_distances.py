@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torchvision.io import decode_jpeg, read_file
 
 from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.decode.orientation import turned
@@ -22,6 +21,7 @@ from dali_imagenet.pipelines.sampler import Plan, TrainPlan, ValPlan
 from dali_imagenet.pipelines.sources.packs import PackSettings
 from dali_imagenet.pipelines.splits.open import IndexOptions, open_index
 from dali_imagenet.pipelines.tools.pack_writer import write_packs
+from dali_imagenet.pipelines.torch_backend.cuda import decode_jpegs
 from dali_imagenet.utils.device import open_device
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS, PIXEL_MEAN, PIXEL_STD
 
@@ -59,7 +59,8 @@ def distance_from_pillow(backend: str, on_gpu: bool, region: bool, triton: bool,
     with tempfile.TemporaryDirectory() as temp_dir:
         index = draw_photographs(Path(temp_dir))
         if backend == "torch" and on_gpu:  # the loader would hide nvJPEG's error, and decode with Pillow
-            decode_jpeg(read_file(f"{temp_dir}/0.jpg"), device=device)
+            jpeg = torch.from_numpy(np.fromfile(f"{temp_dir}/0.jpg", np.uint8))
+            decode_jpegs([jpeg], options["device"])
         training = train_loader(index, _IMAGES, _CROP, region_decode=region or None, **options)
         validation = val_loader(index, _IMAGES, _CROP, _SIZE, **options)
         # Loaders go by the index, so the same files can stand for photos of every EXIF orientation.

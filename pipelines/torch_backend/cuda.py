@@ -1,7 +1,6 @@
 """The torch backend's GPU path: nvJPEG decodes through torchvision, and the GPU resizes."""
 
 import threading
-import warnings
 from itertools import compress
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
-from torchvision.io import ImageReadMode, decode_jpeg
+from torchvision.io import ImageReadMode
 
 from dali_imagenet.pipelines.decode.batches import BatchReader
 from dali_imagenet.pipelines.decode.bulk_headers import JPEG
@@ -29,8 +28,13 @@ _MAX_REDUCTION, _MAX_ASPECT = 24, 16
 # torchvision has one decoder, and Triton compiles at a kernel's first launch.
 _DECODING, _RESIZING = threading.Lock(), threading.Lock()
 
-# If torchvision removes its decoder, the check before training moves decoding to the CPU.
-warnings.filterwarnings("ignore", "The image decoding and encoding capabilities", DeprecationWarning)
+
+def decode_jpegs(jpegs: list[Tensor], device: torch.device) -> list[Tensor]:
+    """torchvision's `decode_jpeg` on a GPU, without its three Python calls for each image.
+
+    If torchvision removes its decoder, the check before training moves decoding to the CPU.
+    """
+    return torch.ops.image.decode_jpegs_cuda(jpegs, ImageReadMode.RGB.value, device)
 
 
 class Sources(NamedTuple):
@@ -104,7 +108,7 @@ class DeviceImages:
     def decode(self, samples: Samples, sources: Sources) -> tuple[list[Tensor], NDArray[np.float64]]:
         """The images on the device, and the boxes in them."""
         try:
-            images = decode_jpeg(sources.jpegs, ImageReadMode.RGB, self._device) if sources.jpegs else []
+            images = decode_jpegs(sources.jpegs, self._device) if sources.jpegs else []
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # one odd file fails the whole batch. Pillow reads it, or names it.

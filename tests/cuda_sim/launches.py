@@ -75,10 +75,10 @@ def photographs():
 
 
 def loader(backend, **options):
-    def undecoded(contents, mode, device):
+    def undecoded(contents, device):
         return [torch.empty(3, 120, 160, dtype=torch.uint8, device=device) for _ in contents]
 
-    with photographs() as index, mock.patch.object(cuda, "decode_jpeg", undecoded):
+    with photographs() as index, mock.patch.object(cuda, "decode_jpegs", undecoded):
         batches = train_loader(index, BATCH, device="cuda", dtype=torch.float16, backend=backend, **options)
         list(batches.epoch(0))
         before, device_syncs = pretend.counts(), pretend.device_syncs()

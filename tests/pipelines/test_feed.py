@@ -2,24 +2,31 @@
 
 import ctypes
 import signal
+from collections import defaultdict
 from pathlib import Path
 
 import layouts
 import numpy as np
 import pytest
+import torch
 import xxhash
 from calls import calls_per_image
 from PIL import Image
 from support import assert_same_training, command, data_command, encoded, saved, signalled, tiny_flags
 
 from dali_imagenet.bench.baselines.loaders import LoaderSettings, feeding_alone
+from dali_imagenet.pipelines.bad_files import BadSampleTracker
 from dali_imagenet.pipelines.checks import best_share
 from dali_imagenet.pipelines.decode import bulk_read
 from dali_imagenet.pipelines.decode.batches import BatchReader
 from dali_imagenet.pipelines.decode.bulk_headers import JPEG, OTHER, PNG, identify_each
 from dali_imagenet.pipelines.decode.formats import intact_jpeg_size
 from dali_imagenet.pipelines.decode.reader import ImageReader
+from dali_imagenet.pipelines.executor import OutputSpec
+from dali_imagenet.pipelines.sampler import TrainPlan, TrainShard
 from dali_imagenet.pipelines.splits.open import open_index
+from dali_imagenet.pipelines.torch_backend.cuda import DeviceImages
+from dali_imagenet.pipelines.torch_backend.executor import TorchExecutor
 
 SOURCES = ["folders", "lossless pack", "raw pack", "tars", "parquet", "tfrecord", "recordio"]
 
@@ -92,6 +99,28 @@ def test_feeding_dali_takes_at_most_five_python_calls_for_an_image(sources, sour
     pytest.importorskip("nvidia.dali")
     index = open_index(sources[source] / "train").spread_sample(16 * 256)
     assert calls_per_image(lambda: feeding_alone(index, LoaderSettings(256, 16, threads))) <= 5
+
+
+@pytest.mark.parametrize("threads", [1, 8])
+@pytest.mark.parametrize("source", ["folders", "lossless pack"])
+def test_feeding_nvjpeg_takes_at_most_five_python_calls_for_an_image(sources, source, threads, monkeypatch):
+    """All of the torch loader's host code runs. The decoder and the two kernels do nothing."""
+    resize = pytest.importorskip("dali_imagenet.pipelines.kernels.resize")
+    pixels = torch.empty(3, 99, 99, dtype=torch.uint8)
+    monkeypatch.setattr(torch.ops.image, "decode_jpegs_cuda", lambda jpegs, *_: [pixels] * len(jpegs))
+    for kernel in ("_blend_rows", "_blend_columns"):
+        monkeypatch.setattr(resize, kernel, defaultdict(lambda: lambda *_: None))
+    plan = TrainPlan(open_index(sources[source] / "train").spread_sample(16 * 256))
+
+    def make_epoch():
+        executor = TorchExecutor(
+            plan, BadSampleTracker(plan, 0), OutputSpec(16), torch.device("cpu"), threads, True, True
+        )
+        images = DeviceImages(plan.index, OutputSpec(16), torch.device("cuda"), threads, True, triton=True)
+        executor._make = lambda samples: (images.batch(samples, images.read(samples)), pixels, samples.ids)
+        return lambda: sum(len(ids) for _, _, ids in executor.run(0, TrainShard(16 * 256, 256).batches()))
+
+    assert calls_per_image(make_epoch) <= 5
 
 
 @pytest.mark.slow

@@ -1,19 +1,21 @@
 """What is particular to the loader without DALI. test_loaders.py holds what both must do."""
 
 import io
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from support import SCRIPT, concatenated, encoded, metrics, pixel_distance, python, write_split
+from torchvision.io import decode_jpeg
 
 from dali_imagenet.pipelines import train_loader, val_loader
 from dali_imagenet.pipelines.decode import formats
 from dali_imagenet.pipelines.executor import OutputSpec
 from dali_imagenet.pipelines.sampler import TrainPlan, ValPlan
 from dali_imagenet.pipelines.splits.open import open_index
-from dali_imagenet.pipelines.torch_backend import cpu
+from dali_imagenet.pipelines.torch_backend import cpu, cuda
 from dali_imagenet.pipelines.torch_backend.cuda import DeviceImages
 from dali_imagenet.pipelines.torch_backend.resample import resample
 from dali_imagenet.utils import UserError
@@ -142,7 +144,8 @@ def pixels_of_the_gpu_path(plan, output):
     """Runs the GPU's code path on the CPU."""
     samples = plan.samples(0, np.arange(len(plan.index)))
     images = DeviceImages(plan.index, output.as_pixels(), torch.device("cpu"), 2, isinstance(plan, TrainPlan))
-    return images.batch(samples, images.read(samples)), samples
+    with mock.patch.object(cuda, "decode_jpegs", lambda jpegs, _: decode_jpeg(jpegs, "RGB")):
+        return images.batch(samples, images.read(samples)), samples
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
