@@ -9,7 +9,7 @@ products. On a GPU, the backward of `interpolate` adds with atomics, so a run wi
 """
 
 import math
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,11 +37,11 @@ def make_resizable(model: nn.Module) -> None:
     for layer in model.modules():
         vit: Any = layer
         if type(vit) is vision_transformer.VisionTransformer:
-            vit._process_input = MethodType(_torchvision_patches, vit)
-            vit.encoder.forward = MethodType(_torchvision_encoder, vit.encoder)
+            vit._process_input = partial(_torchvision_patches, vit)
+            vit.encoder.forward = partial(_torchvision_encoder, vit.encoder)
         elif _is_timm_vit_of_one_size(vit):
             vit.patch_embed.strict_img_size = False
-            vit._pos_embed = MethodType(_timm_positions, vit)
+            vit._pos_embed = partial(_timm_positions, vit)
 
 
 def resampled(positions: Tensor, prefix: int, patches: int) -> Tensor:

@@ -104,8 +104,8 @@ class Comparison:
         """What else keeps runs out of one group."""
         firsts = [group.runs[0] for group in self.groups]
         found: dict[str, list[Any]] = {}
-        if len({run.ranks for run in firsts}) > 1:
-            found["ranks"] = [run.ranks for run in firsts]
+        if len({run.ranks for run in firsts} - {None}) > 1:
+            found["ranks"] = [run.ranks or "unknown" for run in firsts]
         if self.is_comparable and len(firsts) > 1:
             are_same = [have_same_data(firsts[0], run, "training") for run in firsts]
             if not all(are_same):

@@ -48,7 +48,7 @@ def as_terminal_text(comparisons: Sequence[Comparison]) -> str:
     for number, comparison in enumerate(comparisons, start=1):
         heading = ""
         if len(comparisons) > 1 or (len(comparison.groups) > 1 and not comparison.is_comparable):
-            heading = escaped(_heading(comparison, number)) + "\n"
+            heading = escaped(_heading(comparison, number) + _data_flags(comparison)) + "\n"
         parts.append(heading + table(_terminal_rows(comparison)))
         parts.append("\n".join(map(escaped, _verdicts(comparison))))
     notes = _notes(comparisons)
@@ -85,6 +85,17 @@ def _heading(comparison: Comparison, number: int | None) -> str:
     return f"Validation set {number}: {size}." if number else f"Validated on {size}."
 
 
+def _data_flags(comparison: Comparison) -> str:
+    """What chose the first run's validation set. It has a path, so it is not for a paper."""
+    settings = comparison.groups[0].runs[0].settings
+    flags = [
+        f"{OPTIONS[name].flag} {_as_typed(settings[name])}"
+        for name in ("data", "val", "val_split", "split_seed", "group_by")
+        if name in settings and settings[name] != OPTIONS[name].default
+    ]
+    return f" From {' '.join(flags)}" if flags else ""
+
+
 def _notes(comparisons: Sequence[Comparison]) -> list[str]:
     has_seeds = any(len(group.runs) > 1 for comparison in comparisons for group in comparison.groups)
     return [_EPOCHS_NOTE, _SEEDS_NOTE] if has_seeds else [_EPOCHS_NOTE]
@@ -116,9 +127,9 @@ def _verdict(change: Difference) -> str:
 
 def _terminal_rows(comparison: Comparison) -> list[list[str]]:
     groups = comparison.groups
-    rows = [["", *(group.name for group in groups)], *_score_rows(comparison, WEIGHTS[:1])]
+    rows = [["", *(group.name for group in groups)], *_score_rows(comparison, "best")]
     rows += _best_epoch_rows(comparison)
-    rows += _score_rows(comparison, WEIGHTS[1:])
+    rows += _score_rows(comparison, "last")
     rows.append(["epochs finished", *map(_epochs, groups)])
     rows.append(["training time", *map(_training_time, groups)])
     if any(len(group.runs) > 1 for group in groups):
@@ -133,15 +144,14 @@ def _terminal_rows(comparison: Comparison) -> list[list[str]]:
     return rows
 
 
-def _score_rows(comparison: Comparison, kinds: Sequence[str]) -> list[list[str]]:
+def _score_rows(comparison: Comparison, weights: str) -> list[list[str]]:
     """The compared metric, and under it the differences, if there are any."""
-    groups, metric, rows = comparison.groups, comparison.metric, []
-    for weights in kinds:
-        scores = [_spread_text(comparison.score(group, weights), metric) for group in groups]
-        rows.append([f"{weights} {_title(metric)}", *scores])
-        changes = [comparison.difference(group, weights) for group in groups]
-        if any(changes):
-            rows.append(["  difference", *(_difference_text(change, metric) for change in changes)])
+    groups, metric = comparison.groups, comparison.metric
+    scores = [_spread_text(comparison.score(group, weights), metric) for group in groups]
+    rows = [[f"{weights} {_title(metric)}", *scores]]
+    changes = [comparison.difference(group, weights) for group in groups]
+    if any(changes):
+        rows.append(["  difference", *(_difference_text(change, metric) for change in changes)])
     return rows
 
 
@@ -171,7 +181,8 @@ def _paper_rows(comparison: Comparison) -> list[Sequence[str]]:
     if any(group.runs[0].unfinished_at for group in groups):
         columns.append(["epochs finished", *map(_epochs, groups)])
     columns.append(["runs", *(str(len(group.runs)) for group in groups)])
-    columns += [[title.strip(), *cells] for title, *cells in _score_rows(comparison, WEIGHTS)]
+    for weights in WEIGHTS:
+        columns += [[title.strip(), *cells] for title, *cells in _score_rows(comparison, weights)]
     return list(zip(*columns, strict=True))
 
 

@@ -18,7 +18,7 @@ _NUMBER_DATE_OR_BOOLEAN = re.compile(
     re.IGNORECASE,
 )
 _PLAIN_INTEGER = re.compile(r"0|[1-9]\d{0,10}")
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|~&$!#:@]")
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|~&$!#@]|:(?! )")
 _LATEX = str.maketrans(
     {
         **{character: f"\\{character}" for character in "#$%&_{}"},

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 import signal
 
 import numpy as np
@@ -114,6 +115,7 @@ def test_torchvisions_vit_is_unchanged_at_its_size_and_learns_its_positions_at_a
     before = model(images)
     make_resizable(model)
     assert torch.equal(model(images), before)
+    model = pickle.loads(pickle.dumps(model))  # as `torch.save(model)` in a hook does
     model(images[..., :16, :16]).square().sum().backward()
     assert model.encoder.pos_embedding.grad.abs().sum(2).all()
 
