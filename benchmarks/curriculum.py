@@ -4,7 +4,7 @@ python benchmarks/curriculum.py OUT [FOLDER OF IDX FILES]
 
 It trains on the first 6,000 images and scores all 10,000 of the test set. The curriculum's 27 epochs at 12 to
 28 px have as many pixels as the plain schedule's 12 at 28 px. A third contender has only the curriculum's
-rising augmentation, which tells the share of the gain that the sizes bring. Nothing was tuned for any of them.
+rising augmentation, which tells the share of the gain that the sizes bring. No setting was tuned.
 The runs stay in OUT, and `compare` judges them.
 """
 

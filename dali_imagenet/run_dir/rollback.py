@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from dali_imagenet.checkpoint.ranking import is_scored
 from dali_imagenet.checkpoint.schema import Checkpoint
 from dali_imagenet.distributed.world import World
 from dali_imagenet.run_dir.discovery import peek
@@ -111,7 +112,10 @@ def _is_ancestor(checkpoint: Checkpoint | None, start: State) -> bool:
     content, epochs = checkpoint.content, len(checkpoint.content["history"])
     is_same_run = content["run"] == start["run"] or (content["run"] is None and epochs > 0)
     is_earlier = content["step"] <= start["step"] and content["epoch"] <= start["epoch"]
-    return is_same_run and is_earlier and _same_repr(content["history"], start["history"][:epochs])
+    own, shared = content["history"], start["history"][:epochs]
+    if own and shared and not is_scored(own[-1]):  # a run that stopped there has validated it since
+        shared[-1] = {name: value for name, value in shared[-1].items() if name in own[-1]}
+    return is_same_run and is_earlier and _same_repr(own, shared)
 
 
 def _same_repr(first: object, second: object) -> bool:

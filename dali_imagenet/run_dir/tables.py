@@ -99,8 +99,9 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 def csv_line(row: Sequence[object]) -> str:
     # Some locales split cells at semicolons, which could start a formula in the middle of a name.
     may_split = any(isinstance(cell, str) and re.search(r"[;\t\r]", cell) for cell in row)
-    text, quoting = io.StringIO(), csv.QUOTE_ALL if may_split else csv.QUOTE_MINIMAL
-    csv.writer(text, lineterminator="\n", quoting=quoting).writerow(map(_cell, row))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL if may_split else csv.QUOTE_MINIMAL)
+    writer.writerow(map(_cell, row))
     return text.getvalue()
 
 

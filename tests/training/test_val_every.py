@@ -74,6 +74,8 @@ def test_a_run_that_a_hook_stops_between_validations_is_scored(data):
     assert run(config(data, epochs=9, val_every=5), [Scores(70), StopsAtOnce()])["top1"] == 70
     assert [record["val_top1"] for record in metrics("run")] == [70]
     assert saved("run", "model_best.pth.tar")["epoch"] == 1 and Path("run/model_final.pth").exists()
+    assert command("--resume", "run", "--loader", "torch", "-t") == 0
+    assert not list(Path("run").glob("earlier*"))
 
 
 def test_a_plateau_schedule_in_a_hook_sees_each_score_once():
