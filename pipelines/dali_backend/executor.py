@@ -126,6 +126,7 @@ class DaliExecutor:
                 pipe.release_outputs()
                 pipe.schedule_run()
                 job, inputs = fed.popleft()
+                inputs.sources.clear()
                 in_flight.remove(job)
                 yield images.permute(0, 3, 1, 2), labels[:, 0], torch.from_numpy(inputs.ids)
         self._idle = [pipe]

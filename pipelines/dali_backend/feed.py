@@ -38,8 +38,8 @@ class Care(Enum):
 
 class Inputs(NamedTuple):
     ids: NDArray[np.int64]
-    arrays: tuple[Any, ...]
-    sources: list[NDArray]  # the memory that the first of `arrays` refers to
+    sources: list[NDArray]  # a loader clears it once the batch is decoded, to free its memory
+    arrays: tuple[NDArray, ...]
 
 
 class Feed:
@@ -67,8 +67,11 @@ class Feed:
         self._in_flight: deque[Inputs] = deque(maxlen=_MAX_BATCHES_IN_FLIGHT)  # DALI does not copy them
 
     def __call__(self) -> tuple[Any, ...]:
-        self._in_flight.append(next(self.inputs))
-        return self._in_flight[-1].arrays
+        inputs = next(self.inputs)
+        self._in_flight.append(inputs)
+        # DALI would convert a plain list in Python, image by image.
+        sources = TensorListCPU.from_dlpack_list(inputs.sources, "HWC" if self.index.is_raw else "")
+        return sources, *inputs.arrays
 
     def prepare(self, samples: Samples, care: Care = Care.NONE) -> Inputs:
         ids, boxes, flips, row_flips, transposes = stored_crops(self._planned_index, *samples)
@@ -86,15 +89,13 @@ class Feed:
             origins, ends = regions[:, :2].clip(0), np.minimum(regions[:, 2:], self.index.sizes[ids])
             window = [_row_first(edge - corners, np.int32) for edge in (origins, ends)]
         arrays = [
-            # DALI would convert a plain list in Python, image by image.
-            TensorListCPU.from_dlpack_list(sources, "HWC" if self.index.is_raw else ""),
             _row_first(boxes[:, :2] - origins, np.float32),
             _row_first(boxes[:, :2] + boxes[:, 2:] - origins, np.float32),
             (np.column_stack([flips, row_flips, transposes]) if self.turns else flips).astype(np.int32),
             self.index.labels[ids, None].astype(np.int64),
             *window,
         ]
-        return Inputs(ids, tuple(arrays), sources)
+        return Inputs(ids, sources, tuple(arrays))
 
     def define_nodes(self) -> tuple[Any, ...]:
         """Each image's bytes (or pixels, from a raw pack), its box's two corners, its flip and its label.

@@ -20,6 +20,7 @@ from dali_imagenet.pipelines.decode.bulk_headers import JPEG, identify_each
 from dali_imagenet.pipelines.decode.reader import ImageReader
 from dali_imagenet.pipelines.decode.regions import CHROMA_MARGIN
 from dali_imagenet.pipelines.index import DatasetIndex, Extents
+from dali_imagenet.utils.limits import MIB
 
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
@@ -28,7 +29,8 @@ SPARE_BYTES = 4096  # libjpeg leaves its fast path when it is this close to the 
 BATCHES_AT_ONCE = 2  # one thread's Python then runs while another is in compiled code
 _MIN_IMAGES_PER_SHARE = 16  # fewer take less time than waking a thread does
 _MAX_SHARES = 8  # of a batch; each costs some Python
-_SPARE_BATCHES = 3  # whose memory is kept for reuse
+_SPARE_BATCHES = 6  # whose memory is kept for reuse; as many as a loader has under way
+_MAX_REUSED_BYTES = 64 * MIB  # larger shares are of photographs whose decoding dwarfs their page faults
 
 
 class Parts(NamedTuple):
@@ -51,15 +53,14 @@ class BatchReader:
     def __init__(self, index: DatasetIndex, threads: int, for_libjpeg: bool = False) -> None:
         self.index, self.single = index, ImageReader(index)
         self.pool = ThreadPoolExecutor(threads, "loader")
-        self._threads, self._for_libjpeg = threads, for_libjpeg
-        self._buffers = BufferPool(_SPARE_BATCHES * threads)
+        self._shares, self._for_libjpeg = min(-(-threads // BATCHES_AT_ONCE), _MAX_SHARES), for_libjpeg
+        self._buffers = BufferPool(max(_SPARE_BATCHES * self._shares, threads))
         self._read_in_bulk = _bulk_reader(self.single)
         self._mean_bytes = 2**17  # of the images that were read last
 
     def read(self, ids: Ints, regions: Ints | None = None) -> Parts:
         """Read a batch with this thread and the pool's. Cut each image to its region, if those are given."""
-        threads = -(-self._threads // BATCHES_AT_ONCE)
-        count = max(1, min(threads, _MAX_SHARES, len(ids) // _MIN_IMAGES_PER_SHARE))
+        count = max(1, min(self._shares, len(ids) // _MIN_IMAGES_PER_SHARE))
         edges = [len(ids) * number // count for number in range(count + 1)]
         first, *others = map(slice, edges, edges[1:])
         results = _Results(self.index, ids, regions, np.full(len(ids), CHROMA_MARGIN))
@@ -99,14 +100,14 @@ class BatchReader:
     def _read_whole(self, ids: Ints) -> tuple[Bytes, Ints]:
         """The images' bytes, and for each where it starts, where it ends, and where its seek table ends."""
         spans, row = np.empty((len(ids), 3), np.int64), 0
-        memory = self._buffers.take(3 * len(ids) * self._mean_bytes // 2 + SPARE_BYTES)
+        memory = self._memory(3 * len(ids) * self._mean_bytes // 2)
         while (row := self._read_in_bulk(ids, row, memory[:-SPARE_BYTES], spans)) < len(ids):
             image_id = ids.item(row)
             stored = np.frombuffer(self.single.read_with_table(image_id), np.uint8)
             start = spans.item(row - 1, 2) if row else 0
             end = start + len(stored)
             if end + SPARE_BYTES > len(memory):
-                larger = self._buffers.take(2 * end + SPARE_BYTES)
+                larger = self._memory(2 * end)
                 larger[:start] = memory[:start]
                 memory = larger
             memory[start:end] = stored
@@ -114,6 +115,10 @@ class BatchReader:
             row += 1
         self._mean_bytes = spans.item(-1, 2) // len(ids) + 1
         return memory, spans
+
+    def _memory(self, size: int) -> Bytes:
+        size += SPARE_BYTES
+        return self._buffers.take(size) if size <= _MAX_REUSED_BYTES else np.empty(size, np.uint8)
 
 
 class _Results:
