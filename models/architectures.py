@@ -39,6 +39,7 @@ class Architecture:
     is_custom = False  # from register_model or an import path
     drop_path_keyword: str | None = "drop_path_rate"
     may_drop_paths = False  # without being asked to
+    centre_crop = "center"  # the crop mode that its library's centre crop is
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -78,6 +78,8 @@ def preprocessing_for_training(
     elif source and not source.is_described and not config.mean:
         published = _published(config, architecture, source)
         default = replace(default, mean=published.mean, std=published.std)
+    if default.crop_mode == "center":  # so that an export gives the same answers in its library
+        default = replace(default, crop_mode=architecture.centre_crop)
     return _with_flags(config, architecture, default)
 
 

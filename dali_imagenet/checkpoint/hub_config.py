@@ -19,7 +19,7 @@ from dali_imagenet.utils.keywords import as_words, is_set_by_flags
 from dali_imagenet.utils.plugins import TRANSFORMERS, require
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
 
-CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
+CONFIG, PROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 OWN_SETTINGS = "dali_imagenet"
 """The key under which our exports keep the settings that neither library has a place for."""
 
@@ -37,7 +37,8 @@ def read_config(path: Path) -> dict[str, Any] | None:
     try:
         config = json.loads(content)
     except (ValueError, RecursionError):
-        if re.search(rb'"(architectures?|pretrained_cfg|transformers_version)"', content):
+        is_a_models = re.search(rb'"(architectures?|pretrained_cfg|transformers_version)"', content)
+        if is_a_models or (not content and path.with_name(WEIGHTS).exists()):
             raise UserError(f"{path} is damaged. Use another copy.") from None
         return None
     if not isinstance(config, dict):
@@ -120,8 +121,10 @@ def _from_timm(layout: Layout, config: Json) -> Layout:
         "crop_size": width,
         "crop_fraction": float(cfg["crop_pct"]),
         "crop_mode": cfg["crop_mode"],
-        "interpolation": cfg["interpolation"] if cfg["interpolation"] in INTERPOLATIONS else "bicubic",
+        "interpolation": cfg["interpolation"] or "bicubic",
     }
+    if validation["interpolation"] not in INTERPOLATIONS:
+        raise ValueError(f"its interpolation is not one of {', '.join(INTERPOLATIONS)}")
     return replace(
         layout,
         weights=_without_background(layout.weights, cfg, outputs),

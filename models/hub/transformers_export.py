@@ -1,6 +1,7 @@
 """Writing a transformers model in its own format, with an image processor that does what validation did."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from dali_imagenet.checkpoint.hub import WEIGHTS
 from dali_imagenet.checkpoint.hub_config import PROCESSOR
 from dali_imagenet.checkpoint.transformers_config import quiet_transformers
 from dali_imagenet.models.hub.transformers_model import Transformers
@@ -39,6 +41,7 @@ def write_for_transformers(
     with quiet_transformers(), utf8_name(folder) as readable:
         model.save_pretrained(readable)
         opened = type(model).from_pretrained(readable)
+    shutil.copymode(folder / PROCESSOR, folder / WEIGHTS)  # safetensors makes it private
     if not architecture.has_classifier:  # transformers opens the backbone, and leaves our layer out
         opened.classifier = model.classifier
     opened.register_forward_hook(architecture.logits_hook)

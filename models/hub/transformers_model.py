@@ -35,6 +35,8 @@ _BLOCK = re.compile(r".*?\.\d+(\.(layers|blocks?)\.\d+)?(?=\.)")
 class Transformers(Architecture):
     """A type of model, such as dinov2. Its keywords are the fields of its configuration."""
 
+    centre_crop = "center-floor"
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         require("transformers", name, "transformers")

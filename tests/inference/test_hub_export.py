@@ -86,14 +86,17 @@ def test_the_hub_files_alone_give_the_same_model_here(data, paths, flags):
 
 
 @slow
-@pytest.mark.parametrize("crop", [32, 48])
-def test_a_transformers_model_goes_back_in_its_own_format(data, paths, crop):
+@pytest.mark.parametrize(
+    "flags", ["--crop-size 32 --published-preprocessing", "--crop-size 48 --val-size 55"]
+)
+def test_a_transformers_model_goes_back_in_its_own_format(data, paths, flags):
     save_transformers("net", "ViTModel")
-    train(data, "-a", "./net", "--pretrained", "--published-preprocessing", "--crop-size", crop)
+    train(data, "-a", "./net", "--pretrained", *flags.split())
     export("run")
     expected = our_logits(load_model("run"), paths)
     torch.testing.assert_close(transformers_logits("out", paths), expected, atol=2e-3, rtol=0)
     torch.testing.assert_close(our_logits(load_model("out"), paths), expected)
+    assert Path("out/model.safetensors").stat().st_mode == Path("out/README.md").stat().st_mode
     assert json.loads(Path("out/config.json").read_text())["id2label"] == {
         "0": "blue",
         "1": "green",
