@@ -80,7 +80,7 @@ def write_table(comparisons: Sequence[Comparison], path: Path) -> None:
 def _heading(comparison: Comparison, number: int | None) -> str:
     if not comparison.is_comparable:
         return f"Without a readable {CONFIG}, it is not known what these were validated on."
-    samples = comparison.groups[0].runs[0].samples("val")
+    samples = comparison.groups[0].runs[0].val_samples
     size = f"{samples:,} samples" if samples else "one set"
     return f"Validation set {number}: {size}." if number else f"Validated on {size}."
 

@@ -17,7 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dali_imagenet.checkpoint.ranking import Ranking, is_scored
+from dali_imagenet.checkpoint.ranking import Ranking
 from dali_imagenet.config.options import DATA, OPTIONS
 from dali_imagenet.config.yaml_file import read_config
 from dali_imagenet.run_dir.logs import History, read_history
@@ -65,9 +65,9 @@ class Run:
                 return content.get("data") or {}
         return {}
 
-    def samples(self, prefix: str) -> int | None:
-        """How many it last had for "train" or "val"."""
-        count = next(filter(is_scored, reversed(self.history)), {}).get(f"{prefix}_samples")
+    @property
+    def val_samples(self) -> int | None:
+        count = self.last.figure("samples") if self.last else None
         return round(count) if isinstance(count, int | float) else None
 
 
@@ -114,7 +114,7 @@ def have_same_data(first: Run, second: Run, split: str) -> bool:
 
         one, other = first.splits[split], second.splits[split]
         return are_same_images(one, other) if "images" in one and "images" in other else one == other
-    counts = [run.samples("val") for run in (first, second)]
+    counts = [run.val_samples for run in (first, second)]
     return _data_settings(first) == _data_settings(second) and (None in counts or counts[0] == counts[1])
 
 

@@ -111,6 +111,13 @@ def test_runs_that_stopped_early_at_different_epochs_are_a_group(capsys):
     assert ["epochs finished", "2, 3"] in rows(compared(capsys, *runs))
 
 
+def test_without_checkpoints_the_data_settings_tell_validation_sets_apart(capsys):
+    runs = [write_run(f"s{n}", [50], val_split=0.1, split_seed=n) for n in (0, 1)]
+    shown = compared(capsys, *runs)
+    assert "Validation set 2: 1,000 samples. From --val-split 0.1 --split-seed 1" in shown
+    assert "against" not in shown
+
+
 def test_a_run_with_no_score_yet_and_a_log_alone_get_no_difference(capsys):
     runs = write_run("done", [50]), write_run("young", [None], epochs=5), write_run("bare", [60])
     Path("bare/config.yaml").unlink()
