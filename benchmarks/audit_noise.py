@@ -97,7 +97,8 @@ def main(folders: list[Path]) -> None:
             ours, found, right, datalab = map(means.pop, ("ours", "found", "right", "Datalab"))
             print(
                 f"{folder.name}, {share:.0%} to {kind}: ours {ours:.3f}, Datalab {datalab:.3f}, "
-                f"best {max(means.values()):.3f}. Our list has {found:.0%} of them, and they are {right:.0%} of it.",
+                f"best {max(means.values()):.3f}. "
+                f"Our list has {found:.0%} of them, and they are {right:.0%} of it.",
                 flush=True,
             )
 

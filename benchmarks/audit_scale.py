@@ -41,8 +41,8 @@ def measure(folder: Path, count: int) -> str:
     with (folder / "audit/audit.csv").open() as file:
         first = [row["path"] for row in csv.DictReader(file)][: count // WRONG_EVERY]
     return (
-        f"{count} images: {usage.ru_utime + usage.ru_stime:.0f} s, {usage.ru_maxrss / 2**20:.2f} GiB, a page of "
-        f"{(folder / 'audit/audit.html').stat().st_size / 1e6:.1f} MB; "
+        f"{count} images: {usage.ru_utime + usage.ru_stime:.0f} s, {usage.ru_maxrss / 2**20:.2f} GiB, "
+        f"a page of {(folder / 'audit/audit.html').stat().st_size / 1e6:.1f} MB; "
         f"{np.mean(['wrong' in path for path in first]):.1%} of the first {len(first)} rows are planted"
     )
 

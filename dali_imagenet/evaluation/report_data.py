@@ -53,7 +53,7 @@ def set_report(
         images=len(pooled.ids),
         mistakes=len(mistakes.rows),
         notes=[f"labels: {entry['labels']}", *protocol_notes(entry)],
-        scores=_scores(entry, mistakes, independent),
+        scores=_scores(entry, mistakes, independent, len(classes)),
         classes=list(map(tables.class_row, mistakes.classes)),
         pairs=list(map(tables.pair, listed)),
         matrix=tables.matrix() if has_matrix else None,
@@ -155,7 +155,9 @@ class _Tables:
         return [strip for strip in strips if strip.pictures]
 
 
-def _scores(entry: Mapping[str, Any], mistakes: Mistakes, independent: float) -> list[page.Score]:
+def _scores(
+    entry: Mapping[str, Any], mistakes: Mistakes, independent: float, classes: int
+) -> list[page.Score]:
     def percent(name: str, interval: page.Interval) -> page.Score:
         return page.Score(name, page.Interval(*(100 * value for value in interval)), 2, "%")
 
@@ -165,7 +167,7 @@ def _scores(entry: Mapping[str, Any], mistakes: Mistakes, independent: float) ->
     predictions = mistakes.predictions
     count = len(predictions.ids) * independent
     scores = [share("Top-1", entry["top1"], count)]
-    if predictions.best.shape[1] == 5:
+    if classes > 5:
         scores.append(share("Top-5", entry["top5"], count))
     if "balanced_top1" in entry:
         images, right = mistakes.images[mistakes.classes], mistakes.right[mistakes.classes]

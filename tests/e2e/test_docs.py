@@ -36,6 +36,8 @@ def commands(block):
 
 def shrunk(arguments):
     """A `train` for one epoch on one rank, with a tiny model unless it continues a run."""
+    if arguments[:2] == ["data", "audit"]:
+        return [*arguments, "-a", "RUN"]
     if arguments[0] != "train":
         return arguments
     line = re.sub(r"--nproc \d+", "", shlex.join(arguments))
@@ -67,6 +69,7 @@ def write_sequence_data():
 
 
 PREPARATIONS = {
+    "audit": lambda: command(*tiny_flags("photos", "RUN", "--test", "--val-split", 0.2)),
     "evaluation": lambda: command(*tiny_flags("DIR", "RUN", "--test")),
     "other-trainers": write_timms_run,
     "sequences": write_sequence_data,
