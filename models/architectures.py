@@ -12,7 +12,8 @@ import torch
 import torchvision
 from torch import nn
 
-from dali_imagenet.checkpoint.hub import WEIGHTS, explain_hub_errors
+from dali_imagenet.checkpoint.hub import explain_hub_errors
+from dali_imagenet.checkpoint.hub_config import WEIGHTS
 from dali_imagenet.checkpoint.schema import Checkpoint
 from dali_imagenet.models.conversion import convert
 from dali_imagenet.models.keys import Weights

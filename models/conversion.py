@@ -48,8 +48,8 @@ def _for_grey(weights: Weights, wanted: Weights) -> Weights:
     """A filter that is summed over its colours answers a grey image as it did before."""
     narrowed = dict(weights)
     for key, value in wanted.items():
-        shape = getattr(value, "shape", ())
-        if len(shape) == 4 and shape[1] == 1 and key in weights and weights[key].shape[1:2] == (3,):
+        is_kernel = getattr(value, "ndim", 0) == 4 and key in weights
+        if is_kernel and value.shape[1] == 1 and weights[key].shape[1:2] == (3,):
             narrowed[key] = weights[key].float().sum(1, keepdim=True)
     return narrowed
 

@@ -15,6 +15,7 @@ from typing import Any
 from dali_imagenet.checkpoint.hub_config import (
     CONFIG,
     PROCESSOR,
+    WEIGHTS,
     is_of_transformers,
     read_config,
     with_config,
@@ -24,7 +25,6 @@ from dali_imagenet.checkpoint.schema import Checkpoint, read_checkpoint
 from dali_imagenet.utils.errors import UserError, first_line, shortened
 
 HUB, LOCAL = "hf-hub:", "local-dir:"
-WEIGHTS = "model.safetensors"
 
 _SHARD_LIST = ".index.json"
 _WEIGHT_FILES = (WEIGHTS, WEIGHTS + _SHARD_LIST, "pytorch_model.bin", "pytorch_model.bin" + _SHARD_LIST)

@@ -115,7 +115,8 @@ def _is_hub_folder(outputs: Outputs) -> bool:
 
 
 def _check_source_stays(source: "Checkpoint", outputs: Outputs, moved: list[str]) -> None:
-    from dali_imagenet.checkpoint.hub import LOCAL, WEIGHTS
+    from dali_imagenet.checkpoint.hub import LOCAL
+    from dali_imagenet.checkpoint.hub_config import WEIGHTS
 
     origin = source.origin
     own = [Path(origin.removeprefix(LOCAL), WEIGHTS) if origin.startswith(LOCAL) else Path(origin)]

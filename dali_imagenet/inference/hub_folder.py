@@ -15,8 +15,7 @@ import torch
 from torch import nn
 
 from dali_imagenet.assembly.trained_model import TrainedModel
-from dali_imagenet.checkpoint.hub import WEIGHTS
-from dali_imagenet.checkpoint.hub_config import CONFIG, OWN_SETTINGS, PROCESSOR
+from dali_imagenet.checkpoint.hub_config import CONFIG, OWN_SETTINGS, PROCESSOR, WEIGHTS
 from dali_imagenet.engine.task import logits_of
 from dali_imagenet.inference.model_card import model_card, what_differs
 from dali_imagenet.models.architectures import Architecture
@@ -97,7 +96,7 @@ def _difference(opened: nn.Module, model: nn.Module, architecture: Architecture,
 def _own_settings(trained: TrainedModel) -> dict[str, Any]:
     """What the libraries have no place for."""
     config = trained.config
-    settings = {
+    settings: dict[str, Any] = {
         "val_flip": config.val_flip,
         "pixel_range": config.pixel_range,
         "transparency": config.transparency,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -155,4 +156,9 @@ def _as_text(entries: list[Entry], shows_balanced: bool) -> str:
         [entry["model"]["name"], *(f"{entry[method][name]:.2f}" for method, name in columns.values())]
         for entry in entries
     ]
-    return table([["model", *columns], *rows])
+    best, samples = entries[0]["linear"]["top1"], entries[0]["samples"]
+    # Two more right and two more wrong answers (Agresti and Coull) keep a perfect score's error above 0.
+    share = (best / 100 * samples + 2) / (samples + 4)
+    error = 100 * math.sqrt(share * (1 - share) / (samples + 4))
+    noise = f"On {samples} validation images, the standard error is about {error:.1f} points."
+    return f"{table([['model', *columns], *rows])}\n{noise}"

@@ -15,8 +15,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from dali_imagenet.checkpoint.hub import LOCAL, WEIGHTS
-from dali_imagenet.checkpoint.hub_config import CONFIG
+from dali_imagenet.checkpoint.hub import LOCAL
+from dali_imagenet.checkpoint.hub_config import CONFIG, WEIGHTS
 from dali_imagenet.models.architectures import Architecture, OldResNet, Timm, Torchvision
 from dali_imagenet.models.keys import Weights
 from dali_imagenet.utils.files import utf8_name, write_atomic

@@ -9,8 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from dali_imagenet.checkpoint.hub import WEIGHTS
-from dali_imagenet.checkpoint.hub_config import PROCESSOR
+from dali_imagenet.checkpoint.hub_config import PROCESSOR, WEIGHTS
 from dali_imagenet.checkpoint.transformers_config import quiet_transformers
 from dali_imagenet.models.hub.transformers_model import Transformers
 from dali_imagenet.models.keys import Weights

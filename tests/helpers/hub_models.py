@@ -15,6 +15,7 @@ from timm.models._hub import save_for_hf
 CLASSES = ["red", "blue", "green"]  # not in sorted order
 VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
 VIT |= {"image_size": 32, "patch_size": 8}
+DINO = {name: value for name, value in VIT.items() if name != "intermediate_size"}
 
 
 def shaken(model):

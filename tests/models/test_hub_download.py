@@ -7,7 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from hub_models import CLASSES, our_logits, point_at, save_timm, serving, timms_logits
+from hub_models import (
+    CLASSES,
+    DINO,
+    our_logits,
+    point_at,
+    save_timm,
+    save_transformers,
+    serving,
+    timms_logits,
+)
 from huggingface_hub import constants
 from support import SCRIPT, command, predicted, python, saved
 
@@ -122,9 +131,12 @@ def test_a_run_needs_the_hub_only_to_begin(hub, data, capsys):
 
 
 @pytest.mark.integration
-def test_one_rank_downloads(hub, data):
-    flags = ["-d", data, "-c", "run", "-a", "owner/net", "--pretrained", "--epochs", 1, "--loader", "torch"]
-    python(SCRIPT, *flags, "--nproc", 2, "-b", 8, OMP_NUM_THREADS=1)
-    assert sorted(hub.requests) == [
-        (verb, file) for verb in ("GET", "HEAD") for file in ("config.json", "model.safetensors")
-    ]
+def test_one_rank_downloads_and_two_train(hub, data):
+    first = save_transformers(
+        hub.root / "dino", "Dinov2Model", fields=DINO
+    )  # its mask token gets no gradient
+    flags = ["-d", data, "-c", "run", "-a", "owner/dino", "--pretrained", "--epochs", 1, "--loader", "torch"]
+    python(SCRIPT, *flags, "--nproc", 2, "-b", 8, "--fp16", "--grad-checkpointing", OMP_NUM_THREADS=1)
+    files = ("config.json", "model.safetensors", "preprocessor_config.json")
+    assert sorted(hub.requests) == [(verb, file) for verb in ("GET", "HEAD") for file in files]
+    assert not saved("run")["state_dict"]["dinov2.layernorm.weight"].equal(first.layernorm.weight)

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from hub_models import (
     CLASSES,
+    DINO,
     VIT,
     our_logits,
     save_timm,
@@ -19,7 +20,7 @@ from hub_models import (
     transformers_logits,
 )
 from PIL import Image
-from support import SCRIPT, command, evaluated, python, saved
+from support import command, evaluated, saved
 
 from dali_imagenet import load_model
 from dali_imagenet.assembly.trained_model import load_trained
@@ -98,6 +99,7 @@ def test_another_programs_config_is_ignored():
     [
         ({"architecture": "no_such_net"}, "Unknown architecture"),
         ({"label_names": list("abcd")}, "names 4 classes"),
+        ({"pretrained_cfg": {"interpolation": "hamming"}}, "interpolation is not one of"),
         ({"label_names": 7}, "cannot be read"),
         ({"model_args": {"in_chans": 4}}, "4 input channels"),
         ({"pretrained_cfg": {"input_size": [3, 32, 48]}}, "not square"),
@@ -108,6 +110,14 @@ def test_a_config_that_cannot_be_followed_is_refused(changes, message):
     change_config("net", **changes)
     with pytest.raises(UserError, match=message):
         load_model("net")
+
+
+@pytest.mark.parametrize("length", [0, 60])
+def test_a_config_that_was_cut_short_is_not_ignored(length):
+    save_timm("net")
+    os.truncate("net/config.json", length)
+    with pytest.raises(UserError, match="is damaged"):
+        load_model("net/model.safetensors", arch="timm:test_resnet")
 
 
 def test_a_config_cannot_name_code_to_import():
@@ -123,7 +133,6 @@ def test_a_config_cannot_name_code_to_import():
     assert not Path("ran").exists()
 
 
-DINO = {name: value for name, value in VIT.items() if name != "intermediate_size"}
 RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]}
 MOBILE_VIT = {"hidden_sizes": [8, 8, 8], "neck_hidden_sizes": [8] * 6 + [16], "num_attention_heads": 2}
 CLIP = {"vision_config": VIT, "text_config": {"hidden_size": 8, "num_attention_heads": 1}}
@@ -256,29 +265,6 @@ def test_layer_decay_follows_the_blocks_of_a_transformers_model():
         1 / 2,
         1,
     ]
-
-
-@pytest.mark.integration
-def test_two_ranks_train_a_transformers_model_that_has_an_unused_parameter(data):
-    save_transformers("net", "Dinov2Model", fields=DINO)  # its mask token
-    flags = [
-        "-d",
-        data,
-        "-c",
-        "run",
-        "-a",
-        "net",
-        "--pretrained",
-        "--epochs",
-        1,
-        "-b",
-        8,
-        "--loader",
-        "torch",
-    ]
-    python(SCRIPT, *flags, "--nproc", 2, "--fp16", "--grad-checkpointing", OMP_NUM_THREADS=1)
-    body = safetensors.torch.load_file("net/model.safetensors")
-    assert not saved("run")["state_dict"]["dinov2.layernorm.weight"].equal(body["layernorm.weight"])
 
 
 def from_the_hub(name, **options):

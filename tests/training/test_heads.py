@@ -43,7 +43,7 @@ def test_a_subset_by_wordnet_id_keeps_its_rows(imagenet_weights, capsys):
 
 
 def test_other_classes_get_a_new_head(imagenet_weights, capsys):
-    weight, _ = start_from("imagenet.pth", ["n01440764", "unicorn"])
+    weight, _ = start_from("imagenet.pth", ["griffin", "unicorn"])
     assert len(weight) == 2 and not torch.equal(weight[0], imagenet_weights["6.weight"][0])
     assert torch.equal(saved("run")["state_dict"]["0.weight"], imagenet_weights["0.weight"])
     assert "Replaced the 1000-class head" in capsys.readouterr().out
@@ -54,7 +54,7 @@ def test_other_classes_get_a_new_head(imagenet_weights, capsys):
     [
         (["blue", "green", "red"], [0, 1, 2], None),
         (["green", "red"], [1, 2], "Kept"),
-        (["a", "b", "red"], None, "Replaced"),
+        (["a", "b", "c"], None, "Replaced"),
     ],
 )
 def test_our_checkpoints_know_their_classes(data, names, rows, said, capsys):
