@@ -70,7 +70,8 @@ class Feed:
         inputs = next(self.inputs)
         self._in_flight.append(inputs)
         # DALI would convert a plain list in Python, image by image.
-        sources = TensorListCPU.from_dlpack_list(inputs.sources, "HWC" if self.index.is_raw else "")
+        layout = "HWC" if self.index.is_raw else ""
+        sources = TensorListCPU.from_dlpack_list(inputs.sources, layout)  # type: ignore[attr-defined]
         return sources, *inputs.arrays
 
     def prepare(self, samples: Samples, care: Care = Care.NONE) -> Inputs:

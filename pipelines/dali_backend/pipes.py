@@ -272,7 +272,7 @@ def graph_options(
 
 
 def _timed(options: GraphOptions, device_id: int | None, threads: int) -> GraphOptions:
-    if not options.decode_on_gpu:
+    if device_id is None or not options.decode_on_gpu:
         return options
     return replace(options, hardware_share=hardware_share(torch.device("cuda", device_id), threads))
 

@@ -40,10 +40,9 @@ def resize_batch(
     A result is transposed after its columns and rows have been flipped.
     """
     crop, device = output.crop, images[0].device
-    addresses, strides, shapes = (
-        list(map(get, images)) for get in (Tensor.data_ptr, Tensor.stride, Tensor.size)
-    )
-    layouts = np.column_stack([addresses, strides, np.array(shapes)[:, 1:]]).astype(np.float64)
+    addresses = np.array(list(map(Tensor.data_ptr, images)), np.float64)
+    strides, shapes = np.array(list(map(Tensor.stride, images))), np.array([image.shape for image in images])
+    layouts = np.column_stack([addresses, strides, shapes[:, 1:]])
     left, top, width, height = samples.boxes.T
     down = _axis(top, height, layouts[:, 4], output, confined)
     across = _axis(left, width, layouts[:, 5], output, confined)
