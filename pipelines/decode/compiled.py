@@ -6,6 +6,7 @@ from typing import Any
 
 from numba import njit
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"contract", "nnan", "nsz"}, "error_model": "numpy"}
 _NOT_FROM_PYTHON = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -16,7 +17,9 @@ class _OptionalCache(FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            # Numba would first import all that it can compile, which takes most of a second.
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
         except Exception:  # damaged bytes surface as almost any exception type
             with suppress(OSError):
                 self.flush()  # saving reads the index, so a damaged one would stay for good

@@ -261,7 +261,7 @@ def free_port():
 # Ranks are real processes, forked from a server that has done the slow imports once.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
-    ["dali_imagenet.job", "nvidia.dali.plugin.pytorch", "matplotlib.figure", "pytest"]
+    ["dali_imagenet.job", "nvidia.dali.plugin.pytorch", "matplotlib.figure", "numba", "timm", "pytest"]
 )
 
 
