@@ -82,7 +82,7 @@ def _export(
     weight_formats = [extension for extension in formats if extension != "onnx"]
     with outputs.writing() as scratch:
         if is_hub_folder and not write_hub_folder(trained, described, scratch):
-            weight_formats.remove("safetensors")  # it has its library's names, so config.json describes it
+            weight_formats.remove("safetensors")  # it is in its library's form, so config.json describes it
         outputs.companions = write_weights_beside(
             trained.model.state_dict(),
             description,

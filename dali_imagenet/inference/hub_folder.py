@@ -24,7 +24,7 @@ from dali_imagenet.models.hub.transformers_export import write_for_transformers
 from dali_imagenet.models.hub.transformers_model import Transformers
 from dali_imagenet.models.imagenet import imagenet_wordnet_ids, imagenet_words
 from dali_imagenet.models.keys import Weights
-from dali_imagenet.run_dir.export import as_safetensors, plain_weights
+from dali_imagenet.run_dir.export import plain_weights
 from dali_imagenet.utils.errors import UserError, first_line
 from dali_imagenet.utils.files import write_atomic
 
@@ -36,7 +36,7 @@ _TOLERANCE = 1e-3  # relative to the largest logit
 
 
 def write_hub_folder(trained: TrainedModel, description: dict[str, Any], folder: Path) -> bool:
-    """Return whether the weights have kept their names. `folder` is a scratch folder."""
+    """Return whether its weights are the plain ones. `folder` is a scratch folder."""
     weights = plain_weights(trained.model.state_dict(), trained.config.arch)
     library = _library(trained)
     if library and (problem := _write_for(library, trained, weights, folder)):
@@ -53,7 +53,7 @@ def write_hub_folder(trained: TrainedModel, description: dict[str, Any], folder:
     if library is None:
         _write_for_this_project(trained, weights, folder)
     write_atomic(folder / CARD, model_card(trained, description, library))
-    return _has_same_tensors(folder / WEIGHTS, weights)
+    return library != "transformers" and _has_same_tensors(folder / WEIGHTS, weights)
 
 
 def _library(trained: TrainedModel) -> str | None:
@@ -116,7 +116,7 @@ def _write_for_this_project(trained: TrainedModel, weights: Weights, folder: Pat
         OWN_SETTINGS: {name: saved[name] for name in names} | _own_settings(trained),
     }
     write_atomic(folder / CONFIG, json.dumps(config, indent=2) + "\n")
-    write_atomic(folder / WEIGHTS, as_safetensors(weights))
+    write_atomic(folder / WEIGHTS, safetensors.torch.save(weights))
 
 
 def _has_same_tensors(file: Path, weights: Weights) -> bool:

@@ -53,7 +53,7 @@ def write_weights(
     plain = plain_weights(weights, description["arch"])
     files = [Path(f"{stem}.{extension}") for extension in formats]
     for file in files:
-        write_atomic(file, _pickled(plain) if file.suffix == ".pth" else as_safetensors(plain))
+        write_atomic(file, _pickled(plain) if file.suffix == ".pth" else safetensors.torch.save(plain))
     return [*files, write_description(Path(f"{stem}.json"), json_description(description), files)]
 
 
@@ -92,10 +92,6 @@ def _read_json(description: Path) -> dict[str, Any]:
         return json.loads(description.read_bytes())
     except (OSError, ValueError):
         return {}
-
-
-def as_safetensors(weights: dict[str, Tensor]) -> bytes:
-    return safetensors.torch.save(weights, {"format": "pt"})  # which some releases of transformers require
 
 
 def _pickled(weights: Mapping[str, Tensor]) -> memoryview:
