@@ -46,7 +46,7 @@ def read_config(path: Path) -> dict[str, Any]:
             settings[name] = OPTIONS[name].convert(_as_written(value))
         except UserError as error:
             raise UserError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
-    # A run's own file names nearly every setting. One from before these two must not get them from its recipe.
+    # A run's own file names nearly every setting. An earlier one must not get these two from its recipe.
     if 2 * len(settings) > len(OPTIONS):
         return {"probe_head": False, "freeze_bn": False} | settings
     return settings

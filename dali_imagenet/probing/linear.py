@@ -61,8 +61,8 @@ class Probe:
         for rows, values in features.chunks(device):
             logits = values.new_empty(len(values), len(self.linear.bias))
             for fold, linear in enumerate(self.fold_linears):
-                is_held_out = (self.fold_of_row[rows] == fold).to(device)
-                logits[is_held_out] = linear.logits(values[is_held_out])
+                held_out = (self.fold_of_row[rows] == fold).nonzero()[:, 0].to(device)
+                logits[held_out] = linear.logits(values[held_out])
             yield rows, logits
 
 
@@ -76,6 +76,7 @@ def fit_probe(
     groups: NDArray[np.integer] | None = None,
     all_folds: bool = False,
     prior: Linear | None = None,
+    standardizes: bool = True,
     penalties: tuple[float, ...] = _PENALTIES,
     max_iterations: int = 200,
 ) -> Probe:
@@ -83,6 +84,7 @@ def fit_probe(
 
     `class_weights` multiply the losses. `groups` has a number for each image id, and a group's images share a
     fold. `all_folds` fits every fold of a large dataset too. The penalty pulls towards `prior`, or else to 0.
+    Without `standardizes`, it holds back the channels that vary little, which easily learn wrong labels.
     """
     parts = world.gather((features.ids.numpy(), features.labels.numpy()))
     ids, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
@@ -95,7 +97,7 @@ def fit_probe(
     is_held_out = fold_of_row[:, None] == torch.arange(fold_count)
 
     with progress("linear probe", len(penalties) + 1, world.is_main) as advance:
-        solver = _Solver(features, ids, classes, world, device, prior, max_iterations, advance)
+        solver = _Solver(features, ids, classes, world, device, prior, standardizes, max_iterations, advance)
         layers, tried = solver.zeros(fold_count), []
         for penalty in penalties:
             layers = solver.fit(layers, weights[:, None] * ~is_held_out, penalty)
@@ -124,7 +126,7 @@ def _folds(groups: NDArray[np.integer], labels: NDArray[np.integer]) -> NDArray[
     return folds[group_of_row]
 
 
-def _principal_axes(sample: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _principal_axes(sample: Tensor, standardizes: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The mean; a matrix that takes a centred row to its coordinates; and the variance of each of those.
 
     If the sample has every row, the solution lies in its span, so a small dataset needs few coordinates.
@@ -132,7 +134,7 @@ def _principal_axes(sample: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     mean, variances = sample.mean(0), sample.var(0, correction=0)
     # Standardizing tames a few huge channels. The median keeps it from magnifying the nearly dead ones.
     floor = variances[variances > 0].median() if variances.any() else 1.0
-    scales = (variances + floor).rsqrt()
+    scales = (variances + floor).rsqrt() if standardizes else torch.ones_like(variances)
     scales /= (variances * scales**2).sum().sqrt().clamp(min=1e-6)
     _, singular_values, axes = torch.linalg.svd((sample - mean) * scales, full_matrices=False)
     return mean, scales[:, None] * axes.T, singular_values**2 / len(sample)
@@ -149,6 +151,7 @@ class _Solver:
         world: World,
         device: torch.device,
         prior: Linear | None,
+        standardizes: bool,
         max_iterations: int,
         advance: Callable[[int], None],
     ) -> None:
@@ -158,7 +161,7 @@ class _Solver:
         size = max(_SAMPLE_ROWS, features.values.shape[1])
         sampled = torch.from_numpy(all_ids[np.argsort(hash_coordinates(all_ids))[:size]])
         sample = features.select(torch.isin(features.ids, sampled)).of_all_ranks(world)
-        statistics = world.from_main(lambda: _principal_axes(sample.values.float()))
+        statistics = world.from_main(lambda: _principal_axes(sample.values.float(), standardizes))
         self.mean, self._axes, variances = (tensor.to(device) for tensor in statistics)
         self._variances = torch.cat([variances, variances.new_ones(1)])[:, None, None]
         prior = prior or Linear(torch.zeros(classes, len(self.mean)), torch.zeros(classes))
