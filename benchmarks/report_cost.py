@@ -56,8 +56,8 @@ def timed(owner: object, name: str, seconds: Counter[str]) -> mock._patch:
     return mock.patch.object(owner, name, call)
 
 
-def seconds_to_open(page_file: Path) -> float:
-    """On the clock, until the first pictures are drawn; the least of three."""
+def seconds_to_open(page_file: Path) -> tuple[float, float]:
+    """Until the first pictures are drawn: on the clock, and in the page's process. The least of three."""
     times = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
@@ -66,7 +66,10 @@ def seconds_to_open(page_file: Path) -> float:
             page.goto(page_file.absolute().as_uri())
             page.evaluate("Promise.all([...document.images].map(image => image.decode()))")
             page.evaluate("new Promise(requestAnimationFrame)")
-            times.append(time.monotonic() - start)
+            seconds, session = time.monotonic() - start, page.context.new_cdp_session(page)
+            session.send("Performance.enable")
+            metrics = {own["name"]: own["value"] for own in session.send("Performance.getMetrics")["metrics"]}
+            times.append((seconds, metrics["ProcessTime"]))
             page.close()
     return min(times)
 
@@ -86,7 +89,7 @@ def main(photos_dir: Path, out: Path, per_class: int) -> None:
     page = out / "report.html"
     print(f"{page.stat().st_size / 1e6:.1f} MB, with {page.read_text().count('<figure')} pictures")
     print(f"the report {seconds.total():.1f} s, the rest {rest:.1f} s: {seconds.total() / rest:.1%} more")
-    print(f"it opens in {seconds_to_open(page):.2f} s")
+    print("it opens in {:.2f} s on the clock, and {:.2f} s of CPU".format(*seconds_to_open(page)))
 
 
 if __name__ == "__main__":

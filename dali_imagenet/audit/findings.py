@@ -21,6 +21,7 @@ class Findings:
     judgement: Judgement
     groups: NDArray[np.int64]
     is_readable: NDArray[np.bool_]
+    can_tell_labels: bool  # the features tell the classes apart
 
     @cached_property
     def ranking(self) -> NDArray[np.int64]:
@@ -37,14 +38,18 @@ class Findings:
         is_in_split[groups, splits[self.is_readable]] = True
         is_leak = has_copies & (is_in_split.sum(axis=1)[self.groups] > 1)
         return {
-            WRONG_LABEL: self.judgement.is_wrong,
+            WRONG_LABEL: self.judgement.is_wrong & self.can_tell_labels,
             NO_CLASS: self.judgement.is_stranger,
             LEAK: is_leak,
             DUPLICATE: has_copies & ~is_leak,
         }
 
     def counts(self) -> dict[str, int]:
-        return {issue: int(is_found.sum()) for issue, is_found in self.issues.items()}
+        """Of the images with each issue. An issue that could not be looked for is left out."""
+        counts = {issue: int(is_found.sum()) for issue, is_found in self.issues.items()}
+        if not self.can_tell_labels:
+            del counts[WRONG_LABEL]
+        return counts
 
     def columns(self) -> list[str]:
         return [*AUDIT_COLUMNS] if "" in self.data.splits else [*AUDIT_COLUMNS, "split"]

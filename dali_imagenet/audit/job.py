@@ -13,7 +13,7 @@ from dali_imagenet.assembly.trained_model import TrainedModel
 from dali_imagenet.audit.dataset import JoinedSplits
 from dali_imagenet.audit.findings import DUPLICATE, LEAK, NO_CLASS, WRONG_LABEL, Findings
 from dali_imagenet.audit.page import audit_page
-from dali_imagenet.audit.suspicion import MIN_PICTURES, Judgement, judge
+from dali_imagenet.audit.suspicion import MIN_PICTURES, Judgement, beats_chance, judge
 from dali_imagenet.distributed.world import World
 from dali_imagenet.evaluation.scorer import Scorer
 from dali_imagenet.pages.render import write_page
@@ -58,10 +58,13 @@ def audit(
         if not is_judged.all():
             features = features.select(torch.from_numpy(is_judged)[features.labels])
         judgement = judge(features, len(data.classes), groups, scorer.device)
-    findings = Findings(data, _of_all_images(judgement, features, data), groups, is_readable)
+    can_tell = beats_chance(judgement.suggested, features.labels.numpy())
+    findings = Findings(data, _of_all_images(judgement, features, data), groups, is_readable, can_tell)
 
     agreement = np.mean(judgement.suggested == features.labels.numpy())
     notes = [f"Out of fold, the features of {model} give {agreement:.1%} of the images their own label."]
+    if not can_tell:
+        notes.append("Chance could do that, so no label is called wrong. Name a stronger model with -a.")
     if small := [name for name, is_large in zip(data.classes, is_judged, strict=True) if not is_large]:
         notes.append(
             f"The labels of {len(small)} class(es) with fewer than {MIN_PICTURES} different pictures are not "
@@ -135,9 +138,9 @@ def _train_command(data: JoinedSplits) -> str:
 
 def _as_text(findings: Findings) -> str:
     counts = findings.counts()
-    if len(findings.data.splits) == 1:
-        del counts[LEAK]
-    summary = table([["found", "images"], *([_TITLES[issue], str(count)] for issue, count in counts.items())])
+    issues = [issue for issue in _TITLES if issue != LEAK or len(findings.data.splits) > 1]
+    found = [[_TITLES[issue], str(counts.get(issue, "cannot tell"))] for issue in issues]
+    summary = table([["found", "images"], *found])
     rows = (findings.row(image_id) for image_id in findings.ranking[:_SHOWN_ROWS].tolist())
     first = [[*map(str, row[:3]), f"{row[3]:.3f}"] for row in rows]
     return f"{summary}\n\n{table([findings.columns()[:4], *first])}"

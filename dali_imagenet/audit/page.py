@@ -92,7 +92,7 @@ def _suspects(findings: Findings, ids: list[int]) -> dict[int, Suspect]:
             url=url,
             path=data.path(image_id),
             label=names[label],
-            suggested=names[suggested] if findings.judgement.is_wrong[image_id] else "",
+            suggested=names[suggested] if findings.issues[WRONG_LABEL][image_id] else "",
             suspicion=findings.judgement.suspicion.item(image_id),
             line=base64.b64encode(line).decode(),
         )

@@ -15,6 +15,7 @@ are from each other.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,9 +32,9 @@ from dali_imagenet.probing.rows import CHUNK_ROWS, Features
 MIN_PICTURES = 3  # different ones in a class, for the others to say anything about each
 
 _CANDIDATES = 3
-_TRUSTED_ODDS = 0.5  # of the label against the first probe's favourite
-_WRONG_ODDS = 3  # of another class against the label
-_FIRST, _SECOND, _VOTES = 0.15, 0.55, 0.3  # the weights of the three predictions
+_TRUSTED_ODDS = 0.25  # of the label against the first probe's favourite
+_WRONG_ODDS = 3  # against the label: of another class, and of the usual label in its own
+_FIRST, _SECOND, _VOTES = 0.2, 0.6, 0.2  # the weights of the three predictions
 _MAX_REFERENCES, _NEIGHBOURS, _VOTERS = 1024, 32, 10  # in one class
 _TEMPERATURE = 0.03
 _STRANGE = 3.5  # deviations beyond the usual distance
@@ -58,21 +59,19 @@ def judge(features: Features, classes: int, groups: NDArray[np.int64], device: t
     labels, group_of_row = features.labels, torch.from_numpy(groups)[features.ids]
     # Without weights, a probe would doubt every image of a rare class.
     weights = len(labels) / len(labels.unique()) / labels.bincount(minlength=classes).clamp(min=1)
-    first = fit_probe(
-        features, classes, World(), device, class_weights=weights, groups=groups, all_folds=True
-    )
-
-    is_trusted = _trusted(first, features, device)
-    second = fit_probe(
-        features.select(is_trusted),
-        classes,
-        World(),
-        device,
+    fit = partial(
+        fit_probe,
+        classes=classes,
+        world=World(),
+        device=device,
         class_weights=weights,
         groups=groups,
         all_folds=True,
-        penalties=(first.penalty,),
+        standardizes=False,
     )
+    first = fit(features)
+    is_trusted = _trusted(first, features, device)
+    second = fit(features.select(is_trusted), penalties=(first.penalty,))
     fold_of_group = torch.arange(len(groups)) % FOLDS  # any fold will do for a group that it has not seen
     fold_of_group[group_of_row[is_trusted]] = second.fold_of_row
     second = replace(second, fold_of_row=fold_of_group[group_of_row])
@@ -85,16 +84,27 @@ def judge(features: Features, classes: int, groups: NDArray[np.int64], device: t
             probabilities[rows] += weight * logits.softmax(1).gather(1, candidates[rows].to(device)).cpu()
 
     best, place = probabilities.max(1)
+    # In a rare or a hard class, even the right labels are not very likely.
+    usual = _medians(probabilities[:, 0], labels, classes)[labels]
     strangeness = _strangeness(distances, candidates, is_trusted, classes)
     # A stranger may lie on the right side of every boundary. Its suspicion is still at least a half.
     least = torch.where(strangeness > _STRANGE, 1 - _STRANGE / strangeness / 2, 0.0)
     return Judgement(
         suggested=candidates.gather(1, place[:, None])[:, 0].numpy(),
         suspicion=(1 - probabilities[:, 0]).maximum(least).numpy(),
-        is_wrong=(best > _WRONG_ODDS * probabilities[:, 0]).numpy(),
+        is_wrong=(best.minimum(usual) > _WRONG_ODDS * probabilities[:, 0]).numpy(),
         strangeness=strangeness.numpy(),
         is_stranger=(strangeness > _STRANGE).numpy(),
     )
+
+
+def beats_chance(suggested: NDArray[np.int64], labels: NDArray[np.int64]) -> bool:
+    """Whether the suggestions agree with the labels more often than if they were shuffled."""
+    classes = max(suggested.max(), labels.max()) + 1
+    chance = (
+        np.bincount(suggested, minlength=classes) @ np.bincount(labels, minlength=classes) / len(labels) ** 2
+    )
+    return bool(np.mean(suggested == labels) > chance + 2 * np.sqrt(chance * (1 - chance) / len(labels)))
 
 
 def _trusted(probe: Probe, features: Features, device: torch.device) -> Tensor:

@@ -29,7 +29,7 @@ class Audit:
     dataset: str
     facts: dict[str, str]
     notes: list[str]
-    counts: dict[str, int]  # of the images with each issue
+    counts: dict[str, int]  # of the images with each issue that could be looked for
     wrong_labels: list[Suspect]
     strangers: list[Suspect]  # pictures of no class
     duplicates: list[Group]

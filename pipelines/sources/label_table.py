@@ -174,7 +174,7 @@ def _delimited_table(path: Path, text: str, names_image: NamesImage) -> Table:
             yield number, cells
 
     table = _table_of(path, headings, rows(), _file_column(headings, columns))
-    if tuple(headings[: len(AUDIT_COLUMNS)]) == AUDIT_COLUMNS:
+    if {"suggested", "suspicion"} <= set(map(normalized_heading, headings)):  # two of AUDIT_COLUMNS
         # `data audit` put an apostrophe before each name that a spreadsheet would run or convert.
         return replace(table, columns=[[cell.removeprefix("'") for cell in cells] for cells in table.columns])
     return table

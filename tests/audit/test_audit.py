@@ -158,6 +158,12 @@ def test_it_refuses_a_dataset_with_nothing_to_compare(model, capsys):
     assert not Path("audit").exists()
 
 
+def test_classes_that_the_features_cannot_tell_apart_get_no_clean_bill(model, capsys):
+    audit(write_split(Path("alike"), {"first": 15, "second": 15}, seed=5), model)
+    assert re.search("likely wrong labels +cannot tell", capsys.readouterr().out)
+    assert "cannot tell" in Path("audit/audit.html").read_text()
+
+
 def noisy_features(sizes, share):
     random, truth = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
     values = 2 + random.normal(size=(len(sizes), 32))[truth] * 0.5 + random.normal(size=(len(truth), 32))
