@@ -42,7 +42,7 @@ def calibration_bins(predictions: Predictions) -> NDArray[np.int64]:
 
 def calibration_error(predictions: Predictions) -> float:
     """ECE (Guo et al., 2017) as a fraction."""
-    gaps = predictions.is_right - predictions.confidence.astype(np.float64)
+    gaps: NDArray[np.float64] = predictions.is_right - predictions.confidence.astype(np.float64)
     return float(np.abs(np.bincount(calibration_bins(predictions), gaps)).sum() / len(gaps))
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -21,7 +21,8 @@ _HEATED_PART = 0.1  # of the budget, for the pictures that have a heat map, and 
 _HEAT_BATCH = 4  # gradients need many times the memory of the evaluation itself
 
 
-class ScoredSplit(NamedTuple):
+@dataclass(frozen=True)
+class ScoredSplit:
     """A set is one split. ImageNet-C is many, and the rows of its predictions run through them all."""
 
     index: DatasetIndex
