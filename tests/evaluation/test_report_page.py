@@ -208,7 +208,7 @@ def test_it_works_by_keyboard_on_a_dark_phone(browser, folder, report):
     with opened(browser, report, width=360, color_scheme="dark") as page:
         assert not is_wider_than_the_window(page)
         assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(17, 20, 24)"
-        page.get_by_label("Search classes").focus()
+        page.get_by_role("searchbox", name="Search classes").focus()
         for key in ("Tab", "Tab", "Tab", "Tab", "Enter"):  # past the three headings that a phone shows
             page.keyboard.press(key)
         assert texts(page, "dialog h2") == ["green"]
