@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from dali_imagenet.engine.task import logits_of
 
 _MIN_SIDES = (4, 2)  # a small input may have no grid of the first size
+_CAPPED_QUANTILE = 0.85
 _MAX_EXTRA_TOKENS = 8  # class, distillation and register tokens, which come before the patches
 # Inside attention, these give weights for pairs of tokens, or only the keys or the values.
 _SKIPPED_LAYERS = (nn.Dropout, nn.Softmax, nn.Linear)
@@ -50,7 +51,10 @@ def heat_maps(model: nn.Module, images: Tensor, answers: Tensor) -> Tensor | Non
 def _weighed(grid: Tensor, slopes: Tensor) -> Tensor:
     centred = grid - grid.mean(dim=(2, 3), keepdim=True)
     evidence = (centred * slopes.mean(dim=(2, 3), keepdim=True)).sum(dim=1)
-    heat = (evidence * slopes.norm(dim=1)).nan_to_num().relu()
+    lengths = slopes.norm(dim=1).flatten(1)
+    # Large transformers park their attention on a few patches of background, which would outshine the rest.
+    limits = lengths.quantile(_CAPPED_QUANTILE, dim=1).maximum(lengths.mean(dim=1))
+    heat = (evidence * lengths.minimum(limits[:, None]).view_as(evidence)).nan_to_num().relu()
     return heat / heat.amax(dim=(1, 2), keepdim=True).clamp_min(torch.finfo(heat.dtype).tiny)
 
 
