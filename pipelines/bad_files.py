@@ -51,7 +51,9 @@ def _default_limit(total: int) -> float:
 
 def _lost_classes(index: DatasetIndex, failed: Sequence[BadFile]) -> list[str]:
     """The classes that have bad files, and no other."""
-    counts = np.bincount(index.labels, minlength=len(index.classes))
+    if index.is_multi_label:  # a rare tag with one bad file is no reason to stop
+        return []
+    counts = index.class_counts()
     # A file that is not in the index has no label, but its folder may name its class.
     folders = {folder for file in index.bad_files for folder in file.path.split("/")[:-1]}
     lost = [index.classes[label] for label in np.flatnonzero(counts == 0) if index.classes[label] in folders]

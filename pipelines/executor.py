@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sampler import Positions, ValPlan
 from dali_imagenet.utils.device import CAPTURE_LOCK, upload
 from dali_imagenet.utils.errors import UserError
@@ -108,6 +109,17 @@ class Bordered:
             fill = upload(self._fill.astype(np.float32), images.device).to(images.dtype)[:, None, None]
             filled = torch.where(rows[:, None, :, None] & columns[:, None, None, :], images, fill)
             yield filled.contiguous(memory_format=torch.channels_last), labels, ids
+
+
+class Tagged:
+    """Gives the batches of a multi-label split their labels: N x classes, each 0.0 or 1.0."""
+
+    def __init__(self, source: Executor, index: DatasetIndex) -> None:
+        self._source, self._index = source, index
+
+    def run(self, epoch: int, batches: Iterator[Positions]) -> Iterator[Batch]:
+        for images, _, ids in self._source.run(epoch, batches):
+            yield images, upload(self._index.multi_hot(ids.numpy()), images.device).float(), ids
 
 
 def loader_pool(count: int, name: str, device: torch.device) -> ThreadPoolExecutor:

@@ -15,13 +15,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_imagenet.pipelines.tags import NO_LABEL, Tags
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import cache_write, open_cached
 from dali_imagenet.utils.terminal import escaped
 
 log = logging.getLogger(__name__)
 
-_VERSION = 3  # increase it whenever the same files would be indexed differently
+_VERSION = 4  # increase it whenever the same files would be indexed differently
 _MAX_DIGITS = 255  # the longest folder name; `int` raises an error for thousands of digits
 _PROBED: dict[str, Any] = {
     "orientations": np.uint8,
@@ -121,7 +122,7 @@ class DatasetIndex:
     path_bytes: bytes
     path_spans: NDArray[np.int64]  # N x (start, end) in `path_bytes`
     sizes: NDArray[np.int32]  # N x (width, height); zero until the image has been probed
-    labels: NDArray[np.int32]
+    labels: NDArray[np.int32]  # NO_LABEL in a multi-label split, which has `tags` instead
     needs_pillow: NDArray[np.bool_]  # in a pack, True only means that the image's bytes must be checked
     extents: Extents | None = None
     is_numbered: bool = False  # the labels came as bare numbers, so the classes are "0", "1" and so on
@@ -139,6 +140,7 @@ class DatasetIndex:
     stamps: NDArray[np.uint32] = field(default_factory=lambda: np.zeros(0, np.uint32))
     pixel_rules: PixelRules = PixelRules()  # what readers apply; `exif_rotate` is None until they are settled
     is_upright: bool = False  # readers apply the orientations, and `sizes` are the upright images'
+    tags: Tags | None = None
 
     def __post_init__(self) -> None:
         for name, dtype in _PROBED.items():
@@ -168,6 +170,11 @@ class DatasetIndex:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def is_multi_label(self) -> bool:
+        """Whether an image has any number of classes, which are then called its tags."""
+        return self.tags is not None
 
     @property
     def is_pack(self) -> bool:
@@ -233,7 +240,50 @@ class DatasetIndex:
         return os.fsdecode(self.path_bytes[start:end])
 
     def used_classes(self) -> list[str]:
-        return [self.classes[label] for label in np.flatnonzero(np.bincount(self.labels))]
+        return [self.classes[label] for label in np.flatnonzero(self.class_counts())]
+
+    def class_counts(self) -> NDArray[np.int64]:
+        """The number of images of each class."""
+        labels = self.labels if self.tags is None else self.tags.labels
+        return np.bincount(labels, minlength=len(self.classes))
+
+    def label_pairs(self) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        """An image's id and its label, for every label of every image."""
+        if self.tags is None:
+            return np.arange(len(self)), self.labels
+        return self.tags.image_ids(), self.tags.labels
+
+    def classes_of(self, image_id: int) -> tuple[str, ...]:
+        """The name of an image's class, or those of its tags."""
+        labels = [self.labels[image_id]] if self.tags is None else self.tags.of_image(image_id)
+        return tuple(self.classes[label] for label in labels)
+
+    def multi_hot(self, ids: NDArray[np.int64] | None = None) -> NDArray[np.bool_]:
+        """Images x classes: whether each of `ids`, or each image, has each class."""
+        tags = self.as_multi_label().tags
+        assert tags is not None
+        return (tags if ids is None else tags.subset(ids)).multi_hot(len(self.classes))
+
+    def label_bytes(self) -> bytes:
+        """All labels, for a digest."""
+        if self.tags is None:
+            return self.labels.astype("<i4").tobytes()
+        return self.tags.starts.astype("<i8").tobytes() + self.tags.labels.astype("<i4").tobytes()
+
+    def with_tags(self, tags: Tags) -> Self:
+        return replace(self, labels=np.full(len(self), NO_LABEL, np.int32), tags=tags)
+
+    def as_multi_label(self) -> Self:
+        """The same labels as tags."""
+        return self if self.is_multi_label else self.with_tags(Tags(np.arange(len(self) + 1), self.labels))
+
+    def relabelled(self, classes: Sequence[str], translation: Sequence[int] | NDArray[np.int32]) -> Self:
+        """Each label becomes `translation[label]`. If that is negative, the tag or the image is left out."""
+        table = np.asarray(translation, np.int32)
+        if self.tags is not None:
+            return replace(self, classes=tuple(classes), tags=self.tags.translated(table))
+        index = replace(self, classes=tuple(classes), labels=table[self.labels])
+        return index.subset(np.flatnonzero(index.labels >= 0)) if (index.labels < 0).any() else index
 
     def with_classes(self, classes: Sequence[str], origin: str = "the given classes") -> Self:
         """Relabel by name, so that an absent class shifts no label. Numbered labels refer to `classes`."""
@@ -254,8 +304,7 @@ class DatasetIndex:
                 f"{subject} has classes that are not among {origin}: {first_few(unknown)}. "
                 f"The {len(classes)} known classes are {first_few(classes)}.{hint}"
             )
-        translation = np.array([labels[name] for name in named.classes], np.int32)
-        return replace(named, classes=tuple(classes), labels=translation[self.labels])
+        return named.relabelled(classes, [labels[name] for name in named.classes])
 
     def with_names(self, numbers: Mapping[int, str]) -> Self:
         """Give class names to numbered labels."""
@@ -267,15 +316,18 @@ class DatasetIndex:
         return self.subset(np.flatnonzero(~self.needs_codec)) if self.needs_codec.any() else self
 
     def first_classes(self, count: int) -> Self:
-        kept = self.labels < count
-        if not kept.any():
+        """Without the images of the other classes. A multi-label split keeps all images, with fewer tags."""
+        if not self.class_counts()[:count].any():
             raise UserError(f"{self.root} has no image of the first {count} classes.")
-        index = self if kept.all() else self.subset(np.flatnonzero(kept))
-        return replace(index, classes=self.classes[:count])
+        if count >= len(self.classes):
+            return self
+        labels = np.arange(len(self.classes), dtype=np.int32)
+        return self.relabelled(self.classes[:count], np.where(labels < count, labels, -1))
 
     def subset(self, ids: NDArray[np.int64]) -> Self:
         arrays: dict[str, Any] = {name: getattr(self, name)[ids] for name in _ARRAYS}
-        return replace(self, **arrays, extents=self.extents.subset(ids) if self.extents else None)
+        tags = None if self.tags is None else self.tags.subset(ids)
+        return replace(self, **arrays, extents=self.extents.subset(ids) if self.extents else None, tags=tags)
 
     def spread_sample(self, count: int) -> Self:
         """`count` evenly spaced images. Some are repeated if the index has fewer."""
@@ -325,16 +377,19 @@ def load_index(cache: Path, root: Path, fingerprint: str) -> DatasetIndex | None
                 notes=tuple(metadata["notes"]),
                 label_origin=metadata["label_origin"],
                 fingerprint=fingerprint,
+                tags=Tags(array("tag_starts"), array("tag_labels")) if metadata["is_multi_label"] else None,
             )
     except Exception:  # damaged bytes surface as almost any exception type
         return None
 
 
 def save_index(cache: Path, index: DatasetIndex) -> None:
-    facts = ("classes", "is_numbered", "bad_files", "notes", "label_origin")
+    facts = ("classes", "is_numbered", "bad_files", "notes", "label_origin", "is_multi_label")
     metadata = {name: getattr(index, name) for name in facts}
     metadata |= {"numbers": list(index.numbers.items()), "shards": None}
     arrays = {name: getattr(index, name) for name in _ARRAYS}
+    if index.tags is not None:
+        arrays |= {"tag_starts": index.tags.starts, "tag_labels": index.tags.labels}
     if extents := index.extents:
         gaps = list(extents.gaps.items())
         metadata["shards"] = {"files": extents.files, "gaps": gaps, "is_unpacked": extents.is_unpacked}

@@ -10,7 +10,7 @@ from dali_imagenet.pipelines.augment.custom import Transform, Transformed
 from dali_imagenet.pipelines.augment.settings import Augmentation
 from dali_imagenet.pipelines.bad_files import BadFileLimit, BadSampleTracker
 from dali_imagenet.pipelines.checks import DecodingMode, cut_if_right, working_mode
-from dali_imagenet.pipelines.executor import Batch, Bordered, Executor, OutputSpec, ProgressiveResize
+from dali_imagenet.pipelines.executor import Batch, Bordered, Executor, OutputSpec, ProgressiveResize, Tagged
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex, PixelRules
 from dali_imagenet.pipelines.sampler import Positions, TrainPlan, TrainShard, ValPlan, ValShard
 from dali_imagenet.pipelines.splits.open import IndexOptions, open_index
@@ -83,7 +83,7 @@ class Loader(ShardLoader):
         executor: Executor,
         bad_samples: BadSampleTracker | None = None,
     ) -> None:
-        super().__init__(shard, executor)
+        super().__init__(shard, Tagged(executor, index) if index.is_multi_label else executor)
         self.index, self._bad_samples = index, bad_samples
 
     @property
@@ -114,7 +114,8 @@ class Loader(ShardLoader):
 
         Returns:
             An iterator of `(images, labels, ids)`. `images` (normalized, N x 3 x H x W, channels-last) and
-            `labels` are on the device, and `ids` are on the host.
+            `labels` are on the device, and `ids` are on the host. The labels of a multi-label split are
+            N x classes floats, each 0 or 1.
         """
         if epoch < 0 or not 0 <= start <= len(self.index):
             raise UserError(f"There is no sample {start} of epoch {epoch} among {len(self.index)} images.")
@@ -157,6 +158,8 @@ def train_loader(
     text_encoding: str | None = None,
     labels_from: str | None = None,
     label_column: str | None = None,
+    multi_label: bool | None = None,
+    uncertain_tags: str | None = None,
     allow_missing_shards: bool = False,
     balance_classes: bool = False,
     transform: Transform | None = None,
@@ -199,6 +202,9 @@ def train_loader(
         text_encoding: The encoding of a label file; by default UTF-8 or UTF-16.
         labels_from: "folders" or "file": which to follow where class folders and a label file disagree.
         label_column: The column that has the labels: its heading, or its number from 1.
+        multi_label: Whether an image has any number of tags, or one class. By default the labels tell,
+            and text that could be either is refused.
+        uncertain_tags: "present" or "absent": how to take a tag that a label file marks as uncertain.
         allow_missing_shards: Use the split although some of its shards are missing.
         balance_classes: Draw each class equally often, by repeating the images of small ones.
         transform: Your own augmentation. It takes each crop as a PIL image, and returns an image of that
@@ -216,9 +222,16 @@ def train_loader(
         text_encoding=text_encoding,
         labels_from=labels_from,
         label_column=label_column,
+        multi_label=multi_label,
+        uncertain_tags=uncertain_tags,
         allow_missing_shards=allow_missing_shards,
     )
     index = open_index(data_dir, classes, indexing)
+    if balance_classes and index.is_multi_label:
+        raise UserError(
+            "--balance-classes draws each class equally often, which has no meaning where an image has "
+            "several tags. Leave it out."
+        )
     settings = augmentation or Augmentation()
     augments = settings.changes_pixels or transform is not None
     gpu_or_cpu = _resolve_device(torch.device(device))
@@ -282,6 +295,8 @@ def val_loader(
     text_encoding: str | None = None,
     labels_from: str | None = None,
     label_column: str | None = None,
+    multi_label: bool | None = None,
+    uncertain_tags: str | None = None,
     allow_missing_shards: bool = False,
 ) -> Loader:
     """Make a loader of center-cropped validation batches. Over all ranks, it yields each image once.
@@ -318,6 +333,9 @@ def val_loader(
         text_encoding: The encoding of a label file; by default UTF-8 or UTF-16.
         labels_from: "folders" or "file": which to follow where class folders and a label file disagree.
         label_column: The column that has the labels: its heading, or its number from 1.
+        multi_label: Whether an image has any number of tags, or one class. By default the labels tell,
+            and text that could be either is refused.
+        uncertain_tags: "present" or "absent": how to take a tag that a label file marks as uncertain.
         allow_missing_shards: Use the split although some of its shards are missing.
 
     Returns:
@@ -331,6 +349,8 @@ def val_loader(
         text_encoding=text_encoding,
         labels_from=labels_from,
         label_column=label_column,
+        multi_label=multi_label,
+        uncertain_tags=uncertain_tags,
         allow_missing_shards=allow_missing_shards,
     )
     index = open_like_training(data_dir, classes, indexing)
@@ -350,6 +370,8 @@ def val_loader(
 
 def _indexing(cache: PathLike | None, limit: BadFileLimit, **options: Any) -> IndexOptions:
     check_encoding(options["text_encoding"])
+    if options["uncertain_tags"] not in (None, "present", "absent"):
+        raise UserError(f"uncertain_tags must be 'present' or 'absent', not {options['uncertain_tags']!r}.")
     return IndexOptions(cache_folder(cache), limit, **options)
 
 

@@ -62,6 +62,8 @@ def index_options(config: Config, world: World) -> IndexOptions:
         stage_to=Path(config.stage_to).expanduser().absolute() if config.stage_to else None,
         labels_from=config.labels_from,
         label_column=config.label_column,
+        multi_label=config.multi_label,
+        uncertain_tags=config.uncertain_tags,
         allow_missing_shards=config.allow_missing_shards,
         train_split=config.train_split,
     )

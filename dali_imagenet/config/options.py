@@ -112,6 +112,19 @@ class Config(metaclass=_FromKeywords):
         traits=Trait.OF_DATASET,
         takes_numbers=True,
     )
+    multi_label: bool | None = option(
+        None,
+        DATA,
+        "an image has any number of tags, not one class; by default the labels tell",
+        traits=Trait.FIXED | Trait.OF_DATASET,
+    )
+    uncertain_tags: str | None = option(
+        None,
+        DATA,
+        "how to take a tag that the label file marks as uncertain, such as CheXpert's -1",
+        choices=("present", "absent"),
+        traits=Trait.OF_DATASET,
+    )
     modality: str = option(
         "image",
         DATA,

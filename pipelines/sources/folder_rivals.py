@@ -79,10 +79,12 @@ def serious_readings(
         if is_own and evidence is not Folders.CLASSES:
             raise
         readings = []
+    if not is_own and not split.options.tags.multi_label:  # such as is_blurred and is_night
+        readings = [reading for reading in readings if not reading.column.has_several]
     if is_side_table:
         readings = [r for r in readings if speaks_of_labels(table, r.column) or r.agrees_with(class_of)]
     is_clear = len(readings) == 1 and (is_own or readings[0].column.is_marked)
-    if is_clear and is_own and table.path in label_files(split):
+    if is_clear and is_own and table.path in label_files(split) and not _has_tags(split, readings[0]):
         checked_labels(table, readings[0].column)
     agreeing = [reading for reading in readings if reading.agrees_with(class_of)]
     others = [r for r in readings if r not in agreeing and len(set(r.labels.values())) < len(r.labels)]
@@ -95,6 +97,10 @@ def serious_readings(
     if len(table.columns) > 1 and not role_in_name(table.path.name) and not split_columns(table):
         return []  # such as captions, which need not cover every image
     return [Reading(images, LabelColumn("", [class_of.get(path, "?") for path in images.paths]))]
+
+
+def _has_tags(split: Split, reading: Reading) -> bool:
+    return bool(split.options.tags.multi_label) or reading.column.may_have_tags
 
 
 def _is_side_table(split: Split, images: ImageList, class_of: dict[str, str], evidence: Folders) -> bool:

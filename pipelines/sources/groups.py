@@ -24,10 +24,11 @@ def image_groups(split: Split, index: DatasetIndex, group_by: str) -> list[str]:
 def _folder_groups(index: DatasetIndex, paths: list[str]) -> list[str]:
     """The class folder is left out, so that cat/patient1 and dog/patient1 are one group."""
     groups = []
-    for path, label in zip(paths, index.labels.tolist(), strict=True):
+    for image_id, path in enumerate(paths):
         folders = path.split("/")[:-1]
-        with suppress(ValueError):
-            folders.remove(index.classes[label])
+        for name in index.classes_of(image_id):
+            with suppress(ValueError):
+                folders.remove(name)
         groups.append("/".join(folders))
     if len(set(groups)) < 2:
         raise UserError(

@@ -2,10 +2,10 @@
 
 import re
 import shlex
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from dali_imagenet.pipelines.sources.label_table import (
     LABEL_HEADINGS,
@@ -17,6 +17,7 @@ from dali_imagenet.pipelines.sources.label_table import (
 from dali_imagenet.pipelines.sources.labels import WHOLE_NUMBER
 from dali_imagenet.pipelines.sources.names import words_of
 from dali_imagenet.pipelines.sources.split_columns import ONE, ZERO, split_columns
+from dali_imagenet.pipelines.sources.tag_rules import cleaned_name, looks_like_tags, parsed_list
 from dali_imagenet.utils.errors import UserError, first_few, shortened
 
 # A column with one of these words in its heading describes an image, and does not classify it.
@@ -33,12 +34,15 @@ _OTHER_WORDS = _NEVER_LABELS | {
 }  # fmt: skip
 _LABEL_WORDS = re.compile(
     r"\b(label\w*|class(es)?|categor\w+|targets?|annotations?|truth|gt|diagnos\w+|dx|disease|findings?|grade"
-    r"|species|breed|emotion)\b"
+    r"|species|breed|emotion|tags)\b"
 )
 _ROW_HEADINGS = ("id", "index", "idx", "imageid", "number", "no")
-_NO_LABEL = {"", "#n/a", "n/a", "na", "nan", "null", "?"}
+_NEVER_TAGS = {*_ROW_HEADINGS, "fold", "kfold", "weight", "confidence"}  # though they hold only 0 and 1
+UNKNOWN_WORDS = {"", "#n/a", "n/a", "na", "nan", "null", "?"}
+MINUS_ONE = ("-1", "-1.0", "-1,0")
+_MARKS = {*ONE, *ZERO, *MINUS_ONE}
 _LABEL_WITH_BOXES = re.compile(r"(n\d{8})(\s+(\1|-?\d+))+")  # Kaggle's and Tiny ImageNet's
-_SEVERAL_LABELS = re.compile(r"n?\d+(\s+n?\d+)+|\[.*\]|\{.*\}")
+_STRUCTURE = re.compile(r"\[.*\]|\{.*\}")
 
 
 class NoSuchColumnError(NotALabelFileError):
@@ -52,6 +56,17 @@ class LabelColumn:
     name: str  # as --label-column takes it
     cells: list[str]  # by row
     is_marked: bool = False  # its heading or the user says that it has the labels
+    marks: tuple[int, ...] = ()  # the 0/1 columns, if it is a run of those
+    has_several: bool = False  # some row marks several of them
+
+    @property
+    def may_have_tags(self) -> bool:
+        return self.has_several or (not self.marks and self._has_tag_text)
+
+    @cached_property
+    def _has_tag_text(self) -> bool:
+        texts = set(map(without_boxes, set(self.cells)))
+        return any(len(parsed_list(text) or ()) > 1 for text in texts) or looks_like_tags(texts)
 
     @property
     def flag(self) -> str:
@@ -101,47 +116,34 @@ def same_grouping(first: Sequence[str], second: Sequence[str]) -> bool:
     return len(set(zip(first, second, strict=True))) == len(set(first)) == len(set(second))
 
 
+def check_files(table: Table, column: LabelColumn) -> None:
+    if "" in table.files:
+        row = table.files.index("")
+        raise UserError(
+            f"{table.path}, line {table.line_numbers[row]}: it has the label {column.cells[row]!r}, but no "
+            "file."
+        )
+
+
 def checked_labels(table: Table, column: LabelColumn) -> list[str]:
     """Each row's label. A row that has none, or several, is an error."""
     cleaned: dict[str, str] = {}
+    check_files(table, column)
     for line, file, label in zip(table.line_numbers, table.files, column.cells, strict=True):
-        if not file:
-            raise UserError(f"{table.path}, line {line}: it has the label {label!r}, but no file.")
         if label not in cleaned:
             cleaned[label] = _cleaned(table, line, file, label)
     if set(cleaned.values()) == {"-1", "1"}:  # no and yes, as in CelebA
         cleaned = {cell: label.replace("-1", "0") for cell, label in cleaned.items()}
     labels = [cleaned[label] for label in column.cells]
-    if combined := _combined_label(set(cleaned.values()), column.name):
-        row = labels.index(combined)
-        raise UserError(
-            f"{table.path}, line {table.line_numbers[row]}: {shortened(table.files[row])} has several labels "
-            f"({shortened(combined)}). An image takes one. If that is one class, join its words with _."
-        )
     # One typo among numbered labels would make all of them count as class names.
     words = Counter({label: n for label, n in Counter(labels).items() if not WHOLE_NUMBER.fullmatch(label)})
-    if 0 < words.total() <= len(labels) / 5 and max(words.values()) == 1:
+    if 0 < words.total() <= len(labels) / 5 and max(words.values()) == 1 and not column.may_have_tags:
         row = labels.index(next(iter(words)))
         raise UserError(
             f"{table.path}, line {table.line_numbers[row]}: the label is {labels[row]!r}, but the others are "
             "whole numbers."
         )
     return labels
-
-
-def _combined_label(labels: set[str], heading: str) -> str | None:
-    """One that is made of others, as in `Mass|Edema` or `rust scab`, if most with that separator are."""
-    for separator in "|;, ":
-        parts = {label: {part.strip() for part in label.split(separator)} for label in labels}
-        joined = sorted(label for label in labels if len(parts[label]) > 1)
-        # Many a class's name has a word that is another class, so all of its words must be.
-        are_labels = all if separator == " " else any
-        combined = [label for label in joined if are_labels(part in labels for part in parts[label])]
-        if combined and 2 * len(combined) >= len(joined):
-            return combined[0]
-        if heading.lower().endswith(("labels", "tags")) and len(labels) > len(set().union(*parts.values())):
-            return next(iter(joined), None)
-    return None
 
 
 def _named_column(table: Table, wanted: str) -> LabelColumn | None:
@@ -151,7 +153,10 @@ def _named_column(table: Table, wanted: str) -> LabelColumn | None:
         return LabelColumn(table.name_of(column), table.columns[column], is_marked=True)
     first, last = (table.find_column(name) for name in wanted.partition(":")[::2])
     if first is not None and last is not None and first < last:
-        return _one_hot(table, range(first, last + 1))
+        taken = (table.file_column, *split_columns(table))
+        # A column of text may stand between those of the classes.
+        run = [c for c in range(first, last + 1) if c in (first, last) or _is_mostly_marks(table.columns[c])]
+        return _marks(table, [column for column in run if column not in taken])
     if not table.headings and len(table.columns) <= 2:
         return None
     names = [table.name_of(column) for column in range(len(table.columns)) if column != table.file_column]
@@ -163,7 +168,7 @@ def _named_column(table: Table, wanted: str) -> LabelColumn | None:
 
 def _marked_columns(table: Table, others: list[int]) -> list[LabelColumn]:
     if table.path.name == "_classes.csv":  # Roboflow's
-        return [_one_hot(table, others)]
+        return [_marks(table, others)]
     if table.path.stem.lower().endswith("_annotations") and not table.headings:  # Tiny ImageNet's has boxes
         known = others[:1]
     else:
@@ -177,9 +182,9 @@ def _marked_columns(table: Table, others: list[int]) -> list[LabelColumn]:
 
 
 def _unmarked_columns(table: Table, others: list[int]) -> list[LabelColumn]:
-    binary = [column for column in others if table.headings and set(table.columns[column]) <= {*ONE, *ZERO}]
-    if len(binary) == len(others) > 1 and _has_one_mark_a_row(table, binary):
-        return [_one_hot(table, binary)]
+    binary = [column for column in others if set(table.columns[column]) <= _MARKS]
+    if len(binary) == len(others) > 1 and table.headings and _has_one_mark_a_row(table, binary):
+        return [_marks(table, binary)]
     likely = [
         column
         for column in others
@@ -188,9 +193,16 @@ def _unmarked_columns(table: Table, others: list[int]) -> list[LabelColumn]:
     ]
     found = []
     classes = [column for column in binary if column in likely]
-    if len(classes) > 1 and (classes == likely or _has_one_mark_a_row(table, classes)):
-        found.append(_one_hot(table, classes, is_marked=classes == likely))
+    tags = [column for column in binary if normalized_heading(table.heading(column)) not in _NEVER_TAGS]
+    if len(classes) > 1 and table.headings and _has_one_mark_a_row(table, classes):
+        found.append(_marks(table, classes, is_marked=classes == likely))
         likely = [column for column in likely if column not in classes]
+    elif len(classes) > 1 and (table.headings or classes == likely):
+        run = _marks(table, tags, is_marked=classes == likely)
+        if classes == likely and (table.headings or run.has_several):
+            return [run]
+        if run.has_several:
+            found.append(run)
     varied = [column for column in likely if len(set(table.columns[column])) > 1]
     columns = varied if table.headings and (varied or found) else likely
     return found + [LabelColumn(table.name_of(column), table.columns[column]) for column in columns]
@@ -201,33 +213,56 @@ def _has_one_mark_a_row(table: Table, columns: list[int]) -> bool:
     return all(sum(cell in ONE for cell in row) == 1 for row in rows)
 
 
-def _one_hot(table: Table, columns: Sequence[int], is_marked: bool = True) -> LabelColumn:
-    labels = []
-    for row, line in enumerate(table.line_numbers):
-        cells = {table.name_of(column): table.columns[column][row] for column in columns}
-        marked = {name: cell for name, cell in cells.items() if cell not in ZERO}
-        if len(marked) > 1 or not set(marked.values()) <= set(ONE):
-            shown = first_few([f"{name} is {cell}" for name, cell in marked.items()])
+def _is_mostly_marks(cells: list[str]) -> bool:
+    filled = list(filter(None, cells))
+    return 2 * sum(cell in _MARKS for cell in filled) >= len(filled)
+
+
+def _marks(table: Table, columns: Sequence[int], is_marked: bool = True) -> LabelColumn:
+    """A run of 0/1 columns. A row's cell has the names of those that it marks."""
+    names: list[list[str]] = [[] for _ in table.files]
+    values: set[str] = set()
+    for column in columns:
+        name, cells = table.name_of(column), table.columns[column]
+        values.update(cells)
+        if not values <= _MARKS:
+            row = next(row for row, cell in enumerate(cells) if cell not in _MARKS)
             raise NotALabelFileError(
-                f"{table.path}, line {line}: {shown}. An image takes one label. To learn one column, name "
-                f"it, as in --label-column {shlex.quote(next(iter(marked)))}."
+                f"{table.path}, line {table.line_numbers[row]}: {shortened(name)} is "
+                f"{shortened(cells[row])}, not 0 or 1. To learn one column, name it, as in --label-column "
+                f"{shlex.quote(name)}."
             )
-        labels.append(next(iter(marked), ""))
-    return LabelColumn(f"{table.name_of(columns[0])}:{table.name_of(columns[-1])}", labels, is_marked)
+        for row in [row for row, cell in enumerate(cells) if cell in ONE]:
+            names[row].append(name)
+    has_uncertain = not values.isdisjoint(MINUS_ONE) and not values.isdisjoint(ZERO)
+    return LabelColumn(
+        f"{table.name_of(columns[0])}:{table.name_of(columns[-1])}",
+        ["|".join(row) for row in names],
+        is_marked,
+        marks=tuple(columns),
+        has_several=has_uncertain or any(len(row) > 1 for row in names),
+    )
+
+
+def without_boxes(label: str) -> str:
+    boxes = _LABEL_WITH_BOXES.fullmatch(label)
+    return boxes[1] if boxes else label
 
 
 def _cleaned(table: Table, line: int, file: str, label: str) -> str:
     if "\n" in label:
         raise unclosed_quote(table.path, line)
-    if label.lower() in _NO_LABEL:
+    if label.lower() in UNKNOWN_WORDS:
+        advice = "" if label else " If images have any number of tags, give --multi-label."
         raise UserError(
             f"{table.path}, line {line}: {shortened(file)} has no label. Give it one, or remove the line."
+            + advice
         )
-    if boxes := _LABEL_WITH_BOXES.fullmatch(label):
-        return boxes[1]
-    if _SEVERAL_LABELS.fullmatch(label):
+    if len(items := parsed_list(label) or ()) == 1:
+        return cleaned_name(items[0])
+    if _STRUCTURE.fullmatch(label):
         raise UserError(
-            f"{table.path}, line {line}: {shortened(file)} has several labels ({shortened(label)}). An image "
-            "takes one."
+            f"{table.path}, line {line}: the label of {shortened(file)} is {shortened(label)}. Give every "
+            "image a class name, or every image a list of names."
         )
-    return unicodedata.normalize("NFC", label).replace("\xa0", " ")
+    return cleaned_name(without_boxes(label))

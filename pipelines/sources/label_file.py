@@ -13,10 +13,17 @@ import numpy as np
 from dali_imagenet.pipelines.decode.formats import is_image_name
 from dali_imagenet.pipelines.index import BadFile, DatasetIndex
 from dali_imagenet.pipelines.sources.folder_rules import class_of_folders
-from dali_imagenet.pipelines.sources.label_columns import LabelColumn, checked_labels, same_grouping
+from dali_imagenet.pipelines.sources.label_columns import (
+    LabelColumn,
+    check_files,
+    checked_labels,
+    same_grouping,
+)
 from dali_imagenet.pipelines.sources.label_table import Table
 from dali_imagenet.pipelines.sources.labels import as_numbers, class_folders_of, labelled_index
 from dali_imagenet.pipelines.sources.names import TEST, is_companion_folder, role_in_name
+from dali_imagenet.pipelines.sources.tag_columns import classes_of_columns, tags_by_image, tags_of_rows
+from dali_imagenet.pipelines.sources.tag_rules import TagNames, TagRules, tagged_index
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.terminal import escaped
 
@@ -130,8 +137,12 @@ class ImageList:
     def bad_files(self) -> tuple[BadFile, ...]:
         rows = zip(self.paths, self.table.files, self.table.line_numbers, strict=True)
         name = self.table.path.name
+        missing: dict[str, int] = {}  # an image with several rows counts once
+        for path, file, line in rows:
+            if not path:
+                missing.setdefault(file, line)
         return self.lost + tuple(
-            BadFile(file, f"missing; line {line} of {name}") for path, file, line in rows if not path
+            BadFile(file, f"missing; line {line} of {name}") for file, line in missing.items()
         )
 
 
@@ -170,9 +181,12 @@ def folder_column(images: ImageList, root: Path) -> LabelColumn:
     return LabelColumn("", [class_of.get(folder, some_class) for folder in folders])
 
 
-def labelled_images(images: ImageList, column: LabelColumn, root: Path) -> DatasetIndex:
-    """The index, in the order that class folders would have."""
+def labelled_images(images: ImageList, column: LabelColumn, root: Path, rules: TagRules) -> DatasetIndex:
+    """The index, in the order that class folders would have. Images with tags go by their paths."""
     table, found = images.table, images.found
+    has_repeats = len(set(table.files)) < len(table.files)
+    if column.name and (tags := tags_of_rows(table, column, rules, has_repeats)) is not None:
+        return _tagged_images(images, column, tags, root)
     by_row = checked_labels(table, column)
     repeats = _repeated_images(images, by_row)
     # If no image exists, as when only evaluating, the rows still define the classes.
@@ -193,6 +207,18 @@ def labelled_images(images: ImageList, column: LabelColumn, root: Path) -> Datas
     )
 
 
+def _tagged_images(images: ImageList, column: LabelColumn, rows: list[TagNames], root: Path) -> DatasetIndex:
+    table = images.table
+    check_files(table, column)
+    tags_of = tags_by_image(images.paths, rows)
+    paths = sorted(tags_of)
+    # The rows of missing images name classes too, so that the classes do not change when a file is lost.
+    classes = {tag for row in rows for tag in row}.union(classes_of_columns(table, column))
+    index = tagged_index(root, paths, [tags_of[path] for path in paths], table.path, classes)
+    origin = f"{table.path.name}, column {column.name}"
+    return replace(index, bad_files=images.bad_files(), label_origin=origin)
+
+
 def _repeated_images(images: ImageList, labels: list[str]) -> list[str]:
     repeats, lines = [], images.table.line_numbers
     for row, path in enumerate(images.paths):
@@ -200,7 +226,8 @@ def _repeated_images(images: ImageList, labels: list[str]) -> list[str]:
         if labels[first] != labels[row]:
             raise UserError(
                 f"{images.table.path} labels {escaped(path)} as {escaped(labels[first])} on line "
-                f"{lines[first]}, and as {escaped(labels[row])} on line {lines[row]}."
+                f"{lines[first]}, and as {escaped(labels[row])} on line {lines[row]}. Correct one, "
+                "or if an image has a row for each of its tags, give --multi-label."
             )
         if first != row:
             repeats.append(path)

@@ -320,7 +320,9 @@ class LooseImages:
         images = reading.images
         if not reading.column.name and not images.is_of_split:
             return folders
-        listed = labelled_images(images, reading.column, self.root) if reading.column.name else folders
+        listed = self._index_of(reading) if reading.column.name else folders
+        if listed.is_multi_label and images.is_of_split:
+            return self._with_unlisted(listed, images)
         if len(listed.classes) > len(listed.numbers) > 0:  # the numbers have a gap, which folders would close
             return self._with_unlisted(listed, images)
         if not images.is_of_split:
@@ -331,10 +333,15 @@ class LooseImages:
         return self._with_unlisted(index, images)
 
     def _only(self, readings: list[Reading]) -> DatasetIndex:
+        if self._options.tags.multi_label:
+            readings = [reading for reading in readings if reading.column.may_have_tags] or readings
         reading, *others = distinct_readings(readings)
         if others:
             raise refusal(self._split, [reading, *others], len(self._tables))
-        return self._with_unlisted(labelled_images(reading.images, reading.column, self.root), reading.images)
+        return self._with_unlisted(self._index_of(reading), reading.images)
+
+    def _index_of(self, reading: Reading) -> DatasetIndex:
+        return labelled_images(reading.images, reading.column, self.root, self._options.tags)
 
     def _with_unlisted(self, index: DatasetIndex, images: ImageList) -> DatasetIndex:
         if self._tree is not self._own or split_columns(images.table):  # the others are other splits'

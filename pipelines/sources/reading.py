@@ -81,7 +81,10 @@ def refusal(
             flags.append("--labels-from file")
         if reading.column.name and len(label_columns(table, None)) > 1:
             flags.append(reading.column.flag)
-        choices[" ".join(flags)] = _describe(reading, class_of or {})
+        has_tags = reading.column.may_have_tags and split.options.tags.multi_label is not False
+        if has_tags and not reading.column.marks and not split.options.tags.multi_label:
+            flags.append("--multi-label")
+        choices[" ".join(flags)] = _describe(reading, class_of or {}, has_tags)
     place = split.label_file or split.folder or split.dataset / split.names[0]
     return SeveralReadingsError(f"{place} can be read in {len(choices)} ways. Choose one:", choices)
 
@@ -105,10 +108,12 @@ def _folders_flag(split: Split, wrapper: str) -> str:
     return f"{split.flag_for(root / wrapper)} {FOLDERS_FLAG}"
 
 
-def _describe(reading: Reading, class_of: dict[str, str]) -> str:
+def _describe(reading: Reading, class_of: dict[str, str], has_tags: bool) -> str:
     images, table = reading.images, reading.images.table
     classes = sorted(set(reading.labels.values()))
     text = f"{len(images.found)} images of {table.path.name}, in the classes {first_few(classes)}"
+    if has_tags:
+        text = f"{len(images.found)} images of {table.path.name}, with tags: {first_few(classes[::-1], 2)}"
     if missing := images.paths.count(""):
         text += f"; it lists {missing} more that are missing"
     if set(classes) <= set(class_of.values()):

@@ -11,6 +11,7 @@ from typing import Protocol, Self
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sources.folders import Tree, is_hidden
 from dali_imagenet.pipelines.sources.names import TRAIN, is_table_folder, role_in_name
+from dali_imagenet.pipelines.sources.tag_rules import TagRules
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import cache_folder, explain_os_errors
 from dali_imagenet.utils.plugins import Registry
@@ -54,6 +55,7 @@ class ReadOptions:
     # For a split that --train-split or -v names: TRAIN or VAL, and the folder of -d.
     role: str | None = None
     dataset: Path | None = None
+    tags: TagRules = field(default_factory=TagRules)
 
 
 @dataclass(frozen=True)

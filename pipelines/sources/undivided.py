@@ -59,4 +59,4 @@ class _WholeTable:
         if not (columns := label_columns(table, self._options.label_column)):
             raise UserError(f"{self._table} has no labels.")
         images = ImageList(table, match_rows(table, finder, None, is_of_split=True), is_of_split=True)
-        return labelled_images(images, columns[0], self.root)
+        return labelled_images(images, columns[0], self.root, self._options.tags)

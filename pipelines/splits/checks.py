@@ -67,7 +67,9 @@ def image_digests(index: DatasetIndex, ids: Sequence[int]) -> list[str]:
 
 def check_splits_agree(train: DatasetIndex, val: DatasetIndex) -> None:
     """Refuse validation classes that training lacks, and a file with two labels. `classes` must match."""
-    if train.is_numbered:  # a number that training skips has a label, but is not a real class
+    if (
+        train.is_numbered and not train.is_multi_label
+    ):  # a number that training skips has a label, but is not a real class
         trained = set(train.used_classes())
         if unknown := [name for name in val.used_classes() if name not in trained]:
             raise UserError(
@@ -76,16 +78,19 @@ def check_splits_agree(train: DatasetIndex, val: DatasetIndex) -> None:
     may_share_files = train.root.is_relative_to(val.root) or val.root.is_relative_to(train.root)
     if train.extents or val.extents or not may_share_files:
         return
-    label_of = dict(zip(_full_paths(val), val.labels.tolist(), strict=True))
-    shared = [(i, label_of[path]) for i, path in enumerate(_full_paths(train)) if path in label_of]
-    if differing := [train.path(i) for i, label in shared if label != train.labels[i]]:
+    val_id_of = {path: image_id for image_id, path in enumerate(_full_paths(val))}
+    shared = [(i, val_id_of[path]) for i, path in enumerate(_full_paths(train)) if path in val_id_of]
+    if differing := [train.path(i) for i, val_id in shared if train.classes_of(i) != val.classes_of(val_id)]:
         raise UserError(
             f"The two splits list the same images under different labels: {first_few(differing)}."
         )
 
 
 def check_two_classes(train: DatasetIndex) -> None:
-    if len(used := train.used_classes()) < 2:
+    if train.is_multi_label:
+        if np.isin(train.class_counts(), (0, len(train))).all():
+            raise UserError("All training images have the same tags, so there is nothing to tell apart.")
+    elif len(used := train.used_classes()) < 2:
         raise UserError(
             f"All training images are of one class, {first_few(used)}, so there is nothing to tell apart. "
             "Give each class a folder of its own, or list the labels in train.csv."
@@ -165,15 +170,13 @@ def listing_digest(index: DatasetIndex) -> str:
     digest = xxh3_128()
     for ids in np.array_split(np.arange(len(index)), 64):
         digest.update(b"\0".join(index.encoded_paths(ids)))
-    for column in (index.labels, index.sizes):
-        digest.update(column.astype("<i4").tobytes())
+    digest.update(index.label_bytes())
+    digest.update(index.sizes.astype("<i4").tobytes())
     return digest.hexdigest()
 
 
-def _classes_by_path(index: DatasetIndex) -> dict[str, str]:
-    return {
-        index.path(image_id): index.classes[label] for image_id, label in enumerate(index.labels.tolist())
-    }
+def _classes_by_path(index: DatasetIndex) -> dict[str, tuple[str, ...]]:
+    return {index.path(image_id): index.classes_of(image_id) for image_id in range(len(index))}
 
 
 def _storage_layout(index: DatasetIndex) -> object:

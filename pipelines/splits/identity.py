@@ -30,11 +30,12 @@ def identify(index: DatasetIndex) -> dict[str, Any]:
     return {
         "images": len(index),
         "listing": listing_digest(index),
-        "labels": xxh3_64_hexdigest(index.labels.astype("<i4").tobytes()),
+        "labels": xxh3_64_hexdigest(index.label_bytes()),
         "sample": sample_digests(index),
         "sample_paths": [xxh3_64_hexdigest(os.fsencode(index.path(image_id))) for image_id in ids],
         "is_resized": index.is_raw or (index.is_pack and not index.needs_pillow.all()),  # see `Pack.listing`
         "fingerprint": index.fingerprint,  # finds this index in the cache again
+        **({"is_multi_label": True} if index.is_multi_label else {}),
     }
 
 

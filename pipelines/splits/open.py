@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from dali_imagenet.pipelines.sources.reading import SeveralReadingsError, doubt_
 from dali_imagenet.pipelines.sources.registry import find_split
 from dali_imagenet.pipelines.sources.shards import Shards
 from dali_imagenet.pipelines.sources.split import ReadOptions, Source, Split
+from dali_imagenet.pipelines.sources.tag_rules import TagRules, single_label_error
 from dali_imagenet.pipelines.sources.unsupported import explain_missing_labels, explain_missing_split
 from dali_imagenet.pipelines.splits.checks import describe_copy_difference, sample_digests
 from dali_imagenet.pipelines.splits.probe import probe_unknown, with_pixel_rules
@@ -49,6 +51,13 @@ class IndexOptions:
     # For a split that --train-split or -v names: TRAIN or VAL, and the folder of -d.
     role: str | None = None
     dataset: Path | None = None
+    multi_label: bool | None = None  # None leaves it to the labels
+    uncertain_tags: str | None = None
+    known_tags: tuple[str, ...] = ()
+
+    def following(self, classes: Sequence[str], is_multi_label: bool) -> Self:
+        """For a split whose labels must be of the same kind as a model's, or as the training split's."""
+        return replace(self, multi_label=is_multi_label, known_tags=tuple(classes) if is_multi_label else ())
 
     @property
     def reading(self) -> ReadOptions:
@@ -60,6 +69,7 @@ class IndexOptions:
             allow_missing_shards=self.allow_missing_shards,
             role=self.role,
             dataset=self.dataset,
+            tags=TagRules(self.multi_label, self.uncertain_tags, self.known_tags),
         )
 
 
@@ -192,14 +202,20 @@ def _open_split(split: Path, indexing: IndexOptions) -> DatasetIndex:
             "Left out %d bad file(s) of %s: %s.", len(index.bad_files), split, first_few(index.bad_files, 5)
         )
     log.info(
-        "Read %s: %d images in %d classes (%s), with labels from %s.",
+        "Read %s: %d images %s (%s), with labels from %s.",
         escaped(str(split)),
         len(index),
-        len(index.classes),
+        _class_summary(index),
         first_few(index.classes, 5),
         escaped(index.label_origin or ("the pack" if index.is_pack else "its source")),
     )
     return index
+
+
+def _class_summary(index: DatasetIndex) -> str:
+    if index.tags is None:
+        return f"in {len(index.classes)} classes"
+    return f"with on average {index.tags.counts().mean():.1f} of {len(index.classes)} tags"
 
 
 def _check_copies(index: DatasetIndex, split: Path, indexing: IndexOptions) -> None:
@@ -241,11 +257,17 @@ def cached_listing(
     source: Source, listing: Callable[[], DatasetIndex], indexing: IndexOptions, key: str = ""
 ) -> DatasetIndex:
     """`key` sets another listing of the same source apart."""
-    fingerprint = source.fingerprint() + key
-    cached = None if indexing.rescan else load_index(indexing.cache, source.root, fingerprint)
-    if cached is not None:
-        return cached
+    rules, unstated = indexing.reading.tags, source.fingerprint() + key
+    fingerprint = unstated + rules.cache_key
+    # What was read with no flag about tags is also what a flag for that kind of labels gives.
+    for name in [] if indexing.rescan else dict.fromkeys([fingerprint, unstated]):
+        cached = load_index(indexing.cache, source.root, name)
+        if cached is not None and rules.multi_label in (None, cached.is_multi_label):
+            return cached
     index = replace(listing(), fingerprint=fingerprint)
+    if index.is_multi_label and rules.multi_label is False:
+        raise single_label_error(f"The images of {source.root} have tags.")
+    index = index.as_multi_label() if rules.multi_label else index
     # Cache shards now, since listing them reads every file. A pack holds its own index.
     if index.extents is not None and not index.is_pack:
         save_index(indexing.cache, index)
