@@ -22,14 +22,17 @@ Criterion = Callable[["Tensor", "Tensor"], "Tensor"]
 
 LOSSES = Registry("loss")
 
+# The asymmetric loss's settings, which are timm's defaults.
+_POSITIVE_FOCUS, _NEGATIVE_FOCUS, _NEGATIVE_MARGIN = 1, 4, 0.05
+
 
 def register_loss(name: str) -> Callable[[Factory], Factory]:
     """Return a decorator that makes a factory available as `Config(loss=name)`.
 
     The factory returns a function or module from `(logits, targets)` to the batch's mean loss. Targets are
-    class indices, or class probabilities under mixup and CutMix. Each parameter of the factory that has the
-    name of a Config field, such as `label_smoothing`, gets the run's value. `class_weights` gets a tensor
-    under --class-balance loss, and otherwise None.
+    class indices, or images x classes under mixup and CutMix and for images with tags. Each parameter of the
+    factory that has the name of a Config field, such as `label_smoothing`, gets the run's value.
+    `class_weights` gets a tensor under --class-balance loss, and otherwise None.
 
     Args:
         name: The loss's name. An earlier entry with this name is replaced.
@@ -70,14 +73,10 @@ def _binary_cross_entropy(
     label_smoothing: float, bce_threshold: float | None, class_weights: Tensor | None
 ) -> Criterion:
     """The mean over images and classes, as in timm."""
-    import torch
     from torch.nn import functional
 
     def criterion(logits: Tensor, targets: Tensor) -> Tensor:
-        given = targets
-        if targets.dim() == 1:
-            targets = torch.zeros_like(logits).scatter_(1, targets[:, None], 1.0)
-        targets = targets * (1 - label_smoothing) + label_smoothing / logits.shape[1]
+        given, targets = targets, _target_for_each_class(logits, targets, label_smoothing)
         if bce_threshold is not None:
             targets = (targets > bce_threshold).float()
         if class_weights is None:
@@ -86,6 +85,12 @@ def _binary_cross_entropy(
         return _weighted(losses.mean(1), given, class_weights)
 
     return criterion
+
+
+def _target_for_each_class(logits: Tensor, targets: Tensor, label_smoothing: float) -> Tensor:
+    if targets.dim() == 1:
+        targets = logits.new_zeros(logits.shape).scatter_(1, targets[:, None], 1.0)
+    return targets * (1 - label_smoothing) + label_smoothing / logits.shape[1]
 
 
 def _weighted(losses: Tensor, targets: Tensor, class_weights: Tensor) -> Tensor:
@@ -101,3 +106,18 @@ def _summed_bce(
     """The sum over classes, as in Mosaic's recipes."""
     mean = _binary_cross_entropy(label_smoothing, bce_threshold, class_weights)
     return lambda logits, targets: mean(logits, targets) * logits.shape[1]
+
+
+@register_loss("asymmetric")
+def _asymmetric(label_smoothing: float) -> Criterion:
+    """Ridnik et al. (2021), summed over classes. Easy negatives count little, and the easiest not at all."""
+    from torch.nn import functional
+
+    def criterion(logits: Tensor, targets: Tensor) -> Tensor:
+        targets = _target_for_each_class(logits, targets, label_smoothing)
+        shifted = (logits.sigmoid() - _NEGATIVE_MARGIN).clamp(min=0)
+        if_positive = -((-logits).sigmoid() ** _POSITIVE_FOCUS) * functional.logsigmoid(logits)
+        if_negative = -(shifted**_NEGATIVE_FOCUS) * (-shifted).log1p()
+        return (targets * if_positive + (1 - targets) * if_negative).sum(1).mean()
+
+    return criterion

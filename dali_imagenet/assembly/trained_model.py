@@ -22,7 +22,13 @@ from dali_imagenet.assembly.repository import for_trained
 from dali_imagenet.checkpoint.hub import is_file_name
 from dali_imagenet.checkpoint.hub_config import pretrained_classes
 from dali_imagenet.checkpoint.layouts import DEIT, TIMM
-from dali_imagenet.checkpoint.schema import ASSUMED_CLASSES, FIRST_NUMBER, Checkpoint
+from dali_imagenet.checkpoint.schema import (
+    ASSUMED_CLASSES,
+    DEFAULT_THRESHOLD,
+    FIRST_NUMBER,
+    THRESHOLDS,
+    Checkpoint,
+)
 from dali_imagenet.config.layers import ConfigLayers, Settings
 from dali_imagenet.config.options import Config
 from dali_imagenet.config.resolution import config_for_any_data, resolve
@@ -70,6 +76,13 @@ class TrainedModel:
         return [*names, *map(str, range(len(names), self.head.width))]
 
     @property
+    def thresholds(self) -> list[float] | None:
+        """For a model of tags, the probability above which each is given. None for any other model."""
+        if not (self.source.is_multi_label and self.head.width):
+            return None
+        return self.source.thresholds or [DEFAULT_THRESHOLD] * self.head.width
+
+    @property
     def input_size(self) -> int:
         """The side of the images that it is given in validation and in use."""
         return self.config.val_crop_size or self.preprocessing.crop_size
@@ -78,6 +91,7 @@ class TrainedModel:
         first_number = self.source.content.get(FIRST_NUMBER)
         return {
             **({} if first_number is None else {FIRST_NUMBER: first_number}),
+            **({THRESHOLDS: self.thresholds} if self.thresholds else {}),
             "arch": self.config.saved_settings()["arch"],
             "settings": self.config.saved_settings(),
             "classes": self.classes,
@@ -132,11 +146,8 @@ def build_trained(
     source = architecture.inspect(source.with_ema_weights() if config.use_ema else source, size)
     if source.head_width == 0 and needs_head:
         raise no_head(source)
-    if source.layout.is_multi_label and needs_head:
-        raise UserError(
-            f"{source.origin} gives several labels to an image, which cannot be scored here. "
-            "`train --weights` and `predict --features FILE.npz` take it."
-        )
+    if source.is_multi_label:
+        _check_thresholds(source)
     if config.train_class_num not in (None, source.head_width):
         raise UserError(
             f"The head of {source.origin} has {source.head_width} classes, which does not fit "
@@ -161,6 +172,19 @@ def build_trained(
     return TrainedModel(
         model, architecture, config, preprocessing, head, source, found is None, provenance, new_layers[:1]
     )
+
+
+def _check_thresholds(source: Checkpoint) -> None:
+    """They are in a JSON file, which a user may edit."""
+    thresholds = source.thresholds
+    if thresholds is None:
+        return
+    has_one_each = isinstance(thresholds, list) and len(thresholds) == source.head_width
+    if not (has_one_each and all(isinstance(value, int | float) and 0 <= value <= 1 for value in thresholds)):
+        raise UserError(
+            f"The thresholds of {source.origin} must be a list of {source.head_width} numbers from 0 to 1, "
+            "one for each class. Correct them in its JSON file."
+        )
 
 
 def _config_for_name(name: str, layers: ConfigLayers) -> Config:

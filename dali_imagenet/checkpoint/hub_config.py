@@ -22,6 +22,7 @@ from dali_imagenet.utils.preprocessing import INTERPOLATIONS
 CONFIG, PROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 OWN_SETTINGS = "dali_imagenet"
 """The key under which our exports keep the settings that neither library has a place for."""
+MULTI_LABEL = "multi_label_classification"  # a `problem_type` of transformers', which all our exports use
 
 Json = Mapping[str, Any]
 
@@ -83,7 +84,9 @@ def with_config(layout: Layout, path: Path, origin: str) -> Layout:
         extra = {name: own[name] for name in _EXTRA_SETTINGS if name in own}
         validation = layout.validation | {name: extra[name] for name in extra.keys() & {"crop_mode"}}
         classes = _class_names(own.get("classes")) or layout.classes
-        return replace(layout, settings=layout.settings | extra, validation=validation, classes=classes)
+        layout = replace(layout, settings=layout.settings | extra, validation=validation, classes=classes)
+        is_multi_label = config.get("problem_type") == MULTI_LABEL
+        return replace(layout, is_multi_label=is_multi_label, thresholds=own.get("thresholds"))
     except UserError:
         raise
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
@@ -183,7 +186,6 @@ def _from_transformers(layout: Layout, config: Json, path: Path, origin: str) ->
         "model_kwargs": as_words(config_keywords(described)),
     }
     layout = replace(layout, settings=settings, classes=_class_names(config.get("id2label")))
-    layout = replace(layout, is_multi_label=config.get("problem_type") == "multi_label_classification")
     if not path.with_name(PROCESSOR).exists():
         return replace(layout, lacks=PROCESSOR)
     measured = measure_processor(path.parent, origin)

@@ -45,6 +45,7 @@ class Layout:
     lacks: str = ""  # the file that would have said how to preprocess
     classes: list[str] | None = None
     is_multi_label: bool = False
+    thresholds: list[float] | None = None  # of such a model's tags, if it has its own
     testing: dict[str, Any] = field(default_factory=dict)  # what changes `validation` for --test-size
 
     def was_trained_on(self, folder: Path) -> bool:

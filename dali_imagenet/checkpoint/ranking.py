@@ -53,7 +53,7 @@ class Ranking:
         if metric := settings.get("best_metric"):
             return cls((metric_name(metric), "loss"))
         balanced = () if settings.get("class_balance", "none") == "none" else ("balanced_top1",)
-        return cls((*balanced, "top1", "wer", "loss"))
+        return cls((*balanced, "top1", "map", "wer", "loss"))
 
     def best(self, history: Sequence[Record]) -> Best | None:
         """None until an epoch has been validated on the run's present images."""

@@ -29,6 +29,8 @@ FORMAT_VERSION = 3
 
 ASSUMED_CLASSES = "classes_are_assumed"  # in the description of exported weights that named none
 FIRST_NUMBER = "first_class_number"
+THRESHOLDS, CLASS_SCORES, TUNED_ON = "thresholds", "class_scores", "tuned_on"  # of a model of tags
+DEFAULT_THRESHOLD = 0.5
 # The pixel rules of format 2, which had no settings for them. See `PixelRules`.
 _UNCONVERTED_PIXELS = {"pixel_range": [0.0, 0.0], "transparency": "drop"}
 
@@ -41,6 +43,7 @@ class Description(TypedDict):
     num_classes: int  # the model's outputs
     first_class_number: NotRequired[int]  # if a class map named the dataset's numbered classes
     size: NotRequired[dict[str, Any]]  # its parameters, and its MACs for one validation image
+    thresholds: NotRequired[list[float]]  # only a model of tags has them: a probability for each class
 
 
 class Format1(Description):
@@ -80,9 +83,15 @@ class Format3(Format2):
     best_since: NotRequired[int]  # how many epochs were validated on other images
     teacher: NotRequired[str]  # a digest of its weights
     objective: NotRequired[list[torch.Tensor]]  # the trained parameters of the user's loss or task
+    # From the latest validation on images with tags, as are the thresholds:
+    class_scores: NotRequired[list[dict[str, float | None]]]  # see `ClassScores.rows`
+    class_scores_ema: NotRequired[list[dict[str, float | None]]]
+    thresholds_ema: NotRequired[list[float]]
+    tuned_on: NotRequired[StoredSplit]  # its images
 
 
 DESCRIPTION_KEYS = Description.__required_keys__
+MODEL_KEYS = DESCRIPTION_KEYS | {THRESHOLDS}  # two exports that agree in these can share one description
 _RESUME_KEYS = Format1.__required_keys__
 
 
@@ -127,6 +136,11 @@ def _as_counts(totals: Mapping[str, float]) -> dict[str, float]:
     return {name: total / 100 if name in ("top1", "top5") else total for name, total in totals.items()}
 
 
+def for_weights(key: str, is_ema: bool) -> str:
+    """The key under which the plain or the EMA weights have their thresholds or their class scores."""
+    return f"{key}_ema" if is_ema else key
+
+
 def path_hashes(paths: Iterable[str]) -> torch.Tensor:
     hashes = np.fromiter((xxh3_64_intdigest(os.fsencode(path)) for path in paths), np.uint64)
     return torch.from_numpy(hashes.view(np.int64))
@@ -158,6 +172,16 @@ class Checkpoint:
         if not self.is_described:
             return self.layout.classes
         return None if self.content.get(ASSUMED_CLASSES) else self.content["classes"]
+
+    @property
+    def is_multi_label(self) -> bool:
+        """Whether each output is a tag of its own. One output alone is read as a binary classifier's."""
+        return (THRESHOLDS in self.content or self.layout.is_multi_label) and self.head_width != 1
+
+    @property
+    def thresholds(self) -> list[float] | None:
+        """Those that were tuned for `weights`, if any were."""
+        return self.content.get(for_weights(THRESHOLDS, self.is_ema), self.layout.thresholds)
 
     @property
     def finished_epochs(self) -> int | None:
@@ -235,7 +259,8 @@ def write_description(path: Path, description: Mapping[str, Any], files: Sequenc
     # An earlier export of the same model may have left weights in the other format.
     for suffix in {".pth", ".safetensors"} - checksums.keys():
         other = path.with_suffix(suffix)
-        if all(_read_description(other).get(key) == description[key] for key in DESCRIPTION_KEYS):
+        earlier = _read_description(other)
+        if all(earlier.get(key) == description.get(key) for key in MODEL_KEYS):
             checksums[suffix] = _file_checksum(other)
     content = {"export_version": 1, **description, "checksums": checksums}
     write_atomic(path, json.dumps(content, indent=1) + "\n")
@@ -247,7 +272,7 @@ def _read_description(weights: Path) -> dict[str, Any]:
     try:
         description = json.loads(weights.with_suffix(".json").read_bytes())
         matches = _file_checksum(weights) in description["checksums"].values()
-        keys = DESCRIPTION_KEYS | ({ASSUMED_CLASSES, FIRST_NUMBER} & description.keys())
+        keys = DESCRIPTION_KEYS | ({ASSUMED_CLASSES, FIRST_NUMBER, THRESHOLDS} & description.keys())
         return {key: description[key] for key in keys} if matches else {}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}

@@ -10,13 +10,14 @@ from dali_imagenet.cli.datasets import add_stage_flag
 from dali_imagenet.cli.output import USER_ERROR, report
 from dali_imagenet.config.flags import Parser, settings_in
 from dali_imagenet.config.options import FEATURE_METHODS, OPEN_SET_METHODS
+from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.terminal import escaped
 
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser(
         "dali-imagenet predict",
-        "Name the likeliest classes of images. The checkpoint supplies the settings that are not given.",
+        "Name the likeliest classes of images, or their tags. The checkpoint supplies any other settings.",
     )
     parser.add_argument(
         "model",
@@ -26,7 +27,10 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("files", nargs="+", metavar="FILE", help="an image, a folder, a shard or a split")
     parser.add_count("-k", "--top", default=None, help="classes to show (default: 5, or with -o, 1)")
     parser.add_argument(
-        "-o", "--output", metavar="FILE.csv", help="write each image's path, class and confidence"
+        "-o",
+        "--output",
+        metavar="FILE.csv",
+        help="write each image's path, class and confidence; for tags, its labels and every probability",
     )
     parser.add_argument("--features", metavar="FILE.npz", help="write the embeddings, with their paths")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each image")
@@ -62,7 +66,7 @@ def main(argv: Sequence[str]) -> int:
 def _predict(args: argparse.Namespace, open_set_path: str | None, cleanup: ExitStack) -> int:
     from dali_imagenet.assembly.trained_model import load_trained
     from dali_imagenet.inference.output_files import AnswerFiles
-    from dali_imagenet.inference.predict import open_set_model, outputs_of_files
+    from dali_imagenet.inference.predict import open_set_model, outputs_of_files, tag_answer
     from dali_imagenet.models.imagenet import readable_names
     from dali_imagenet.utils.meters import top_classes
 
@@ -75,7 +79,10 @@ def _predict(args: argparse.Namespace, open_set_path: str | None, cleanup: ExitS
     print(escaped(trained.provenance, keep="\n"), file=sys.stderr)  # standard output is for the answers
     method = args.method or "openmax"
     open_set = None if open_set_path is None else open_set_model(open_set_path, trained, method)
-    classes = trained.classes
+    classes, thresholds = trained.classes, trained.thresholds
+    is_printed = args.json or not (args.output or args.features)
+    if thresholds and args.top and not is_printed:
+        raise UserError("-k is for printed answers. For a model of tags, -o has every class: leave out -k.")
     names, status = readable_names(classes), 0
     for file, output in outputs_of_files(
         trained, args.files, method in FEATURE_METHODS or bool(args.features)
@@ -88,6 +95,13 @@ def _predict(args: argparse.Namespace, open_set_path: str | None, cleanup: ExitS
             files.add({"path": file}, output.features)
             continue
         logits = output.logits[0]
+        if thresholds:
+            files.add_tags(file, logits, output.features)
+            if is_printed:
+                entry = tag_answer(file, logits, classes, names, thresholds, args.top or 5)
+                heading = f"{file}: {', '.join(entry['labels']) or '(no tags)'}"
+                print(json.dumps(entry) if args.json else _as_text(heading, entry["top"]))
+            continue
         # Take at least 5, so that ties are broken as in validation.
         labels = top_classes(output.logits, max(count, 5))[0, :count]
         top = [
@@ -99,7 +113,7 @@ def _predict(args: argparse.Namespace, open_set_path: str | None, cleanup: ExitS
             }
             for label, probability in zip(labels.tolist(), logits.softmax(0)[labels].tolist(), strict=True)
         ]
-        entry: dict[str, object] = {"path": file, "top": top}
+        entry = {"path": file, "top": top}
         heading = file
         if open_set:
             label = int(open_set.predict(*output)[method].prediction)
@@ -108,10 +122,10 @@ def _predict(args: argparse.Namespace, open_set_path: str | None, cleanup: ExitS
             entry["answer"] = "unknown" if is_unknown else names[label]
             heading += f": {entry['answer']}"
         files.add(entry, output.features)
-        if args.json or not (args.output or args.features):
+        if is_printed:
             print(json.dumps(entry) if args.json else _as_text(heading, top))
     with redirect_stdout(sys.stderr):  # where the log says which earlier files were kept
-        for message in files.write():
+        for message in files.write(classes, thresholds):
             print(escaped(message))
     return status
 

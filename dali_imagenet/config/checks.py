@@ -81,6 +81,9 @@ def _contradictions(config: Config) -> dict[str, object]:
         "--half-batchnorm and --no-master-weights need --precision fp16.": (
             (config.half_batchnorm or not config.master_weights) and config.precision != "fp16"
         ),
+        "Synthetic data has one class for each image, so it does not go with --multi-label.": (
+            config.synthetic and config.multi_label
+        ),
         "--prof-start needs --prof.": config.prof_start and not config.prof,
         f"--dataset {config.dataset} does not go with a recipe or a checkpoint for images.": (
             config.dataset in ("ptb", "an4") and config.modality == "image"

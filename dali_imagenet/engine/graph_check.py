@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dali_imagenet.diagnostics.trials import CheckResult
 from dali_imagenet.engine.ema import ModelEma
@@ -24,7 +25,9 @@ _TOLERANCE = 0.05
 State = dict[str, list[Tensor]]
 
 
-def check_replay(trainer: Trainer, batch_sizes: Sequence[int], crop: int, classes: int) -> CheckResult:
+def check_replay(
+    trainer: Trainer, batch_sizes: Sequence[int], crop: int, classes: int, has_tags: bool = False
+) -> CheckResult:
     """Compare replayed steps with eager ones. Call it on every rank, with the sizes of one step's batches.
 
     `trainer` must have `cuda_graph=True`. Its state is overwritten, so do not train with it afterwards.
@@ -44,8 +47,9 @@ def check_replay(trainer: Trainer, batch_sizes: Sequence[int], crop: int, classe
         noise = FixedBatch(
             max(batch_sizes), crop, classes, trainer.device, trainer.precision.input_dtype, seed
         )
+        labels = functional.one_hot(noise.labels, classes).float() if has_tags else noise.labels
         trainer.train_loader = [
-            (noise.images[:size], noise.labels[:size], torch.arange(size)) for size in batch_sizes
+            (noise.images[:size], labels[:size], torch.arange(size)) for size in batch_sizes
         ]
         trainer.schedule = lambda _: lr
         trainer.step, trainer.epoch = _STEP - 1, epoch  # a later epoch might unfreeze layers

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -86,9 +86,15 @@ class ImageClassification:
             logits = scores(model, images, self.flip_average)
             if self.logit_mask is not None:
                 logits = logits + self.logit_mask
-            loss = functional.cross_entropy(logits, labels)
+            loss = self._validation_loss(logits, labels)
+        return StepResult(loss, len(labels), self._sums(logits, labels), logits.detach())
+
+    def _validation_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(logits, labels)
+
+    def _sums(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
         top1, top5 = count_correct(logits, labels, (1, 5))
-        return StepResult(loss, len(labels), {"top1": top1, "top5": top5}, logits.detach())
+        return {"top1": top1, "top5": top5}
 
     def _train(self, model: nn.Module, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         output = model(images)
@@ -100,14 +106,35 @@ class ImageClassification:
         return logits, loss if self.teacher is None else self.teacher(loss, images, logits)
 
 
+@dataclass(frozen=True)
+class ImageTagging(ImageClassification):
+    """An image may have any number of labels, so a batch's are images x classes, of 0 and 1.
+
+    Validation uses plain binary cross-entropy. Its other measures are no sums: see `tag_metrics`.
+    """
+
+    criterion: Criterion = functional.binary_cross_entropy_with_logits
+
+    def _validation_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(logits, labels)
+
+    def _sums(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return {}
+
+
+def is_built_in(task: Task) -> TypeGuard[ImageClassification]:
+    """A user's subclass is not, since it may have its own `step`."""
+    return type(task) in (ImageClassification, ImageTagging)
+
+
 def prepare_batch(task: Task, model: nn.Module, batch: Any) -> Any:
     """The start of a step, kept out of CUDA graphs because mixing draws random numbers on the host."""
-    return task.prepare(model, batch) if type(task) is ImageClassification else batch
+    return task.prepare(model, batch) if is_built_in(task) else batch
 
 
 def run_forward(task: Task, model: nn.Module, inputs: Any) -> StepResult:
     """The rest of the task's step, on what `prepare_batch` returned."""
-    return task.forward(model, inputs) if type(task) is ImageClassification else task.step(model, inputs)
+    return task.forward(model, inputs) if is_built_in(task) else task.step(model, inputs)
 
 
 def scores(model: nn.Module, images: Tensor, flip_average: bool) -> Tensor:

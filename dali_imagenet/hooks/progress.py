@@ -13,8 +13,9 @@ from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.launch.logging import file_only
 
 _REDRAW_SECONDS = 0.1
-_MAIN_SCORES = {"top1": "top-1", "perplexity": "perplexity", "wer": "WER"}
+_MAIN_SCORES = {"top1": "top-1", "map": "mAP", "perplexity": "perplexity", "wer": "WER"}
 _VAL_SCORES = {**_MAIN_SCORES, "top5": "top-5", "balanced_top1": "balanced", "cer": "CER"}
+_VAL_SCORES |= {"micro_f1": "micro F1", "macro_f1": "macro F1"}
 
 
 class Progress(Hook):

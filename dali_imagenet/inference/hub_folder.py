@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from dali_imagenet.assembly.trained_model import TrainedModel
-from dali_imagenet.checkpoint.hub_config import CONFIG, OWN_SETTINGS, PROCESSOR, WEIGHTS
+from dali_imagenet.checkpoint.hub_config import CONFIG, MULTI_LABEL, OWN_SETTINGS, PROCESSOR, WEIGHTS
 from dali_imagenet.engine.task import logits_of
 from dali_imagenet.inference.model_card import model_card, what_differs
 from dali_imagenet.models.architectures import Architecture
@@ -68,7 +68,7 @@ def _write_for(library: str, trained: TrainedModel, weights: Weights, folder: Pa
     """Return what went wrong, if anything did."""
     architecture, outputs = trained.architecture, trained.source.head_width or 0
     preprocessing = replace(trained.preprocessing, crop_size=trained.input_size)
-    extra = {OWN_SETTINGS: _own_settings(trained)}
+    extra = {**_problem_type(trained), OWN_SETTINGS: _own_settings(trained)}
     labels = trained.classes[-outputs:] if trained.head.names else None  # one output is the second class's
     try:
         if isinstance(architecture, Transformers):
@@ -104,7 +104,14 @@ def _own_settings(trained: TrainedModel) -> dict[str, Any]:
     }
     if trained.head.names and trained.source.head_width == 1:
         settings["classes"] = trained.classes
+    if trained.thresholds:
+        settings["thresholds"] = trained.thresholds
     return settings
+
+
+def _problem_type(trained: TrainedModel) -> dict[str, str]:
+    """With it, the pipeline of transformers takes a sigmoid and no softmax, also for a model of timm's."""
+    return {"problem_type": MULTI_LABEL} if trained.thresholds else {}
 
 
 def _write_for_this_project(trained: TrainedModel, weights: Weights, folder: Path) -> None:
@@ -113,6 +120,7 @@ def _write_for_this_project(trained: TrainedModel, weights: Weights, folder: Pat
     config = {
         "num_classes": trained.source.head_width,
         **({"label_names": trained.classes} if trained.head.names else {}),
+        **_problem_type(trained),
         OWN_SETTINGS: {name: saved[name] for name in names} | _own_settings(trained),
     }
     write_atomic(folder / CONFIG, json.dumps(config, indent=2) + "\n")

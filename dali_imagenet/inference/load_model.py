@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from dali_imagenet.assembly.trained_model import load_trained
-from dali_imagenet.engine.task import Logits
+from dali_imagenet.engine.task import Logits, logits_of
 from dali_imagenet.models.features import Backbone
 from dali_imagenet.pipelines.decode.deep import read_deep
 from dali_imagenet.pipelines.decode.formats import Pixels, as_rgb, deep_as_rgb, orientation_of
@@ -98,11 +99,37 @@ class LoadedModel:
             backbone that has no classifier maps them to its features.
         transform: Maps a PIL image to a tensor, which is one image of such a batch.
         classes: The name of each logit. A backbone has none.
+        thresholds: For a model that gives an image several labels, the probability above which each class
+            is one of its tags. None for any other model.
     """
 
     model: nn.Module
     transform: ValTransform
     classes: list[str]
+    thresholds: list[float] | None = None
+
+    @torch.no_grad()
+    def probabilities(self, images: Tensor) -> Tensor:
+        """Return each image's probability for each class, in float64. Those of tags do not add up to 1.
+
+        Args:
+            images: A batch of what `transform` returns, on the model's device.
+        """
+        if not self.classes:
+            raise UserError("A backbone has no classes, and so no probabilities. `model` gives its features.")
+        logits = logits_of(self.model(images)).double()
+        return logits.sigmoid() if self.thresholds else logits.softmax(1)
+
+    def tags(self, images: Tensor) -> list[list[str]]:
+        """Return, for each image, the classes whose probability is above their threshold.
+
+        Args:
+            images: A batch of what `transform` returns, on the model's device.
+        """
+        if self.thresholds is None:
+            raise UserError("This model gives an image one class, and no tags. Use `probabilities`.")
+        is_given = self.probabilities(images).cpu().numpy() > self.thresholds
+        return [list(compress(self.classes, row)) for row in is_given]
 
 
 def load_model(
@@ -134,7 +161,7 @@ def load_model(
         pixel_range: The values of black and white in 16-bit and float images; by default the weights' own.
 
     Returns:
-        An object with `model`, `transform` and `classes`.
+        An object with `model`, `transform`, `classes` and `thresholds`.
 
     Raises:
         UserError: There is no such model, or its weights do not fit.
@@ -160,4 +187,5 @@ def load_model(
     elif config.val_flip or not gives_logits:
         model = Logits(model, config.val_flip).eval()
     rules = PixelRules(exif_rotate, pixel_range or config.pixel_range, config.transparency)
-    return LoadedModel(model, ValTransform(trained.preprocessing, crop, rules), trained.classes)
+    transform = ValTransform(trained.preprocessing, crop, rules)
+    return LoadedModel(model, transform, trained.classes, trained.thresholds)

@@ -30,6 +30,7 @@ _RECIPE_GROUPS = (
 _ALWAYS_SHOWN = ("recipe", "epochs", "optimizer", "lr", "schedule", "weight_decay", "crop_size", "precision")
 _CROP_MODES = {"timm": ("center", "squash", "border"), "transformers": ("center-floor", "squash")}
 _PERCENTAGES = {"top1": "Top-1", "top5": "Top-5", "balanced_top1": "Balanced top-1"}
+_PERCENTAGES |= {"map": "mAP", "micro_f1": "Micro F1 at 0.5", "macro_f1": "Macro F1 at 0.5"}
 
 _USAGE = {
     "timm": """\
@@ -53,6 +54,12 @@ from PIL import Image
 loaded = load_model("FOLDER")  # or "hf-hub:OWNER/NAME"
 logits = loaded.model(loaded.transform(Image.open("photo.jpg"))[None])""",
 }
+_TAGS_USAGE = """
+
+with open("FOLDER/config.json") as file:
+    thresholds = json.load(file)["dali_imagenet"]["thresholds"]
+probabilities = logits[0].sigmoid().tolist()
+tags = [number for number, threshold in enumerate(thresholds) if probabilities[number] > threshold]"""
 
 
 def model_card(trained: TrainedModel, description: Mapping[str, Any], library: str | None) -> str:
@@ -62,7 +69,7 @@ def model_card(trained: TrainedModel, description: Mapping[str, Any], library: s
     metadata = {
         "pipeline_tag": "image-classification",
         "library_name": library or "dali-imagenet",
-        "tags": ["image-classification", "dali-imagenet"],
+        "tags": ["image-classification", *(["multi-label"] if trained.thresholds else []), "dali-imagenet"],
         **({"base_model": base} if base else {}),
     }
     facts = [
@@ -71,10 +78,11 @@ def model_card(trained: TrainedModel, description: Mapping[str, Any], library: s
         *([f"Began from: {base}, whose licence may apply"] if base else []),
     ]
     usage = _USAGE[None if is_backbone_only else library].format(mode="L" if architecture.is_grey else "RGB")
-    names = zip(trained.classes, description["class_names"], strict=True)
+    if trained.thresholds:
+        usage = f"import json\n{usage}{_TAGS_USAGE}"
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
-        f"# An image classifier of {len(trained.classes)} classes",
+        f"# {'A multi-label' if trained.thresholds else 'An'} image classifier of {len(trained.classes)} classes",
         _block(facts),
         "## Use",
         f"```python\n{usage}\n```",
@@ -88,13 +96,24 @@ def model_card(trained: TrainedModel, description: Mapping[str, Any], library: s
         "## Recipe",
         _recipe(trained),
         "## Classes",
-        *(["The one output is the log-odds of the second class."] * (trained.source.head_width == 1)),
-        _block(
-            f"{number}  {name}" if name == words else f"{number}  {name}  {words}"
-            for number, (name, words) in enumerate(names)
-        ),
+        _classes(trained, description["class_names"]),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _classes(trained: TrainedModel, readable: list[str]) -> str:
+    lines = [
+        f"{number}  {name}" if name == words else f"{number}  {name}  {words}"
+        for number, (name, words) in enumerate(zip(trained.classes, readable, strict=True))
+    ]
+    if trained.thresholds:
+        lines = [
+            f"{line}  (above {limit:.4g})" for line, limit in zip(lines, trained.thresholds, strict=True)
+        ]
+        return f"An image has each class whose probability is above its threshold.\n\n{_block(lines)}"
+    if trained.source.head_width == 1:
+        return f"The one output is the log-odds of the second class.\n\n{_block(lines)}"
+    return _block(lines)
 
 
 def what_differs(trained: TrainedModel, library: str) -> list[str]:
@@ -151,6 +170,8 @@ def _scores(trained: TrainedModel) -> str:
     )
     if source.best and len(history) > 1:
         sentence += " The same images chose that epoch, so new ones may score a little lower."
+    if trained.thresholds:
+        sentence += " They also tuned the thresholds below, so F1 is given at a probability of 0.5 instead."
     return "\n".join([sentence, "", "| Metric | Value |", "| --- | --- |", *rows])
 
 

@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from dali_imagenet.assembly.loaders import make_val_loader
 from dali_imagenet.assembly.trained_model import TrainedModel
 from dali_imagenet.config.options import FEATURE_METHODS, Config
 from dali_imagenet.distributed.world import World
+from dali_imagenet.engine.tag_metrics import tag_probabilities
 from dali_imagenet.engine.task import scores
 from dali_imagenet.evaluation.scorer import not_finite_advice
 from dali_imagenet.inference.inputs import find_images
@@ -42,6 +44,10 @@ class Output(NamedTuple):
 
 def open_set_model(place: str, trained: TrainedModel, method: str) -> OpenSetModel:
     """`place` is the file, or the folder that `openset` wrote it to."""
+    if trained.thresholds:
+        raise UserError(
+            f"--openset needs a model of one class for each image, and {trained.source.origin} gives tags."
+        )
     path = Path(place).expanduser()
     path = path / OPEN_SET_MODEL if path.is_dir() else path
     if not path.is_file():
@@ -80,6 +86,34 @@ def outputs_of_files(
             yield images.name(number), errors.get(number, "it cannot be decoded")
         for bad in images.index.bad_files:
             yield images.prefix + bad.path, bad.reason
+
+
+def tag_answer(
+    path: str,
+    logits: Tensor,
+    classes: Sequence[str],
+    names: Sequence[str],
+    thresholds: Sequence[float],
+    count: int,
+) -> dict[str, Any]:
+    """What --json prints for a model of tags. `top` has the `count` likeliest classes, and every tag."""
+    probabilities = tag_probabilities(logits.numpy())
+    is_given, ranked = probabilities > thresholds, np.argsort(-probabilities, kind="stable").tolist()
+    return {
+        "path": path,
+        "labels": list(compress(classes, is_given)),
+        "probabilities": dict(zip(classes, probabilities.tolist(), strict=True)),
+        "top": [
+            {
+                "label": label,
+                "class": classes[label],
+                "name": names[label],
+                "probability": probabilities.item(label),
+            }
+            for place, label in enumerate(ranked)
+            if place < count or is_given[label]
+        ],
+    }
 
 
 def _pixel_rules(config: Config, indexes: Sequence[DatasetIndex], comm: Communicator) -> PixelRules:

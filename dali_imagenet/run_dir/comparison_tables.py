@@ -27,6 +27,9 @@ TABLE_SUFFIXES = (".csv", ".md", ".tex")
 
 _TITLES = {
     "top1": "top-1",
+    "map": "mAP",
+    "micro_f1": "micro F1",
+    "macro_f1": "macro F1",
     "perplexity": "perplexity",
     "wer": "WER",
     "top5": "top-5",

@@ -15,7 +15,14 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from dali_imagenet.checkpoint.schema import ASSUMED_CLASSES, DESCRIPTION_KEYS, FIRST_NUMBER, write_description
+from dali_imagenet.checkpoint.schema import (
+    ASSUMED_CLASSES,
+    DESCRIPTION_KEYS,
+    FIRST_NUMBER,
+    MODEL_KEYS,
+    THRESHOLDS,
+    write_description,
+)
 from dali_imagenet.config.declaration import Trait
 from dali_imagenet.config.options import settings_with
 from dali_imagenet.engine.task import Logits
@@ -35,6 +42,26 @@ _ONNX_SUMMARY = (
     "An image classifier. Prepare `images` by the steps of the metadata's `preprocessing`. `logits` has a "
     "column for each of its `labels`. Any flip averaging is part of the graph."
 )
+_ONNX_TAGS_SUMMARY = (
+    " An image may have several labels. `probabilities` has one for each, and `tags` is true where that is "
+    "above the label's entry in `thresholds`."
+)
+
+
+class _WithTags(nn.Module):
+    """The logits, each class's probability, and whether that is above its threshold."""
+
+    limits: Tensor
+
+    def __init__(self, scorer: nn.Module, thresholds: Sequence[float]) -> None:
+        super().__init__()
+        self.scorer = scorer
+        # As logits, since float32 cannot tell probabilities near 1 apart.
+        self.register_buffer("limits", torch.tensor(thresholds, dtype=torch.float64).logit().float())
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self.scorer(images)
+        return logits, logits.sigmoid(), logits > self.limits
 
 
 def plain_weights(weights: Mapping[str, Tensor], arch: str) -> dict[str, Tensor]:
@@ -82,7 +109,7 @@ def write_weights_beside(
     write_weights(weights, description, stem, formats)
     after = _read_json(new)
     orphans = [suffix for suffix in others if suffix not in after["checksums"]]
-    if before and any(before.get(key) != after[key] for key in DESCRIPTION_KEYS):
+    if before and any(before.get(key) != after.get(key) for key in MODEL_KEYS):
         orphans.append(".onnx")  # which has no checksum
     return [new.with_suffix(suffix).name for suffix in orphans]
 
@@ -108,7 +135,7 @@ def json_description(description: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **basics,
         **({ASSUMED_CLASSES: True} if description.get(ASSUMED_CLASSES) else {}),
-        **({FIRST_NUMBER: description[FIRST_NUMBER]} if FIRST_NUMBER in description else {}),
+        **{key: description[key] for key in (FIRST_NUMBER, THRESHOLDS) if key in description},
         "settings": {name: settings[name] for name in settings_with(Trait.EXPORTED)},
         "class_names": readable_names(description["classes"]),
         "preprocessing": describe_preprocessing(settings),
@@ -120,6 +147,7 @@ def write_onnx(model: nn.Module, described: Mapping[str, Any], path: Path, final
     """Export a graph from normalized `images` (any batch size) to `logits`. Return its largest error.
 
     `described` is from `json_description`. The file's metadata gets its labels and preprocessing, as JSON.
+    A model of tags also gives `probabilities` and `tags`, and its thresholds are in the metadata.
     `path` is in a scratch folder. Weights that do not fit in the graph go straight to `final_folder`.
     """
     # This must be set before onnxruntime is imported, or it sends telemetry.
@@ -127,14 +155,15 @@ def write_onnx(model: nn.Module, described: Mapping[str, Any], path: Path, final
     preprocessing = described["preprocessing"]
     scorer, crop_size = Logits(model, preprocessing["flip_average"]).eval(), preprocessing["center_crop"]
     images = torch.randn(3, 3, crop_size, crop_size, generator=torch.Generator().manual_seed(0))
+    thresholds = described.get(THRESHOLDS)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                scorer,
+                _WithTags(scorer, thresholds).eval() if thresholds else scorer,
                 (images[:2],),
                 input_names=["images"],
-                output_names=["logits"],
+                output_names=["logits", "probabilities", "tags"] if thresholds else ["logits"],
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
                 verbose=False,
@@ -149,9 +178,10 @@ def write_onnx(model: nn.Module, described: Mapping[str, Any], path: Path, final
         "label_descriptions": described["class_names"],
         "preprocessing": preprocessing,
         "size": described["size"],
+        **({THRESHOLDS: thresholds} if thresholds else {}),
     }
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
-    program.model.doc_string = _ONNX_SUMMARY
+    program.model.doc_string = _ONNX_SUMMARY + _ONNX_TAGS_SUMMARY if thresholds else _ONNX_SUMMARY
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # torch's stack traces, with this machine's paths
     is_large = sum(tensor.nbytes for tensor in model.state_dict().values()) > _MAX_INLINE_BYTES

@@ -20,6 +20,12 @@ _COLUMNS = {
     "Valid Acc.": "val_top1",
     "Valid Top5.": "val_top5",
 }
+_TAG_COLUMNS = {
+    **dict(list(_COLUMNS.items())[:3]),
+    "Valid mAP": "val_map",
+    "Valid Micro F1": "val_micro_f1",
+    "Valid Macro F1": "val_macro_f1",
+}
 
 History = Sequence[Mapping[str, Any]]
 
@@ -39,19 +45,21 @@ def update_logs(folder: Path, state: Mapping[str, Any]) -> None:
 def log_contents(state: Mapping[str, Any]) -> dict[str, str]:
     """The text of both logs at a checkpoint, by file name. log.txt starts with a legacy run's rows."""
     history = state["history"]
-    rows = [list(_COLUMNS), *(state["earlier"] or {}).get("rows", []), *map(_row, history)]
+    columns = _TAG_COLUMNS if "thresholds" in state else _COLUMNS
+    rows = [list(columns), *(state["earlier"] or {}).get("rows", [])]
+    rows += [_row(record, columns) for record in history]
     return {LOG: "".join(map(format_row, rows)), METRICS: "".join(map(json_line, history))}
 
 
-def read_rows(path: Path) -> list[list[float]]:
+def read_rows(path: Path, columns: Mapping[str, str] = _COLUMNS) -> list[list[float]]:
     """The complete rows of a log.txt. Empty if its columns are not the expected ones."""
     header, *lines = (line.rstrip().split("\t") for line in read_text(path, "log").split("\n"))
-    if [name.rstrip(".") for name in header] != [name.rstrip(".") for name in _COLUMNS]:
+    if [name.rstrip(".") for name in header] != [name.rstrip(".") for name in columns]:
         return []
     rows = []
     for line in lines:
         with suppress(ValueError):  # some scripts write the header again whenever they resume
-            if len(line) == len(_COLUMNS):
+            if len(line) == len(columns):
                 rows.append([float(cell) for cell in line])
     return rows
 
@@ -81,8 +89,9 @@ def read_history(path: Path) -> History:
 def _read_table(path: Path) -> list[dict[str, float]]:
     """The rows of a log.txt, with the keys of metrics.jsonl."""
     history = []
-    for epoch, row in enumerate(read_rows(path), start=1):
-        record = {"epoch": epoch, **dict(zip(_COLUMNS.values(), row, strict=True))}
+    columns = _TAG_COLUMNS if read_rows(path, _TAG_COLUMNS) else _COLUMNS
+    for epoch, row in enumerate(read_rows(path, columns), start=1):
+        record = {"epoch": epoch, **dict(zip(columns.values(), row, strict=True))}
         scores = [name for name in record if name.startswith("val_")]
         if all(math.isnan(record[name]) for name in scores):  # the epoch was not validated
             record = {name: value for name, value in record.items() if name not in scores}
@@ -90,9 +99,9 @@ def _read_table(path: Path) -> list[dict[str, float]]:
     return history
 
 
-def _row(record: Mapping[str, Any]) -> list[Any]:
+def _row(record: Mapping[str, Any], columns: Mapping[str, str]) -> list[Any]:
     """A user's task may have no accuracy, and an epoch no validation."""
-    return [record.get(name, math.nan) for name in _COLUMNS.values()]
+    return [record.get(name, math.nan) for name in columns.values()]
 
 
 def _read_json_lines(path: Path) -> History:

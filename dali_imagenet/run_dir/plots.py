@@ -12,7 +12,12 @@ from dali_imagenet.pipelines.tools.fonts import drawable, printable
 from dali_imagenet.run_dir.logs import History
 from dali_imagenet.utils.files import atomic_write
 
-_SCORES = {"top1": "Top-1 accuracy (%)", "perplexity": "Perplexity", "wer": "Word error rate (%)"}
+_SCORES = {
+    "top1": "Top-1 accuracy (%)",
+    "map": "mAP (%)",
+    "perplexity": "Perplexity",
+    "wer": "Word error rate (%)",
+}
 _LINE_STYLES: dict[str, Any] = {"validation": "-", "training": "--", "EMA": ":"}
 _MAX_EPOCHS_WITH_MARKERS = 30
 
@@ -92,7 +97,7 @@ def _panels(groups: Mapping[str, Sequence[History]]) -> dict[str, tuple[str, ...
         "Loss": ("val_loss", "train_loss", "ema_loss"),
         _SCORES[score]: (f"val_{score}", f"train_{score}", f"ema_{score}"),
         "Learning rate, at the epoch's end": ("lr",),
-        f"Training {'images' if score == 'top1' else 'samples'} per second": ("images_per_s",),
+        f"Training {'images' if score in ('top1', 'map') else 'samples'} per second": ("images_per_s",),
     }
 
 

@@ -46,6 +46,7 @@ from dali_imagenet.utils.run_files import (
 log = logging.getLogger(__name__)
 
 _FINAL_FILES = [stem + extension for stem in (FINAL, FINAL_EMA) for extension in (".pth", ".json")]
+_FINAL_FILES.append(f"{FINAL}.csv")  # each class's scores, in a run on tags
 _EVALUATIONS = (EVALUATION, PER_CLASS, CONFUSIONS, OPEN_SET_METRICS, OPEN_SET_PLOT, OPEN_SET_MODEL)
 _OTHER_RESULTS = (CONFIG, SPLIT, *_EVALUATIONS, BAD_FILES, CURVES, TENSORBOARD, *_FINAL_FILES)
 

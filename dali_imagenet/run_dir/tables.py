@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dali_imagenet.utils.files import write_atomic
+from dali_imagenet.utils.files import atomic_write
 from dali_imagenet.utils.terminal import escaped
 
 _MONTH = "|".join(f"{month[:3]}|{month}" for month in [*calendar.month_name[1:], "Sept"])
@@ -92,8 +92,17 @@ def as_text(name: str) -> str:
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerow(header)
-    text.writelines(map(csv_line, rows))
-    write_atomic(path, text.getvalue())
+    write_lines(path, text.getvalue(), map(csv_line, rows))
+
+
+def write_lines(path: Path, header: str, lines: Iterable[str]) -> None:
+    """One at a time, since a table may be large. File names in it need not be valid UTF-8."""
+    with (
+        atomic_write(path) as temporary,
+        temporary.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+    ):
+        file.write(header)
+        file.writelines(lines)
 
 
 def csv_line(row: Sequence[object]) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 from dali_imagenet.assembly.monitors import monitor_hooks
 from dali_imagenet.checkpoint.ranking import BEST_SINCE, Ranking, is_scored
+from dali_imagenet.checkpoint.schema import THRESHOLDS, for_weights
 from dali_imagenet.config.yaml_file import write_config
 from dali_imagenet.distributed.factory import make_sync
 from dali_imagenet.distributed.world import World
@@ -33,6 +34,7 @@ from dali_imagenet.run_dir.export import write_weights
 from dali_imagenet.run_dir.rollback import prepare_folder
 from dali_imagenet.run_dir.saver import Saver
 from dali_imagenet.training.setup import BaseJob
+from dali_imagenet.training.tags import write_final_scores
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.run_files import CONFIG, FINAL, FINAL_EMA
 
@@ -61,6 +63,10 @@ class Training:
 
     def write_data_files(self) -> None:
         """Called on the ranks that write, once the run's folder is ready."""
+
+    def measures(self, description: dict[str, Any]) -> list[Hook]:
+        """Hooks that add to a validation's figures, and to the `description` that checkpoints store."""
+        return []
 
     def reports(self) -> dict[str, Callable[[], Hook]]:
         """More hooks that only report, on rank 0, by what a warning calls them."""
@@ -189,7 +195,7 @@ class Training:
     ) -> list[Hook]:
         """The hooks that run before a checkpoint is saved, in order. `cleanup` closes them."""
         job, config, world = self.job, self.job.config, self.world
-        hooks = list(cleanup.enter_context(monitor_hooks(config, world, self.unit)))
+        hooks = [*self.measures(description), *cleanup.enter_context(monitor_hooks(config, world, self.unit))]
         if BEST_SINCE in description:
             hooks.append(BestSince(description[BEST_SINCE]))
 
@@ -269,10 +275,23 @@ def _write_final_weights(job: BaseJob, trainer: Trainer, description: dict[str, 
         write_config(folder / CONFIG, job.config)
     best = discovery.delivered(str(folder), folder, World(), use_ema=None)
     # Another trainer that began the run may have saved the best epoch, under other names for its tensors.
-    weights = best.weights if best and best.is_resumable else trainer.precision.weights()
-    write_weights(weights, description, folder / FINAL, ["pth"])
+    if best and best.is_resumable:
+        weights, content, is_ema = best.weights, best.content, best.is_ema
+    else:
+        weights, content, is_ema = trainer.precision.weights(), description, False
+    write_weights(weights, description | _thresholds(content, is_ema), folder / FINAL, ["pth"])
     if trainer.ema:
-        write_weights(trainer.ema.weights, description, folder / FINAL_EMA, ["pth"])
+        own = _thresholds(description, is_ema=True)
+        write_weights(trainer.ema.weights, description | own, folder / FINAL_EMA, ["pth"])
+    write_final_scores(
+        folder / f"{FINAL}.csv", description["classes"], content, is_ema, trainer.world.is_main
+    )
+
+
+def _thresholds(content: Mapping[str, Any], is_ema: bool) -> dict[str, Any]:
+    """For the description of a checkpoint's plain or EMA weights. Empty unless they give tags."""
+    key = for_weights(THRESHOLDS, is_ema)
+    return {THRESHOLDS: content[key]} if key in content else {}
 
 
 def _checkpoint_hook(

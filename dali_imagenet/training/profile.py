@@ -1,7 +1,6 @@
 """--prof: a few steps under torch's profiler."""
 
 import logging
-import math
 
 from dali_imagenet.assembly.tracing import PROFILED_STEPS, tracing
 from dali_imagenet.distributed.world import World
@@ -14,7 +13,7 @@ log = logging.getLogger(__name__)
 _STEPS_TO_COMPILE = 4  # CUDA graphs are warmed up, then recorded, then replayed
 
 
-def profile_job(job: Job, world: World) -> tuple[float, float, float]:
+def profile_job(job: Job, world: World) -> dict[str, float]:
     config, training = job.config, ImageTraining(job, world)
     start = {**training.starting_state(), "progress": None}
     trainer = make_trainer(job, cuda_graph=bool(config.cuda_graph))
@@ -24,8 +23,10 @@ def profile_job(job: Job, world: World) -> tuple[float, float, float]:
     first_traced = trainer.step + config.prof_start
     while trainer.step < first_traced:
         trainer.train_epoch(first_traced - trainer.step)
-    trainer.hooks = [Progress(None, job.config.print_freq)] if world.is_main else []
+    trainer.hooks = training.measures({})
+    if world.is_main:
+        trainer.hooks.append(Progress(None, job.config.print_freq))
     with tracing(job.folder, job.device, world):
         trained = trainer.train_epoch(PROFILED_STEPS)
         val = trainer.validate(PROFILED_STEPS)
-    return val.get("top1", math.nan), val.get("top5", math.nan), trained["images_per_s"]
+    return training.results(val, trained["images_per_s"])

@@ -17,6 +17,7 @@ from dali_imagenet.optim.registry import peak_lr
 from dali_imagenet.pipelines.loaders import StepLoader
 from dali_imagenet.pipelines.sampler import TrainShard
 from dali_imagenet.training.setup import BaseJob, Job
+from dali_imagenet.training.tags import describe_tags
 from dali_imagenet.utils.errors import first_few
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ def describe(job: Job, world: World) -> None:
         len(dataset.classes),
         first_few(dataset.classes, 5),
     )
+    if dataset.train.is_multi_label:
+        describe_tags(config, dataset)
     if config.recipe:
         log.info("Recipe: %s.", config.recipe)
     log.info("Model: %s in %s, at %s.", config.arch, config.precision, _describe_sizes(config))

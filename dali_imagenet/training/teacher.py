@@ -28,6 +28,10 @@ def load_teacher(
     with torch.random.fork_rng(devices=[]):
         # It sees the student's crops, so no resize of its own is a reason to refuse it.
         trained = load_trained(config.teacher, {"val_size": limits.MAX_SIDE}, world)
+    if trained.thresholds:
+        raise UserError(
+            f"--teacher needs a model of one class for each image, and {config.teacher} gives tags."
+        )
     log.info("Teacher: %s", trained.provenance)
     sizes = Curriculum.of(config, student.crop_size).sizes
     own_size = None if all(_takes(trained, size) for size in sizes) else trained.preprocessing.crop_size
