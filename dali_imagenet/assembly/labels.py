@@ -91,15 +91,16 @@ class Labelling:
         """Call it on every rank."""
         if indexing.pixels.exif_rotate is None and are_imagenet_classes(self.classes):  # as in a part of V2
             index = with_pixel_rules(index, PixelRules(exif_rotate=False), indexing.comm)
-        labels = np.array([self.labels.get(name, -1) for name in index.classes], np.int32)[index.labels]
-        return replace(index, classes=tuple(self.classes), labels=labels).subset(np.flatnonzero(labels >= 0))
+        return index.relabelled(self.classes, [self.labels.get(name, -1) for name in index.classes])
 
 
 def read_labels(
     index: DatasetIndex, dataset: Path, head: HeadClasses, training: Callable[[], DatasetIndex | None]
 ) -> Labelling:
     """`index` is a split of `dataset`. `training` gives the classes of its training split, if it has one."""
-    sample = index.subset(np.unique(index.labels, return_index=True)[1])  # one image of each class
+    ids, own_labels = index.label_pairs()
+    used, firsts = np.unique(own_labels, return_index=True)
+    sample = replace(index.subset(ids[firsts]), labels=used, tags=None)  # one image of each class
     own_names = sample.used_classes()
     sample = head.named(sample)
     if sample.is_numbered:

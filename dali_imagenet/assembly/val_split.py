@@ -1,5 +1,6 @@
 """--val-split: dividing a dataset's only split, and recording the result."""
 
+import json
 import logging
 from dataclasses import replace
 from functools import partial
@@ -99,8 +100,14 @@ def _held_out(
 
 def write_split(path: Path, train: DatasetIndex, val: DatasetIndex) -> None:
     rows = (
-        (index.path(image_id), index.classes[label], name)
+        (index.path(image_id), _class_cell(index, image_id), name)
         for name, index in (("val", val), ("train", train))
-        for image_id, label in enumerate(index.labels.tolist())
+        for image_id in range(len(index))
     )
-    write_csv(path, ["path", "class", "split"], rows)
+    write_csv(path, ["path", "labels" if train.is_multi_label else "class", "split"], rows)
+
+
+def _class_cell(index: DatasetIndex, image_id: int) -> str:
+    """Tags are a JSON list, which any name survives."""
+    names = index.classes_of(image_id)
+    return json.dumps(names, ensure_ascii=False) if index.is_multi_label else names[0]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _SETTINGS = (
     *("train_split", "val", "labels_from", "label_column", "text_encoding", "exif_rotate", "pixel_range"),
-    *("allow_missing_shards", "max_bad_files", "index_cache"),
+    *("multi_label", "uncertain_tags", "allow_missing_shards", "max_bad_files", "index_cache"),
 )
 
 
@@ -83,9 +83,9 @@ def open_splits(splits: Splits, **changes: Any) -> dict[str, DatasetIndex]:
     from dali_imagenet.pipelines.splits.open import name_numeric_labels, open_split, training_labels
 
     options = replace(splits.options, **changes)
-    opened = {
-        role: open_split(path, replace(options, role=role or None)) for role, path in splits.paths.items()
-    }
+    opened: dict[str, DatasetIndex] = {}
+    for role, path in splits.paths.items():
+        opened[role] = open_split(path, replace(options, role=role or None).beside(opened.get("train")))
     for role in opened.keys() - {"train"}:
         if opened[role].is_numbered:
             train = opened.get("train") or training_labels(

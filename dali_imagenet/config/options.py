@@ -116,7 +116,7 @@ class Config(metaclass=_FromKeywords):
         None,
         DATA,
         "an image has any number of tags, not one class; by default the labels tell",
-        traits=Trait.FIXED | Trait.OF_DATASET,
+        traits=Trait.OF_DATASET,
     )
     uncertain_tags: str | None = option(
         None,
@@ -275,8 +275,8 @@ class Config(metaclass=_FromKeywords):
     best_metric: str | None = option(
         None,
         FINE_TUNING,
-        "what ranks the epochs: top1, top5, balanced_top1, loss or your task's own (default: top1, or with "
-        "--class-balance, balanced_top1)",
+        "what ranks the epochs: top1, top5, balanced_top1, loss or your task's own (default: top1; with "
+        "--class-balance, balanced_top1; for tags, map)",
         metavar="NAME",
         traits=Trait.FIXED | Trait.ANY_MODALITY,
     )

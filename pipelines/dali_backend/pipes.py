@@ -149,6 +149,7 @@ class HybridTrainPipe(PlannedPipe):
     ) -> None:
         index = open_index(data_dir)
         if plan is None:  # a loader has made the checks
+            _refuse_tags(index, "train_loader")
             index, dali_cpu = _checked(index, device_id, dali_cpu, bool(region_decode))
         options = graph_options(device_id, crop, dali_cpu, region_decode, **output)
         shard = TrainShard(len(index), batch_size, *_rank_and_world_size(rank, world_size))
@@ -203,6 +204,7 @@ class HybridValPipe(PlannedPipe):
     ) -> None:
         index = open_like_training(data_dir, None, IndexOptions())
         if plan is None:
+            _refuse_tags(index, "val_loader")
             index, dali_cpu = _checked(index, device_id, dali_cpu)
         options = graph_options(device_id, crop, dali_cpu, region_decode=False, **output)
         shard = ValShard(len(index), batch_size, *_rank_and_world_size(rank, world_size))
@@ -275,6 +277,14 @@ def _timed(options: GraphOptions, device_id: int | None, threads: int) -> GraphO
     if device_id is None or not options.decode_on_gpu:
         return options
     return replace(options, hardware_share=hardware_share(torch.device("cuda", device_id), threads))
+
+
+def _refuse_tags(index: DatasetIndex, loader: str) -> None:
+    if index.is_multi_label:
+        raise UserError(
+            f"{index.root} is multi-label, and a Hybrid pipe gives one label for each image. Use {loader}, "
+            "whose labels are then a row of 0 and 1 for each image."
+        )
 
 
 def _checked(

@@ -16,8 +16,8 @@ from dali_imagenet.pipelines.sources.label_table import (
 )
 from dali_imagenet.pipelines.sources.labels import WHOLE_NUMBER
 from dali_imagenet.pipelines.sources.names import words_of
-from dali_imagenet.pipelines.sources.split_columns import ONE, ZERO, split_columns
-from dali_imagenet.pipelines.sources.tag_rules import cleaned_name, looks_like_tags, parsed_list
+from dali_imagenet.pipelines.sources.split_columns import MARKS, MINUS_ONE, ONE, ZERO, split_columns
+from dali_imagenet.pipelines.sources.tag_rules import cleaned_name, looks_like_tags, only_item, parsed_list
 from dali_imagenet.utils.errors import UserError, first_few, shortened
 
 # A column with one of these words in its heading describes an image, and does not classify it.
@@ -39,8 +39,6 @@ _LABEL_WORDS = re.compile(
 _ROW_HEADINGS = ("id", "index", "idx", "imageid", "number", "no")
 _NEVER_TAGS = {*_ROW_HEADINGS, "fold", "kfold", "weight", "confidence"}  # though they hold only 0 and 1
 UNKNOWN_WORDS = {"", "#n/a", "n/a", "na", "nan", "null", "?"}
-MINUS_ONE = ("-1", "-1.0", "-1,0")
-_MARKS = {*ONE, *ZERO, *MINUS_ONE}
 _LABEL_WITH_BOXES = re.compile(r"(n\d{8})(\s+(\1|-?\d+))+")  # Kaggle's and Tiny ImageNet's
 _STRUCTURE = re.compile(r"\[.*\]|\{.*\}")
 
@@ -182,7 +180,7 @@ def _marked_columns(table: Table, others: list[int]) -> list[LabelColumn]:
 
 
 def _unmarked_columns(table: Table, others: list[int]) -> list[LabelColumn]:
-    binary = [column for column in others if set(table.columns[column]) <= _MARKS]
+    binary = [column for column in others if set(table.columns[column]) <= MARKS]
     if len(binary) == len(others) > 1 and table.headings and _has_one_mark_a_row(table, binary):
         return [_marks(table, binary)]
     likely = [
@@ -193,7 +191,7 @@ def _unmarked_columns(table: Table, others: list[int]) -> list[LabelColumn]:
     ]
     found = []
     classes = [column for column in binary if column in likely]
-    tags = [column for column in binary if normalized_heading(table.heading(column)) not in _NEVER_TAGS]
+    tags = [column for column in binary if may_name_a_tag(table.heading(column))]
     if len(classes) > 1 and table.headings and _has_one_mark_a_row(table, classes):
         found.append(_marks(table, classes, is_marked=classes == likely))
         likely = [column for column in likely if column not in classes]
@@ -208,6 +206,10 @@ def _unmarked_columns(table: Table, others: list[int]) -> list[LabelColumn]:
     return found + [LabelColumn(table.name_of(column), table.columns[column]) for column in columns]
 
 
+def may_name_a_tag(heading: str) -> bool:
+    return normalized_heading(heading) not in _NEVER_TAGS
+
+
 def _has_one_mark_a_row(table: Table, columns: list[int]) -> bool:
     rows = zip(*(table.columns[column] for column in columns), strict=True)
     return all(sum(cell in ONE for cell in row) == 1 for row in rows)
@@ -215,7 +217,7 @@ def _has_one_mark_a_row(table: Table, columns: list[int]) -> bool:
 
 def _is_mostly_marks(cells: list[str]) -> bool:
     filled = list(filter(None, cells))
-    return 2 * sum(cell in _MARKS for cell in filled) >= len(filled)
+    return 2 * sum(cell in MARKS for cell in filled) >= len(filled)
 
 
 def _marks(table: Table, columns: Sequence[int], is_marked: bool = True) -> LabelColumn:
@@ -225,8 +227,8 @@ def _marks(table: Table, columns: Sequence[int], is_marked: bool = True) -> Labe
     for column in columns:
         name, cells = table.name_of(column), table.columns[column]
         values.update(cells)
-        if not values <= _MARKS:
-            row = next(row for row, cell in enumerate(cells) if cell not in _MARKS)
+        if not values <= MARKS:
+            row = next(row for row, cell in enumerate(cells) if cell not in MARKS)
             raise NotALabelFileError(
                 f"{table.path}, line {table.line_numbers[row]}: {shortened(name)} is "
                 f"{shortened(cells[row])}, not 0 or 1. To learn one column, name it, as in --label-column "
@@ -258,8 +260,8 @@ def _cleaned(table: Table, line: int, file: str, label: str) -> str:
             f"{table.path}, line {line}: {shortened(file)} has no label. Give it one, or remove the line."
             + advice
         )
-    if len(items := parsed_list(label) or ()) == 1:
-        return cleaned_name(items[0])
+    if item := only_item(label):
+        return item
     if _STRUCTURE.fullmatch(label):
         raise UserError(
             f"{table.path}, line {line}: the label of {shortened(file)} is {shortened(label)}. Give every "

@@ -20,10 +20,10 @@ from dali_imagenet.pipelines.sources.label_columns import (
     same_grouping,
 )
 from dali_imagenet.pipelines.sources.label_table import Table
-from dali_imagenet.pipelines.sources.labels import as_numbers, class_folders_of, labelled_index
+from dali_imagenet.pipelines.sources.labels import as_numbers, by_text, class_folders_of, labelled_index
 from dali_imagenet.pipelines.sources.names import TEST, is_companion_folder, role_in_name
-from dali_imagenet.pipelines.sources.tag_columns import classes_of_columns, tags_by_image, tags_of_rows
-from dali_imagenet.pipelines.sources.tag_rules import TagNames, TagRules, tagged_index
+from dali_imagenet.pipelines.sources.tag_columns import TableTags, table_tags, tags_by_image
+from dali_imagenet.pipelines.sources.tag_rules import TagRules, index_of_tags
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.terminal import escaped
 
@@ -184,8 +184,7 @@ def folder_column(images: ImageList, root: Path) -> LabelColumn:
 def labelled_images(images: ImageList, column: LabelColumn, root: Path, rules: TagRules) -> DatasetIndex:
     """The index, in the order that class folders would have. Images with tags go by their paths."""
     table, found = images.table, images.found
-    has_repeats = len(set(table.files)) < len(table.files)
-    if column.name and (tags := tags_of_rows(table, column, rules, has_repeats)) is not None:
+    if column.name and (tags := table_tags(table, column, rules)):
         return _tagged_images(images, column, tags, root)
     by_row = checked_labels(table, column)
     repeats = _repeated_images(images, by_row)
@@ -207,14 +206,17 @@ def labelled_images(images: ImageList, column: LabelColumn, root: Path, rules: T
     )
 
 
-def _tagged_images(images: ImageList, column: LabelColumn, rows: list[TagNames], root: Path) -> DatasetIndex:
+def _tagged_images(images: ImageList, column: LabelColumn, tags: TableTags, root: Path) -> DatasetIndex:
     table = images.table
     check_files(table, column)
-    tags_of = tags_by_image(images.paths, rows)
+    tags_of = tags_by_image(images.paths, tags.rows)
     paths = sorted(tags_of)
     # The rows of missing images name classes too, so that the classes do not change when a file is lost.
-    classes = {tag for row in rows for tag in row}.union(classes_of_columns(table, column))
-    index = tagged_index(root, paths, [tags_of[path] for path in paths], table.path, classes)
+    index = index_of_tags(
+        [tags_of[path] for path in paths], by_text(root, table.path), table.path, tags.classes
+    )
+    named = DatasetIndex.of(root, (), paths, None, [0] * len(paths))
+    index = replace(index, path_bytes=named.path_bytes, path_spans=named.path_spans)
     origin = f"{table.path.name}, column {column.name}"
     return replace(index, bad_files=images.bad_files(), label_origin=origin)
 

@@ -3,10 +3,11 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.utils.errors import UserError, first_few
@@ -20,6 +21,10 @@ LABEL_KEYS = (
     "label", "cls", "class", "class_id", "class_name", "category", "target", "wnid", "synset",
     "labels", "fine_label",
 )  # fmt: skip
+TAG_KEYS = ("labels", "tags", "classes", "categories")  # of a field that lists them
+
+Classify = Callable[[list[Any]], DatasetIndex]
+"""Gives an index with a row for each of some single labels."""
 
 
 def as_numbers(labels: Sequence[str]) -> dict[str, int] | None:
@@ -62,6 +67,11 @@ def labelled_index(
         is_numbered=is_numbered,
         numbers={numbers[label]: name_of[label] for label in distinct} if numbers and names else {},
     )
+
+
+def by_text(root: Path, source: object) -> Classify:
+    """For labels that are the classes' names or numbers."""
+    return lambda labels: labelled_index(root, [""] * len(labels), list(map(str, labels)), source)
 
 
 def _with_gaps(names: dict[int, str]) -> list[str]:

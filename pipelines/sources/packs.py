@@ -16,10 +16,14 @@ from xxhash import xxh3_64_digest, xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_12
 
 from dali_imagenet.pipelines.decode.reader import DamagedPackError
 from dali_imagenet.pipelines.index import DatasetIndex, Extents, PixelRange, PixelRules
+from dali_imagenet.pipelines.tags import Tags
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import atomic_write, explain_os_errors, read_chunks, write_atomic
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_SINGLE_LABEL_VERSION = (
+    2  # format 3 only adds tags, so a pack without them stays readable by earlier releases
+)
 MANIFEST = "dali-imagenet-pack.json"
 
 _MAGIC = b"DALIPACK"
@@ -30,11 +34,11 @@ _FIELDS: list[Any] = [
     ("span", "<i8", 2),
     ("checksum", "<u8"),
     ("size", "<i4", 2),
-    ("label", "<i4"),
+    ("label", "<i4"),  # in format 3, the number of the image's tags, which follow the records
     ("path_length", "<i4"),
     ("table_length", "<i4"),
 ]
-_RECORDS = {1: np.dtype(_FIELDS[:-1]), 2: np.dtype(_FIELDS)}  # by format version
+_RECORDS = {1: np.dtype(_FIELDS[:-1]), 2: np.dtype(_FIELDS), 3: np.dtype(_FIELDS)}  # by format version
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,13 @@ class Manifest:
     settings: PackSettings
     classes: list[str]
     shards: list[str] | None  # the checksum of each shard's index; None until all shards are written
-    format_version: int = FORMAT_VERSION
+    format_version: int = _SINGLE_LABEL_VERSION
     rotated: dict[str, list[int]] = field(default_factory=dict)  # image ids by EXIF orientation, from 2 to 8
     pixel_range: PixelRange | None = None  # of the deep images, if the source had any
+
+
+def format_for(index: DatasetIndex) -> int:
+    return FORMAT_VERSION if index.is_multi_label else _SINGLE_LABEL_VERSION
 
 
 def shard_name(number: int) -> str:
@@ -119,7 +127,7 @@ def _checksum(content: dict[str, Any]) -> str:
 class PackedImage(NamedTuple):
     content: bytes
     size: tuple[int, int]
-    label: int
+    label: int | list[int]  # or its tags
     path: bytes
     seek_table: bytes = b""
 
@@ -130,22 +138,27 @@ class ShardIndex(NamedTuple):
     origin: bytes  # a digest of the shard's inputs, so that a repeated `data pack` can skip the shard
     checksum: str
     format_version: int
+    tags: NDArray[np.int32]  # of all its images
 
 
-def write_shard(path: Path, images: Iterable[PackedImage], origin: bytes) -> None:
-    records, paths, record_type = [], [], _RECORDS[FORMAT_VERSION]
+def write_shard(path: Path, images: Iterable[PackedImage], origin: bytes, version: int) -> None:
+    records, paths, record_type = [], [], _RECORDS[version]
+    tags: list[int] = []
     with atomic_write(path, private=True) as temporary, temporary.open("wb") as file:
-        end = file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION))
+        end = file.write(_HEADER.pack(_MAGIC, version))
         for image in images:
             stored = image.content + image.seek_table
             span, checksum = (end, end + len(image.content)), xxh3_64_intdigest(stored)
-            record = (span, checksum, image.size, image.label, len(image.path), len(image.seek_table))
+            label = image.label
+            if isinstance(label, list):
+                tags += label
+                label = len(label)
+            record = (span, checksum, image.size, label, len(image.path), len(image.seek_table))
             records.append(record)
             paths.append(image.path)
             end += file.write(stored)
-        index = b"".join(
-            [_INDEX_HEAD.pack(len(records), origin), np.array(records, record_type).data, *paths]
-        )
+        head = _INDEX_HEAD.pack(len(records), origin)
+        index = b"".join([head, np.array(records, record_type).data, np.array(tags, "<i4").data, *paths])
         file.write(index + _FOOTER.pack(end, xxh3_64_digest(index)))
 
 
@@ -166,16 +179,18 @@ def read_shard_index(path: Path) -> ShardIndex:
     if xxh3_64_digest(index) != checksum:
         raise DamagedPackError(path, "its index fails its checksum")
     count, origin = _INDEX_HEAD.unpack_from(index)
-    paths = index[_INDEX_HEAD.size + count * _RECORDS[version].itemsize :]
-    stored = np.frombuffer(index, _RECORDS[version], count if paths else 0, _INDEX_HEAD.size)
+    rest = index[_INDEX_HEAD.size + count * _RECORDS[version].itemsize :]
+    stored = np.frombuffer(index, _RECORDS[version], count if rest else 0, _INDEX_HEAD.size)
+    tag_bytes = 4 * int(stored["label"].sum()) if version > _SINGLE_LABEL_VERSION else 0
+    paths = rest[tag_bytes:]
     # No checksum covers the header, but with another version's records the paths do not add up.
     if len(stored) != count or stored["path_length"].sum() != len(paths):
         raise DamagedPackError(path, "it does not start as a shard does")
     records = require_fields(stored, _RECORDS[FORMAT_VERSION])
-    return ShardIndex(records, paths, origin, checksum.hex(), version)
+    return ShardIndex(records, paths, origin, checksum.hex(), version, np.frombuffer(rest[:tag_bytes], "<i4"))
 
 
-def is_intact_shard(path: Path, origin: bytes) -> bool:
+def is_intact_shard(path: Path, origin: bytes, version: int) -> bool:
     """Whether the shard is of this format and from `origin`, and each of its images has its checksum."""
     try:
         index = read_shard_index(path)
@@ -185,7 +200,7 @@ def is_intact_shard(path: Path, origin: bytes) -> bool:
     lengths = records["span"][:, 1] - records["span"][:, 0] + records["table_length"]
     with explain_os_errors(f"read {path}"), path.open("rb") as file:
         file.seek(_HEADER.size)
-        return (index.format_version, index.origin) == (FORMAT_VERSION, origin) and all(
+        return (index.format_version, index.origin) == (version, origin) and all(
             xxh3_64_intdigest(file.read(length)) == int(checksum)
             for length, checksum in zip(lengths, records["checksum"], strict=True)
         )
@@ -211,6 +226,8 @@ class Pack:
         for name, shard, expected in zip(names, shards, checksums, strict=True):
             if shard.checksum != expected:
                 raise DamagedPackError(split / name, "it belongs to another pack, or has been renamed")
+            if shard.format_version != manifest.format_version:
+                raise DamagedPackError(split / name, "it does not start as a shard does")
 
         records = np.concatenate([shard.records for shard in shards])
         files = np.repeat(np.arange(len(shards)), [len(shard.records) for shard in shards])
@@ -243,6 +260,9 @@ class Pack:
             orientations=orientations,
             pixel_rules=PixelRules(pixel_range=manifest.pixel_range),
         )
+        if manifest.format_version > _SINGLE_LABEL_VERSION:
+            starts = np.concatenate([[0], records["label"].cumsum(dtype=np.int64)])
+            index = index.with_tags(Tags(starts, np.concatenate([shard.tags for shard in shards])))
         return index.upright() if manifest.settings.exif_rotate else index
 
     @cached_property

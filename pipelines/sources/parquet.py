@@ -1,8 +1,9 @@
 """Parquet files with a column of images, as Hugging Face's `datasets`, pandas, Spark and Hive write them.
 
 A folder such as label=cat/ gives that column to every row below it. The label is the column that
---label-column names, or else one of the type ClassLabel or with a name like `label`. If a column gives each
-row's split, only this split's rows are read, and one set of files can hold the whole dataset.
+--label-column names, or else one of the type ClassLabel or with a name like `label`. Without such a column,
+tags come from a list, or from a 0/1 column for each class. If a column gives each row's split, only this
+split's rows are read, and one set of files can hold the whole dataset.
 
 Only the images are read from a shard's plain copy. Every other column comes from the shard itself.
 """
@@ -11,10 +12,11 @@ import json
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
@@ -22,14 +24,17 @@ from urllib.parse import unquote
 from xxhash import xxh3_128_digest
 
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.sources.labels import LABEL_KEYS, index_by_names, labelled_index
+from dali_imagenet.pipelines.sources.label_columns import may_name_a_tag
+from dali_imagenet.pipelines.sources.labels import LABEL_KEYS, TAG_KEYS, by_text, index_by_names
 from dali_imagenet.pipelines.sources.shard_columns import (
     SPLIT_COLUMNS,
     check_one_label,
     find_column,
+    matching_column,
     split_of_value,
 )
 from dali_imagenet.pipelines.sources.shard_search import find_shared_shards
+from dali_imagenet.pipelines.sources.shard_tags import classify_values
 from dali_imagenet.pipelines.sources.shards import (
     DamagedShardError,
     NoImagesError,
@@ -38,7 +43,8 @@ from dali_imagenet.pipelines.sources.shards import (
     Shards,
 )
 from dali_imagenet.pipelines.sources.split import SPLIT_NAMES, Split, split_in_name
-from dali_imagenet.utils.errors import UserError, first_few, first_line
+from dali_imagenet.pipelines.sources.split_columns import MARKS
+from dali_imagenet.utils.errors import UserError, first_few, first_line, shortened
 from dali_imagenet.utils.files import utf8_name
 from dali_imagenet.utils.limits import MIB
 from dali_imagenet.utils.plugins import require
@@ -56,6 +62,7 @@ class _Columns(NamedTuple):
     others: tuple[str, ...]  # with those that the folders give
     class_names: dict[str, tuple[str, ...]]  # by column, for those of the type ClassLabel
     headings: tuple[str, ...]  # all, in the file's order
+    lists: tuple[str, ...]  # those whose cells are lists
 
 
 class Parquet(Shards):
@@ -120,11 +127,15 @@ class Parquet(Shards):
         return records
 
     def classify(self, labels: list[Any]) -> DatasetIndex:
-        if self._label_column in self._columns.class_names:
-            index = index_by_names(self.root, labels, self.class_names(), self.files[0])
-        else:
-            index = labelled_index(self.root, [""] * len(labels), list(map(str, labels)), self.files[0])
-        origin = f"the column {self._label_column!r} of {self.described('Parquet')}"
+        marks, first = self._mark_columns, self.files[0]
+        names = marks or self.class_names()
+        classify = partial(index_by_names, self.root, names=names, source=first)
+        column = f"{marks[0]}:{marks[-1]}" if marks else self._label_column
+        source = f"Column {shortened(column)} of {first}"
+        index = classify_values(
+            labels, self.split.options.tags, source, classify if names else by_text(self.root, first)
+        )
+        origin = f"the column {column!r} of {self.described('Parquet')}"
         if self._own_values is not None:
             values = " or ".join(sorted(map(repr, self._own_values)))
             origin += f", in the rows where {self._split_column!r} is {values}"
@@ -132,7 +143,7 @@ class Parquet(Shards):
 
     def why_unlabelled(self, index: DatasetIndex) -> str:
         others = [name for name in self._columns.others if name != self._split_column]
-        if self._label_column is not None or not others or not len(index):
+        if self._label_column is not None or self._mark_columns or not others or not len(index):
             return super().why_unlabelled(index)
         return (
             f"The images in {self.files[0]} have no labels in a column with a name like `label`. If one of "
@@ -147,6 +158,8 @@ class Parquet(Shards):
     @cached_property
     def _label_column(self) -> str | None:
         columns, chosen = self._columns, self.split.options.label_column
+        if chosen is not None and self._named_run:
+            return None
         if chosen is not None:
             heading = find_column(chosen, columns.headings, self.files[0], "--label-column")
             if heading == columns.image:
@@ -156,6 +169,11 @@ class Parquet(Shards):
             return heading
         named = [name for key in LABEL_KEYS for name in columns.others if name.lower() == key]
         typed = [name for name in columns.class_names if name != self._split_column]
+        tags = [name for key in TAG_KEYS for name in columns.others if name.lower() == key]
+        tags += [name for name in typed if name in columns.lists and name not in tags]
+        typed = [name for name in typed if name not in columns.lists]
+        if tags and (self.split.options.tags.multi_label or not (named or typed)):
+            named, typed = tags, []
         # Both a type and a name make it certain, as for CIFAR-100's fine_label beside its coarse_label.
         candidates = [name for name in named if name in typed] or [*typed, *named]
         if len(candidates) > 1:
@@ -164,6 +182,40 @@ class Parquet(Shards):
                 rows.update(zip(*(map(str, self._values(path, name)) for name in candidates), strict=True))
             check_one_label(candidates, list(rows), self.files[0])
         return next(iter(candidates), None)
+
+    @cached_property
+    def _named_run(self) -> list[str]:
+        """The columns that --label-column FIRST:LAST names."""
+        chosen, columns = self.split.options.label_column or "", self._columns
+        first, last = (matching_column(name, columns.headings) for name in chosen.partition(":")[::2])
+        if first is None or last is None or matching_column(chosen, columns.headings):
+            return []
+        run = columns.headings[columns.headings.index(first) : columns.headings.index(last) + 1]
+        return [name for name in run if name in columns.others and name != self._split_column]
+
+    @cached_property
+    def _mark_columns(self) -> list[str]:
+        """Those with a 0 or 1 for each class, if no single column has the labels."""
+        if self._label_column is not None:
+            return []
+        others = self._named_run or [name for name in self._columns.others if may_name_a_tag(name)]
+        marks = [name for name in others if self._has_only_marks(name)]
+        if self._named_run and (marks != others or len(marks) < 2):
+            wrong = first_few([name for name in others if name not in marks] or others)
+            raise UserError(
+                f"--label-column names a run of 0/1 columns, but {self.files[0]} has {wrong} there."
+            )
+        return marks if len(marks) > 1 else []
+
+    def _has_only_marks(self, column: str) -> bool:
+        if column in self._columns.lists:
+            return False
+        found: set[str] = set()
+        for path in self.files:
+            found.update(map(_as_mark, self._values(path, column)))
+            if not found <= MARKS:
+                return False
+        return found != {""}
 
     @cached_property
     def _split_column(self) -> str | None:
@@ -240,16 +292,23 @@ class Parquet(Shards):
         return [names.of(row, name) for row, name in enumerate(stored)]
 
     def _labels(self, path: Path) -> list[Any]:
+        if self.with_labels and self._mark_columns:
+            marks = (map(sys.intern, map(_as_mark, self._values(path, name))) for name in self._mark_columns)
+            return list(zip(*marks, strict=True))
         if not self.with_labels or self._label_column is None:
             with self._opened(path) as shard:
                 return [None] * shard.metadata.num_rows
         labels = self._values(path, self._label_column)
-        if any(isinstance(label, list | dict) for label in labels):
+        items = (item for label in labels for item in (label if isinstance(label, list) else [label]))
+        if any(isinstance(item, list | dict) for item in items):
             raise UserError(
-                f"{path} has several labels for an image, in {self._label_column!r}. It takes one."
+                f"The column {self._label_column!r} of {path} holds nested values. A label is a name or a "
+                "number, or a list of those. Name another column with --label-column."
             )
+        unknown = (-1, "-1") if self.split.options.tags.multi_label else (-1, "-1", "")
+        labels = [tuple(label) if isinstance(label, list) else label for label in labels]
         # Only NaN differs from itself.
-        return [None if label in (-1, "-1", "") or label != label else label for label in labels]
+        return [None if label in unknown or label != label else label for label in labels]
 
     def _places(self, plain: Path, file: IO[bytes]) -> Iterator[tuple[int, int] | str]:
         """Each row's start and end in the plain shard, or the reason why it has no image."""
@@ -281,6 +340,10 @@ class Parquet(Shards):
         row_group, image = shard.metadata.row_group(group), self._columns.image
         chunks = map(row_group.column, range(row_group.num_columns))
         return next(chunk for chunk in chunks if chunk.path_in_schema in (image, f"{image}.bytes"))
+
+
+def _as_mark(value: Any) -> str:
+    return "" if value is None or value != value else str(value)
 
 
 def holds_images(path: Path) -> bool:
@@ -389,14 +452,16 @@ def _find_columns(path: Path, schema: Any) -> _Columns:
     image = (usual or images)[0]
     headings = tuple(dict.fromkeys([*schema.names, *reversed(_partition_values(path))]))
     others = tuple(name for name in headings if name not in images)
-    return _Columns(image, others, _class_names(path, schema), headings)
+    lists = tuple(field.name for field in schema if hasattr(field.type, "value_field"))
+    return _Columns(image, others, _class_names(path, schema), headings, lists)
 
 
 def _class_names(path: Path, schema: Any) -> dict[str, tuple[str, ...]]:
-    """By column, for those of the type ClassLabel."""
+    """By column, for those of the type ClassLabel or a list of it."""
     try:
         described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         features = described.get("info", {}).get("features", {})
+        features = {column: _item_type(feature) for column, feature in features.items()}
         return {
             column: tuple(map(str, feature["names"]))
             for column, feature in features.items()
@@ -404,6 +469,13 @@ def _class_names(path: Path, schema: Any) -> dict[str, tuple[str, ...]]:
         }
     except (ValueError, AttributeError, TypeError):
         raise DamagedShardError(path, "its class names cannot be read") from None
+
+
+def _item_type(feature: Any) -> Any:
+    """Releases of `datasets` describe a list in two ways."""
+    if isinstance(feature, list) and len(feature) == 1:
+        return feature[0]
+    return feature.get("feature", feature) if isinstance(feature, dict) else feature
 
 
 def _as_wordnet_ids(names: Sequence[str]) -> list[str]:

@@ -1,19 +1,21 @@
 """MXNet's RecordIO files of images, as im2rec writes them.
 
-A record may have several labels. If every record has a single 1 among zeros, its place is the class. If the
-first label decides all others, as in face datasets, it is the class. Otherwise the user must choose one.
+A record may have several labels. If every record has a single 1 among zeros, its place is the class. Other
+rows of 0 and 1 are tags. If the first label decides all others, as in face datasets, it is the class.
+Otherwise the user must choose one, or say that they are the numbers of tags.
 """
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.sources.labels import labelled_index
+from dali_imagenet.pipelines.sources.labels import by_text, labelled_index
 from dali_imagenet.pipelines.sources.shard_columns import decides
+from dali_imagenet.pipelines.sources.shard_tags import classify_values
 from dali_imagenet.pipelines.sources.shards import DamagedShardError, RecordNames, Records, Shards
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import read_labels_text, read_text
@@ -72,6 +74,11 @@ class RecordIO(Shards):
     def classify(self, labels: list[Any]) -> DatasetIndex:
         rows = [label.values for label in labels]
         origin = self.described("RecordIO")
+        if self._are_tags(rows):
+            self._check_are_whole([number for row in rows for number in row])
+            values, first = [tuple(map(int, row)) for row in rows], self.files[0]
+            index = classify_values(values, self.split.options.tags, first, by_text(self.root, first))
+            return replace(index, label_origin=f"the labels of the records in {origin}")
         if all(len(row) > 1 and row.count(1) == 1 and row.count(0) == len(row) - 1 for row in rows):
             numbers, origin = [row.index(1) for row in rows], f"the one-hot labels of {origin}"
         elif decides([row[0] for row in rows], [row[1:] for row in rows]):
@@ -81,11 +88,11 @@ class RecordIO(Shards):
             )
         else:
             raise UserError(
-                f"The records of {self.files[0]} have several labels, and a model is trained on one. Choose "
-                f"it with --label-column 1, or another number up to {max(map(len, rows))}."
+                f"The records of {self.files[0]} have several labels. If they are the numbers of an image's "
+                "tags, give --multi-label. Otherwise choose one with --label-column 1, or another number up "
+                f"to {max(map(len, rows))}."
             )
-        if fractions := [number for number in numbers if not float(number).is_integer()]:
-            raise UserError(f"{self.files[0]} has the label {fractions[0]:g}, which is no class number.")
+        self._check_are_whole(numbers)
         texts = [str(int(number)) for number in numbers]
         pairs = {(text, label.folder) for text, label in zip(texts, labels, strict=True)}
         folders = {folder for _, folder in pairs}
@@ -93,6 +100,23 @@ class RecordIO(Shards):
         names = dict(pairs) if are_named else None
         index = labelled_index(self.root, [""] * len(labels), texts, self.files[0], names)
         return replace(index, label_origin=origin)
+
+    def _are_tags(self, rows: list[tuple[float, ...]]) -> bool:
+        if (multi_label := self.split.options.tags.multi_label) is not None:
+            return multi_label and any(len(row) > 1 for row in rows)
+        are_marks = len(set(map(len, rows))) == 1 and all(set(row) <= {-1, 0, 1} for row in rows)
+        return are_marks and any(row.count(1) > 1 for row in rows)
+
+    def _check_are_whole(self, numbers: Sequence[float]) -> None:
+        if fractions := [number for number in numbers if not float(number).is_integer()]:
+            raise UserError(f"{self.files[0]} has the label {fractions[0]:g}, which is no class number.")
+
+    def scan(self) -> tuple[DatasetIndex, list[Any]]:
+        """Among single labels, -1 stands for none."""
+        index, labels = super().scan()
+        if self._are_tags([label.values for label in labels if label]):
+            return index, labels
+        return index, [None if label and label.values[0] == -1 else label for label in labels]
 
     @property
     def _column(self) -> str | None:
@@ -108,7 +132,7 @@ class RecordIO(Shards):
                     f"number from 1 to {len(values)}, not {self._column!r}."
                 )
             values = (values[int(self._column) - 1],)
-        return None if values[0] == -1 else _Label(values, folder)
+        return _Label(values, folder)
 
     def _listed_files(self, path: Path) -> dict[int, str]:
         """Each line of im2rec's list has a record's key, its labels and its file."""

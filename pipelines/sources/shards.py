@@ -194,12 +194,15 @@ class Shards(ABC):
         if not known:
             raise UserError(self.why_unlabelled(index))
         classes = self.classify(known)
-        translation = np.full(len(labels), -1, np.int32)
-        translation[[label is not None for label in labels]] = classes.labels
-        index = replace(index, labels=translation[index.labels])
-        unlabelled = (BadFile(index.path(i), "no label") for i in np.flatnonzero(index.labels < 0).tolist())
+        row_of_code = np.full(len(labels), -1)
+        row_of_code[[label is not None for label in labels]] = np.arange(len(known))
+        rows = row_of_code[index.labels]  # of `classes`
+        unlabelled = (BadFile(index.path(i), "no label") for i in np.flatnonzero(rows < 0).tolist())
+        kept, rows = np.flatnonzero(rows >= 0), rows[rows >= 0]
         return replace(
-            index.subset(np.flatnonzero(index.labels >= 0)),
+            index.subset(kept),
+            labels=classes.labels[rows],
+            tags=None if classes.tags is None else classes.tags.subset(rows),
             classes=classes.classes,
             is_numbered=classes.is_numbered,
             numbers=classes.numbers,

@@ -11,8 +11,11 @@ from dali_imagenet.pipelines.sources.names import TEST, TRAIN, VAL, role_in_name
 from dali_imagenet.pipelines.sources.shard_columns import SPLIT_COLUMNS, split_of_value
 from dali_imagenet.utils.errors import UserError, first_few, shortened
 
-ONE, ZERO = ("1", "1.0", "1,0"), ("0", "0.0", "0,0", "")
-_TRUE, _FALSE = {*ONE, "true", "t", "yes", "y"}, {*ZERO, "false", "f", "no", "n"}
+ONE = ("1", "1.0", "1,0", "True", "TRUE", "true")
+ZERO = ("0", "0.0", "0,0", "False", "FALSE", "false", "")
+MINUS_ONE = ("-1", "-1.0", "-1,0")
+MARKS = frozenset({*ONE, *ZERO, *MINUS_ONE})  # what a column for one class may hold
+_TRUE, _FALSE = {*ONE, "t", "yes", "y"}, {*ZERO, "f", "no", "n"}
 _SPELLINGS = ("train", "training", "val", "valid", "validation", "test", "testing")
 _MAX_SPLITS = 12  # a column with more values has paths or classes
 

@@ -1,63 +1,71 @@
 """The tags in a table: a column of text or of lists, a 0/1 column for each class, or repeated rows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from dali_imagenet.pipelines.sources.label_columns import (
-    MINUS_ONE,
-    UNKNOWN_WORDS,
-    LabelColumn,
-    without_boxes,
-)
+from dali_imagenet.pipelines.sources.label_columns import UNKNOWN_WORDS, LabelColumn, without_boxes
 from dali_imagenet.pipelines.sources.label_table import Table, normalized_heading, unclosed_quote
 from dali_imagenet.pipelines.sources.split_columns import ONE, ZERO
 from dali_imagenet.pipelines.sources.tag_rules import (
     TagNames,
     TagRules,
+    are_several,
     cleaned_name,
+    counts_uncertain,
+    items_of_lists,
     parsed_list,
+    present_marks,
     single_label_error,
-    tags_of_lists,
     tags_of_texts,
 )
 from dali_imagenet.utils.errors import UserError, shortened
 
 
-def tags_of_rows(
-    table: Table, column: LabelColumn, rules: TagRules, has_repeats: bool
-) -> list[TagNames] | None:
-    """Each row's tags. None if the column has one class for each image."""
-    source = f"Column {shortened(column.name)} of {table.path}"
+class TableTags(NamedTuple):
+    rows: list[TagNames]
+    classes: Collection[str]  # with those that no row has
+
+
+def table_tags(table: Table, column: LabelColumn, rules: TagRules) -> TableTags | None:
+    """None if the column has one class for each image."""
     if column.marks:
         return _marked_tags(table, column, rules)
-    texts = {cell: without_boxes(cell) for cell in set(column.cells)}
-    lists = {cell: parsed_list(cell) for cell in texts if cell}
-    tags_of: dict[str, TagNames] | None
-    if lists and None not in lists.values():
-        tags_of = {cell: tuple(filter(None, map(cleaned_name, items or ()))) for cell, items in lists.items()}
-        if not tags_of_lists(tags_of.values(), rules, source):
-            return None
-        _refuse_cells(table, column, {""}, "has no label. Write [] if it has no tag, or remove the line")
-    elif structured := {cell for cell in texts if cell[:1] + cell[-1:] in ("[]", "{}")}:
+    source, cells = f"Column {shortened(column.name)} of {table.path}", set(column.cells)
+    lists = {cell: items for cell in cells if (items := parsed_list(cell)) is not None}
+    tags_of: dict[str, TagNames] | None = None
+    places = range(0)
+    if lists and lists.keys() == cells - {""}:
+        items, places = items_of_lists(list(lists.values()), rules, source)
+        if are_several(items, rules, source):
+            _refuse_cells(table, column, {""}, "has no label. Write [] if it has no tag, or remove the line")
+            tags_of = {cell: tuple(map(str, row)) for cell, row in zip(lists, items, strict=True)}
+    elif others := {cell for cell in cells if cell[:1] + cell[-1:] in ("[]", "{}")}:
         if rules.multi_label:
-            _refuse_cells(
-                table, column, structured, "has a label that is not a list of names, as all must be"
-            )
-        return None
+            wrong = cells - lists.keys() if lists else others
+            _refuse_cells(table, column, wrong, "has a label that is not a list of names")
     else:
-        if (by_text := tags_of_texts(set(texts.values()), rules, source, has_repeats)) is None:
-            return None
-        tags_of = {cell: by_text[text] for cell, text in texts.items()}
-        unknown = {cell for cell in texts if cell and cell.lower() in UNKNOWN_WORDS}
-        _refuse_cells(
-            table, column, unknown, "has no label. Empty the cell if it has no tag, or remove the line"
-        )
-        if broken := [cell for cell in texts if "\n" in cell]:
-            raise unclosed_quote(table.path, table.line_numbers[column.cells.index(broken[0])])
-    rows = [tags_of[cell] for cell in column.cells]
-    return _confirmed(table, rows, rules)
+        tags_of = _split_cells(table, column, rules, source)
+    if tags_of is None:
+        return None
+    classes = {tag for tags in tags_of.values() for tag in tags}.union(map(str, places))
+    return TableTags(_confirmed(table, [tags_of[cell] for cell in column.cells], rules), classes)
 
 
-def classes_of_columns(table: Table, column: LabelColumn) -> list[str]:
+def _split_cells(
+    table: Table, column: LabelColumn, rules: TagRules, source: str
+) -> dict[str, TagNames] | None:
+    texts = {cell: without_boxes(cell) for cell in set(column.cells)}
+    has_repeats = bool(rules.multi_label) and len(set(table.files)) < len(table.files)
+    if (tags_of := tags_of_texts(set(texts.values()), rules, source, has_repeats)) is None:
+        return None
+    unknown = {cell for cell in texts if cell and cell.lower() in UNKNOWN_WORDS}
+    _refuse_cells(table, column, unknown, "has no label. Empty the cell if it has no tag, or remove the line")
+    if broken := [cell for cell in texts if "\n" in cell]:
+        raise unclosed_quote(table.path, table.line_numbers[column.cells.index(broken[0])])
+    return {cell: tags_of[text] for cell, text in texts.items()}
+
+
+def _classes_of_columns(table: Table, column: LabelColumn) -> list[str]:
     """The class of each 0/1 column. Those without a heading are numbered from 0."""
     names = [cleaned_name(table.heading(place)) or str(number) for number, place in enumerate(column.marks)]
     if len(set(names)) < len(names):
@@ -66,25 +74,18 @@ def classes_of_columns(table: Table, column: LabelColumn) -> list[str]:
     return names
 
 
-def _marked_tags(table: Table, column: LabelColumn, rules: TagRules) -> list[TagNames] | None:
+def _marked_tags(table: Table, column: LabelColumn, rules: TagRules) -> TableTags | None:
     if not column.has_several and not rules.multi_label:
         return None
     if rules.multi_label is False:
         raise single_label_error(f"{table.path} marks several of the columns {column.name} for one image.")
     values = set().union(*(table.columns[place] for place in column.marks))
-    present = set(ONE)
-    # In CelebA, -1 is the only way to say no. Beside 0 or blanks, as in CheXpert, it says "perhaps".
-    if values & set(MINUS_ONE) and values & set(ZERO):
-        meaning = (
-            f"{table.path} has -1 beside 0 or empty cells in the columns {column.name}, so -1 is uncertain."
-        )
-        if _counts_uncertain(rules, meaning):
-            present.update(MINUS_ONE)
+    present, classes = present_marks(values, rules, table.path), _classes_of_columns(table, column)
     rows: list[list[str]] = [[] for _ in table.files]
-    for name, place in zip(classes_of_columns(table, column), column.marks, strict=True):
+    for name, place in zip(classes, column.marks, strict=True):
         for row in [row for row, cell in enumerate(table.columns[place]) if cell in present]:
             rows[row].append(name)
-    return list(map(tuple, rows))
+    return TableTags(list(map(tuple, rows)), classes)
 
 
 def _confirmed(table: Table, rows: list[TagNames], rules: TagRules) -> list[TagNames]:
@@ -94,22 +95,10 @@ def _confirmed(table: Table, rows: list[TagNames], rules: TagRules) -> list[TagN
         return rows
     cells, present = table.columns[headings.index("confidence")], {*ONE, ""}
     if between := sorted(set(cells) - present - set(ZERO)):
-        meaning = (
-            f"{table.path} has tags with a confidence other than 0 or 1, such as {shortened(between[0])}."
-        )
-        if _counts_uncertain(rules, meaning):
+        doubt = f"{table.path} has tags whose confidence is not 0 or 1, such as {shortened(between[0])}."
+        if counts_uncertain(rules, doubt):
             present.update(between)
     return [tags if cell in present else () for tags, cell in zip(rows, cells, strict=True)]
-
-
-def _counts_uncertain(rules: TagRules, meaning: str) -> bool:
-    if rules.uncertain is None:
-        raise UserError(
-            f"{meaning} Choose one:\n"
-            "  --uncertain-tags present  the image has such a tag\n"
-            "  --uncertain-tags absent   it does not"
-        )
-    return rules.uncertain == "present"
 
 
 def _refuse_cells(table: Table, column: LabelColumn, cells: set[str], problem: str) -> None:

@@ -1,30 +1,34 @@
 """Whether labels are one class or several tags for each image, and which tags they stand for.
 
-Every format asks here. Lists are tags, unless each has exactly one item. Text looks like tags if it holds `;`
+Every format asks here. Lists are tags, unless each has exactly one item. Lists of one length that hold only 0
+and 1 have a place for each class. Text looks like tags if it holds `;`
 or `|`, or if splitting it at commas or spaces gives fewer tags than it has distinct values. Such text could
 also be class names, so the user must say which it is.
 """
 
+import ast
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from dali_imagenet.pipelines.index import DatasetIndex
-from dali_imagenet.pipelines.sources.labels import labelled_index
+from dali_imagenet.pipelines.sources.labels import Classify
+from dali_imagenet.pipelines.sources.split_columns import MARKS, MINUS_ONE, ONE, ZERO
 from dali_imagenet.pipelines.tags import Tags
 from dali_imagenet.utils.errors import UserError, shortened
 
 TagNames = tuple[str, ...]
 
-_ALWAYS_SEPARATORS, _LIKELY_SEPARATORS = (r"[;|]",), (",", r"\s+")
-_LIST_ITEM = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^\s,'"][^,'"]*)""")
+_CERTAIN_SEPARATOR, _LIKELY_SEPARATORS = "[;|]", (",", r"\s+")  # as patterns
+_LIST_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,'"][^,]*""")
 _NUMBERS = re.compile(r"[\d\s,.-]*")
 _NUMBER_LIST = re.compile(r"n?\d+(\s+n?\d+)+")  # Human Protein Atlas has 16 0
 
@@ -48,14 +52,32 @@ def parsed_list(text: str) -> TagNames | None:
         return None
     with suppress(ValueError, RecursionError):
         items = json.loads(text)
-        return tuple(map(str, items)) if all(type(item) in (str, int, float) for item in items) else None
+        return (
+            tuple(map(str, items)) if all(type(item) in (str, int, float, bool) for item in items) else None
+        )
     inside = text[1:-1]
     if _NUMBERS.fullmatch(inside):
         return tuple(inside.replace(",", " ").split())
     if inside.lstrip().startswith(("[", "(")):
         return None
-    matches = _LIST_ITEM.finditer(inside)
-    return tuple(re.sub(r"\\(['\"\\])", r"\1", match[match.lastindex or 0]) for match in matches)
+    try:
+        return tuple(map(_unquoted, _LIST_ITEM.findall(inside)))
+    except (ValueError, SyntaxError):
+        return None
+
+
+def _unquoted(item: str) -> str:
+    if item[0] not in "'\"":
+        return item.strip()
+    return ast.literal_eval(item) if "\\" in item else item[1:-1]
+
+
+def only_item(text: str) -> str | None:
+    """The one label that a list has, or that it marks."""
+    items = parsed_list(text) or ()
+    if len(items) > 1 and MARKS.issuperset(items):
+        items = tuple(str(place) for place, item in enumerate(items) if item in ONE)
+    return cleaned_name(items[0]) if len(items) == 1 else None
 
 
 def looks_like_tags(texts: Collection[str]) -> bool:
@@ -63,7 +85,42 @@ def looks_like_tags(texts: Collection[str]) -> bool:
     return _evident_separator(texts) is not None
 
 
-def tags_of_lists(lists: Collection[Sequence[object]], rules: TagRules, source: object) -> bool:
+def items_of_lists(
+    lists: Sequence[Sequence[Any]], rules: TagRules, source: object
+) -> tuple[list[tuple[Any, ...]], range]:
+    """Each list's labels. If the lists have a place for each class, those places are returned too."""
+    length = len(lists[0])
+    if length > 1 and all(len(items) == length for items in lists):
+        values = {str(item) for items in lists for item in items}
+        if values <= MARKS:
+            present = present_marks(values, rules, source)
+            rows = [tuple(i for i, item in enumerate(items) if str(item) in present) for items in lists]
+            return rows, range(length)
+    cleaned = ([cleaned_name(item) if isinstance(item, str) else item for item in items] for items in lists)
+    # A list of numbers may be filled up with -1.
+    return [tuple(item for item in items if item not in ("", -1, "-1")) for items in cleaned], range(0)
+
+
+def present_marks(values: set[str], rules: TagRules, source: object) -> set[str]:
+    """Which of the `values` in 0/1 columns say that an image has the class."""
+    # In CelebA, -1 is the only way to say no. Beside 0 or blanks, as in CheXpert, it says "perhaps".
+    if values.isdisjoint(MINUS_ONE) or values.isdisjoint(ZERO):
+        return set(ONE)
+    doubt = f"{source} has -1 beside 0 or empty cells, so -1 marks an uncertain tag."
+    return {*ONE, *MINUS_ONE} if counts_uncertain(rules, doubt) else set(ONE)
+
+
+def counts_uncertain(rules: TagRules, doubt: str) -> bool:
+    if rules.uncertain is None:
+        raise UserError(
+            f"{doubt} Choose one:\n"
+            "  --uncertain-tags present  the image has such a tag\n"
+            "  --uncertain-tags absent   it does not"
+        )
+    return rules.uncertain == "present"
+
+
+def are_several(lists: Collection[Sequence[object]], rules: TagRules, source: object) -> bool:
     """Whether these lists make the split multi-label."""
     several = next((items for items in lists if len(items) != 1), None)
     if several is not None and rules.multi_label is False:
@@ -98,7 +155,7 @@ def tags_of_texts(
             f"  --no-multi-label  {len(set(texts) - {''})} classes, one for each distinct value"
         )
     if separator is None and not has_repeats:
-        separator = next((s for s in _LIKELY_SEPARATORS if any(re.search(s, text) for text in texts)), None)
+        separator = _fallback_separator(texts)
     if rules.known:
         known, candidates = set(rules.known), (separator, None, *_LIKELY_SEPARATORS)
         separator = next((s for s in candidates if _all_tags(texts, s) <= known), separator)
@@ -107,14 +164,22 @@ def tags_of_texts(
 
 def _evident_separator(texts: Collection[str]) -> str | None:
     values = set(texts) - {""}
-    for separator in _ALWAYS_SEPARATORS:
-        if any(re.search(separator, text) for text in values):
-            return separator
+    if any(re.search(_CERTAIN_SEPARATOR, text) for text in values):
+        return _CERTAIN_SEPARATOR
     for separator in _LIKELY_SEPARATORS:
         if len(_all_tags(values, separator)) < len(values):
             # The words of `sea, tiger shark` may be few too, but its commas say more.
             return "," if any("," in text for text in values) else separator
     return r"\s+" if any(map(_NUMBER_LIST.fullmatch, values)) else None
+
+
+def _fallback_separator(texts: Collection[str]) -> str | None:
+    """For labels that are said to be tags, and are too few to show how they are separated."""
+    if any("," in text for text in texts):
+        return ","
+    words = [word for text in texts for word in text.split()]
+    # With empty cells, each text may well be one tag, unless two of them have a word in common.
+    return None if "" in texts and len(set(words)) == len(words) else r"\s+"
 
 
 def _split(text: str, separator: str | None) -> TagNames:
@@ -130,22 +195,18 @@ def cleaned_name(name: str) -> str:
     return unicodedata.normalize("NFC", name).replace("\xa0", " ").strip()
 
 
-def tagged_index(
-    root: Path,
-    paths: Sequence[str],
-    rows: Sequence[Sequence[str]],
+def index_of_tags(
+    rows: Sequence[Sequence[Hashable]],
+    classify: Classify,
     source: object,
-    classes: Collection[str] = (),
-    names: Mapping[str, str] | None = None,
+    classes: Collection[Hashable] = (),
 ) -> DatasetIndex:
-    """Like `labelled_index`, with each image's tags. It has `classes` even if no image has them."""
-    distinct = sorted({tag for row in rows for tag in row}.union(classes))
+    """An index with the tags of `rows`, and no paths. It has `classes` even if no row has them."""
+    distinct = list(dict.fromkeys(chain(classes, chain.from_iterable(rows))))
     if not distinct:
         raise UserError(f"{source} gives no image a tag.")
-    by_tag = labelled_index(root, [""] * len(distinct), distinct, source, names)
+    by_tag = classify(distinct)
     label_of = dict(zip(distinct, by_tag.labels.tolist(), strict=True))
-    labels = np.fromiter((label_of[tag] for row in rows for tag in row), np.int32)
+    labels = np.fromiter(map(label_of.__getitem__, chain.from_iterable(rows)), np.int32)
     ids = np.repeat(np.arange(len(rows)), np.fromiter(map(len, rows), np.int64, len(rows)))
-    index = DatasetIndex.of(root, by_tag.classes, paths, None, [0] * len(paths))
-    index = replace(index, is_numbered=by_tag.is_numbered, numbers=by_tag.numbers)
-    return index.with_tags(Tags.from_pairs(ids, labels, len(rows)))
+    return by_tag.subset(np.zeros(len(rows), np.int64)).with_tags(Tags.from_pairs(ids, labels, len(rows)))

@@ -19,10 +19,12 @@ from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sources.compression import decompress, decompressed_size
 from dali_imagenet.pipelines.sources.devkit import find_devkit
 from dali_imagenet.pipelines.sources.folders import is_hidden
-from dali_imagenet.pipelines.sources.labels import LABEL_KEYS, labelled_index
+from dali_imagenet.pipelines.sources.labels import LABEL_KEYS, TAG_KEYS, by_text
 from dali_imagenet.pipelines.sources.shard_columns import check_one_label, find_column, matching_column
+from dali_imagenet.pipelines.sources.shard_tags import classify_values
 from dali_imagenet.pipelines.sources.shards import NO_CLASS, Records, Shards
 from dali_imagenet.pipelines.sources.table_search import label_files
+from dali_imagenet.pipelines.sources.tag_rules import parsed_list
 from dali_imagenet.pipelines.sources.tar_folders import (
     TarTree,
     class_tar_names,
@@ -44,7 +46,9 @@ _NO_LABEL = "no label in a .cls or .json"
 
 _Sample = dict[str, tarfile.TarInfo]
 """By suffix."""
-_Fields = tuple[tuple[str, str | None], ...]
+_Value = str | tuple[str, ...]
+"""A tuple stands for a list."""
+_Fields = tuple[tuple[str, _Value], ...]
 """What may be a sample's label, most likely first: where each value is from, and the value."""
 
 
@@ -118,7 +122,10 @@ class TarShards(Shards):
             by_keys[keys].append(values)
         for keys, rows in by_keys.items():
             check_one_label(keys, rows, self.files[0])
-        index = labelled_index(self.root, [""] * len(labels), [row[0][1] for row in labels], "A tar shard")
+        rules, classify = self.split.options.tags, by_text(self.root, "A tar shard")
+        index = classify_values(
+            [row[0][1] for row in labels], rules, f"The label in {self.files[0]}", classify
+        )
         key = labels[0][0][0]
         where = f"the {key} files" if key.startswith(".") else f"the key {key!r} of the .json files"
         return replace(index, label_origin=f"{where} in {self.described('tar')}")
@@ -149,7 +156,7 @@ class TarShards(Shards):
 
     def _fields(self, file: IO[bytes], sample: _Sample) -> _Fields:
         """Empty if the sample has no label."""
-        chosen = self.split.options.label_column
+        chosen, has_tags = self.split.options.label_column, bool(self.split.options.tags.multi_label)
         suffix = next((suffix for suffix in _LABEL_SUFFIXES if suffix in sample), "")
         if chosen is not None:
             content = _json_object(file, sample)
@@ -159,13 +166,14 @@ class TarShards(Shards):
                 suffix = "." + chosen.lower().removeprefix(".")
                 found = [(suffix, _content(file, sample.get(suffix)))]
         elif isinstance(content := _content(file, sample.get(suffix)), dict):
-            found = [(key, content[key]) for key in LABEL_KEYS if key in content]
+            found = _usual_fields(content, has_tags)
         else:
             found = [(suffix, content)]
         fields = [(key, _as_label(value)) for key, value in found]
-        if not fields or fields[0][1] is None:
+        unknown = (None,) if has_tags else (None, "")  # empty text is an image with no tag
+        if not fields or fields[0][1] in unknown:
             return ()
-        return tuple(field for field in fields if field[1] is not None)
+        return tuple((key, value) for key, value in fields if value is not None and value not in unknown)
 
     def _starts_with_samples(self) -> bool:
         for path in self.files:
@@ -254,7 +262,19 @@ def _json_object(file: IO[bytes], sample: _Sample) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def _as_label(value: object) -> str | None:
+def _usual_fields(content: dict[str, Any], has_tags: bool) -> list[tuple[str, Any]]:
+    """A single label goes before tags, unless the user has asked for tags."""
+    labels = [(key, content[key]) for key in LABEL_KEYS if key in content]
+    singles = [(key, value) for key, value in labels if not isinstance(value, list)]
+    tags = [(key, content[key]) for key in TAG_KEYS if key in content]
+    return (tags or labels) if has_tags else (singles or labels or tags)
+
+
+def _as_label(value: object) -> _Value | None:
+    if isinstance(value, list):
+        return tuple(map(str, value)) if all(isinstance(item, str | int | float) for item in value) else None
     if not isinstance(value, str | int | float) or isinstance(value, bool):
         return None
-    return str(value).strip() or None
+    text = str(value).strip()
+    items = parsed_list(text)
+    return text if items is None else items

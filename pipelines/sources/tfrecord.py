@@ -13,14 +13,22 @@ import re
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sources.class_map import read_class_map
 from dali_imagenet.pipelines.sources.compression import decompress, decompressed_size
-from dali_imagenet.pipelines.sources.labels import LABEL_KEYS, index_by_names, labelled_index
+from dali_imagenet.pipelines.sources.labels import (
+    LABEL_KEYS,
+    TAG_KEYS,
+    index_by_names,
+    labelled_index,
+)
 from dali_imagenet.pipelines.sources.shard_search import shards_beside
+from dali_imagenet.pipelines.sources.shard_tags import classify_values
 from dali_imagenet.pipelines.sources.shards import (
     DamagedShardError,
     NoImagesError,
@@ -29,6 +37,7 @@ from dali_imagenet.pipelines.sources.shards import (
     Shards,
 )
 from dali_imagenet.pipelines.sources.split import split_in_name
+from dali_imagenet.pipelines.sources.tag_rules import are_several, index_of_tags, items_of_lists
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import read_labels_text
 from dali_imagenet.utils.limits import MAX_FILE_BYTES, over_limit
@@ -41,16 +50,32 @@ _CLASSIC_LABEL = "image/class/label"
 _MINUS_ONE = "-1"  # after a feature's name in --label-column: its labels count from 1
 _IMAGENET_CLASSES = 1000
 _CLASS_NAME_KEYS = ("image/class/synset", "image/class/text")
+_TFDS_LISTS = ("label.labels.txt", "labels.labels.txt")  # named for their feature
 _FILE_NAME_KEYS = ("image/filename", "file_name", "filename", "image_name", "id")
 
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5  # protobuf's wire types
-_BYTES_LIST, _INT64_LIST = 1, 3  # the fields of a Feature
+_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3  # the fields of a Feature
 
 
 class _Label(NamedTuple):
     number: int | None
     name: str | None
     feature: str
+
+
+class _Labels(NamedTuple):
+    """All that a record has."""
+
+    numbers: tuple[int, ...]
+    names: tuple[str, ...]
+    feature: str
+
+    def each(self) -> list[_Label]:
+        """Names go with numbers only if there are as many. One number may have several, as synonyms."""
+        if len(self.numbers) > 1 and len(self.numbers) != len(self.names):
+            return [_Label(number, None, self.feature) for number in self.numbers]
+        pairs = zip_longest(self.numbers, self.names[: len(self.numbers) or None])
+        return [_Label(number, name, self.feature) for number, name in pairs if number != -1]
 
 
 class TFRecord(Shards):
@@ -60,7 +85,7 @@ class TFRecord(Shards):
 
     def companions(self) -> list[Path]:
         """TFDS's list of classes, or TF-Slim's."""
-        places = (self.folder / "label.labels.txt", self.folder / "labels.txt")
+        places = (self.folder / name for name in (*_TFDS_LISTS, "labels.txt"))
         return [path for path in places if path.is_file()][:1]
 
     def unpacked_size(self, path: Path) -> int | None:
@@ -94,14 +119,43 @@ class TFRecord(Shards):
                 records.add(name, offset + image[0], offset + image[1], label)
         return records
 
+    def scan(self) -> tuple[DatasetIndex, list[Any]]:
+        """Among single labels, an empty list or -1 stands for none."""
+        index, labels = super().scan()
+        if self.split.options.tags.multi_label or any(label and len(label.each()) > 1 for label in labels):
+            return index, labels
+        return index, [label if label and label.each() else None for label in labels]
+
     def classify(self, labels: list[Any]) -> DatasetIndex:
+        rules, feature = self.split.options.tags, labels[0].feature
+        source = f"The feature {feature!r} of {self.files[0]}"
+        if not any(label.numbers for label in labels):
+            texts = [label.names[0] if len(label.names) == 1 else label.names for label in labels]
+            return classify_values(texts, rules, source, self._by_texts)
+        marked, places = items_of_lists([label.numbers for label in labels], rules, source)
+        rows = [[_Label(place, None, "") for place in row] for row in marked] if places else None
+        rows = rows or [[one for one in label.each() if one.number != -1] for label in labels]
+        classify = partial(self._classify_each, feature=feature, first=0 if places else None)
+        if are_several(rows, rules, source):
+            return index_of_tags(rows, classify, source, [_Label(place, None, "") for place in places])
+        return classify([row[0] for row in rows])
+
+    def _by_texts(self, names: list[str]) -> DatasetIndex:
+        classes = sorted(set(names))
+        place = {name: number for number, name in enumerate(classes)}
+        index = DatasetIndex.of(self.root, classes, [""] * len(names), None, [place[name] for name in names])
+        return replace(index, label_origin=f"the class names in {self.described('TFRecord')}")
+
+    def _classify_each(self, labels: list[Any], feature: str, first: int | None) -> DatasetIndex:
+        """`first` is the first class's number, if the labels' form tells it."""
         shards = self.described("TFRecord")
         if all(label.name for label in labels):
             return replace(self._by_stored_names(labels), label_origin=f"the class names in {shards}")
         if any(label.number is None for label in labels):
             raise UserError(f"In the shards of {self.folder}, some labels are names and others numbers.")
-        numbers, feature = [label.number for label in labels], labels[0].feature
-        first, names = self._listed_names(self.companions()[0]) if self.companions() else (None, [])
+        numbers = [label.number for label in labels]
+        listed_first, names = self._listed_names(self.companions()[0]) if self.companions() else (None, [])
+        first = listed_first if first is None else first
         if (column := self.split.options.label_column) is not None and first is None:
             first = 1 if column.endswith(_MINUS_ONE) else 0
         if first is None:
@@ -145,7 +199,7 @@ class TFRecord(Shards):
         options = replace(self.split.options, allow_missing_shards=True)
         other = TFRecord(files, replace(self.split, options=options))
         other.unpack()
-        return {label.number for label in other.scan()[1] if label and label.number is not None}
+        return {number for label in other.scan()[1] if label for number in label.numbers}
 
     def _listed_names(self, path: Path) -> tuple[int | None, list[str]]:
         """The first label's number, if the list tells it, and the names."""
@@ -153,9 +207,7 @@ class TFRecord(Shards):
         lines = read_labels_text(path, "list of classes", encoding).strip().split("\n")
         numbered = [re.fullmatch(r"(\d{1,9}):(.+)", line.strip()) for line in lines]
         if not all(numbered):
-            return (0 if path.name == "label.labels.txt" else None), read_class_map(
-                path, encoding=encoding
-            ).names
+            return (0 if path.name in _TFDS_LISTS else None), read_class_map(path, encoding=encoding).names
         by_number = {int(match[1]): match[2] for match in numbered if match}
         if by_number.get(0) == "background":
             del by_number[0]
@@ -168,11 +220,12 @@ class TFRecord(Shards):
         """The numbers give only the order, so it does not matter where they start."""
         first_with: dict[object, _Label] = {}
         for label, key in ((one, key) for one in labels for key in (one.number, one.name)):
-            if key is not None and (other := first_with.setdefault(key, label)) is not label:
+            if key is not None and (other := first_with.setdefault(key, label)) != label:
                 clash = first_few([f"{one.number} is {one.name}" for one in (other, label)])
                 raise UserError(f"The shards of {self.folder} number their classes in two ways: {clash}.")
         classes = [
-            str(label.name) for label in sorted(labels, key=lambda label: (label.number or 0, label.name))
+            str(label.name)
+            for label in sorted(set(labels), key=lambda label: (label.number or 0, label.name))
         ]
         place = {name: number for number, name in enumerate(classes)}
         return DatasetIndex.of(
@@ -199,24 +252,31 @@ class _Example:
         span = self.span(keys)
         return span and self._record[slice(*span)].decode(errors="surrogateescape")
 
-    def label(self, path: Path, chosen: str | None) -> _Label | None:
+    def label(self, path: Path, chosen: str | None) -> _Labels | None:
         if chosen is not None and chosen not in self.features:
             raise UserError(
                 f"{path} has no feature {chosen!r}, which --label-column names. Its features are "
                 f"{first_few(list(self.features), 20)}."
             )
-        key = chosen or next((key for key in (_CLASSIC_LABEL, *LABEL_KEYS) if key in self.features), "")
+        usual = (_CLASSIC_LABEL, *LABEL_KEYS, *TAG_KEYS)
+        key = chosen or next((key for key in usual if key in self.features), "")
         numbers = []
         for position, end in self._values(key, _INT64_LIST):
             while position < end:
                 number, position = self._varint(position)
                 numbers.append(number - 2**64 * (number >= 2**63))
-        if len(numbers) > 1:
-            raise UserError(f"{path} has several labels for an image, in {key!r}. It takes one.")
-        name = self.text((key,) if chosen not in (None, _CLASSIC_LABEL) else (*_CLASS_NAME_KEYS, key))
-        if numbers == [-1] or not (numbers or name):
-            return None
-        return _Label(numbers[0] if numbers else None, name, key)
+        for start, end in self._values(key, _FLOAT_LIST):
+            floats = struct.unpack_from(f"<{(end - start) // 4}f", self._record, start)
+            if not all(map(float.is_integer, floats)):
+                raise UserError(f"{path} has a fraction in {key!r}, which is no class number.")
+            numbers += map(int, floats)
+        keys = (key,) if chosen not in (None, _CLASSIC_LABEL) else (*_CLASS_NAME_KEYS, key)
+        names = next(filter(None, map(self._texts, keys)), ())
+        return _Labels(tuple(numbers), names, key) if key or names else None
+
+    def _texts(self, key: str) -> tuple[str, ...]:
+        spans = self._values(key, _BYTES_LIST)
+        return tuple(self._record[a:b].decode(errors="surrogateescape") for a, b in spans if b > a)
 
     def _values(self, key: str, kind: int) -> list[tuple[int, int]]:
         lists = self._messages(*self.features[key]) if key in self.features else ()

@@ -67,9 +67,13 @@ def image_digests(index: DatasetIndex, ids: Sequence[int]) -> list[str]:
 
 def check_splits_agree(train: DatasetIndex, val: DatasetIndex) -> None:
     """Refuse validation classes that training lacks, and a file with two labels. `classes` must match."""
-    if (
-        train.is_numbered and not train.is_multi_label
-    ):  # a number that training skips has a label, but is not a real class
+    if val.is_multi_label and not train.is_multi_label:
+        raise UserError(
+            "The validation images have tags, but each training image has one label. Give --multi-label to "
+            "take those as tags too."
+        )
+    # A number that training skips has a label, but is not a real class.
+    if train.is_numbered and not train.is_multi_label:
         trained = set(train.used_classes())
         if unknown := [name for name in val.used_classes() if name not in trained]:
             raise UserError(

@@ -5,10 +5,15 @@ Images move in groups: copies and near-copies of one picture, joined with the im
 on their names, so adding a few images moves few of the others. In that order, each group is held out if every
 one of its classes still has room. If large groups leave a class far from its share, single groups then change
 sides for as long as that brings the classes closer to their shares.
+
+With tags, a group counts for many classes at once, and the common ones would fill up first. So the rarest tag
+is divided first, then the images of the next that are still left, and so on. This is the iterative
+stratification of Sechidis et al. (2011). A tag that cannot be on both sides is trained on.
 """
 
 import logging
 import os
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,6 +31,8 @@ log = logging.getLogger(__name__)
 
 _MAX_ORDERS = 20  # one order can lead to a dead end, if groups span classes
 _ONE_SIDED_COST = 1000.0  # for a class that one side lacks; any other class costs less than 1
+_MAX_ORDERED_GROUPS = 20_000  # over all orders; with many tags, some are one-sided in every order
+_TOLERATED_SHARE = 0.02  # of its images; a tag that is this near to its share starts no moves
 
 
 def choose_held_out(
@@ -36,9 +43,12 @@ def choose_held_out(
     Near-copies stay together, and so do images with the same value in `groups`, unless that is empty.
     """
     firsts, group_of = np.unique(_joined_groups(index, cache, groups), return_inverse=True)
-    _check_two_groups_in_each_class(index, group_of, groups)
     names = ((groups[i] if groups is not None else "") or index.path(i) for i in firsts.tolist())
     ranks = np.fromiter((xxh3_64_intdigest(os.fsencode(name), seed) for name in names), np.uint64)
+    if index.is_multi_label:
+        _report_groups(group_of, groups)
+        return _divide_tags(index, group_of, ranks, fraction)
+    _check_two_groups_in_each_class(index, group_of, groups)
     for _ in range(_MAX_ORDERS):
         division = _Division(group_of, index.labels, fraction)
         division.fill(np.argsort(ranks, kind="stable").tolist())
@@ -52,6 +62,33 @@ def choose_held_out(
         f"{cause} tie the classes together, so --val-split found no way to put these on both sides: "
         f"{first_few([index.classes[label] for label in one_sided], 10)}. {advice}, or add images."
     )
+
+
+def _divide_tags(
+    index: DatasetIndex, group_of: NDArray[np.int64], ranks: NDArray[np.uint64], fraction: float
+) -> NDArray[np.bool_]:
+    if len(ranks) < 2:
+        raise UserError(
+            f"--val-split cannot divide {index.root}: its images are all copies of one picture, or all in "
+            "one group of --group-by."
+        )
+    ids, labels = index.label_pairs()
+    # One more class has every image, so that the whole gets its share too, and so do images with no tag.
+    owners = np.append(group_of[ids], group_of)
+    labels = np.append(labels, np.full(len(index), len(index.classes), np.int32))
+    best: _TagDivision | None = None
+    for _ in range(max(1, min(_MAX_ORDERS, _MAX_ORDERED_GROUPS // len(ranks)))):
+        division = _TagDivision(owners, labels, fraction)
+        division.fill(np.argsort(ranks, kind="stable").tolist())
+        if best is None or len(division.one_sided_classes()) < len(best.one_sided_classes()):
+            best = division
+        if len(best.one_sided_classes()) == best.lonely_count:
+            break
+        ranks = hash_coordinates(ranks)
+    assert best is not None
+    if rare := [index.classes[label] for label in best.one_sided_classes()]:
+        log.info("--val-split cannot put %d rare tag(s) on both sides: %s.", len(rare), first_few(rare, 10))
+    return np.array(best.is_held_out)[group_of]
 
 
 def extend_held_out(
@@ -78,7 +115,8 @@ class _Division:
         self._taken = [0] * len(self._sizes)
         # A part is the images of one class in one group. The parts of a group are consecutive.
         owners, part_labels, counts = _parts(group_of, labels)
-        self._labels, self._counts = part_labels.tolist(), counts.tolist()
+        # Arrays of the standard library are as quick to index as lists, in a fraction of the memory.
+        self._labels, self._counts = (array("q", column.tobytes()) for column in (part_labels, counts))
         self._starts = np.searchsorted(owners, np.arange(owners[-1] + 2)).tolist()
         self.is_held_out = [False] * (len(self._starts) - 1)
 
@@ -86,6 +124,9 @@ class _Division:
         for group in order:
             if all(taken <= self._wanted[label] for label, taken in self._after_move(group)):
                 self._move(group)
+        self._improve(order)
+
+    def _improve(self, order: list[int]) -> None:
         has_moved = True
         while has_moved and self._taken != self._wanted:
             has_moved = False
@@ -116,6 +157,44 @@ class _Division:
         size = self._sizes[label]
         cost = abs(taken - self._wanted[label]) / size
         return cost + _ONE_SIDED_COST if taken in (0, size) else cost
+
+
+class _TagDivision(_Division):
+    """`group_of` and `labels` have an entry for each tag of each image. The last class has every image."""
+
+    def __init__(self, group_of: NDArray[np.int64], labels: NDArray[np.int32], fraction: float) -> None:
+        super().__init__(group_of, labels, fraction)
+        is_lonely = np.bincount(self._labels) == 1
+        self.lonely_count = int(is_lonely.sum())  # the tags that only one group has
+        for label in np.flatnonzero(is_lonely).tolist():
+            self._wanted[label] = 0
+
+    def fill(self, order: list[int]) -> None:
+        labels, counts = np.asarray(self._labels), np.asarray(self._counts)
+        owners = np.repeat(np.arange(len(order)), np.diff(self._starts))
+        by_class = np.lexsort((np.argsort(order)[owners], labels))
+        parts_of = np.split(by_class, np.bincount(labels).cumsum()[:-1])
+        is_decided = np.zeros(len(order), bool)
+        for label in np.argsort(self._sizes, kind="stable").tolist():
+            parts = parts_of[label][~is_decided[owners[parts_of[label]]]]
+            is_decided[owners[parts]] = True
+            for group, count in zip(owners[parts].tolist(), counts[parts].tolist(), strict=True):
+                if self._taken[label] + count <= self._wanted[label]:
+                    self._move(group)
+        is_far = np.array([self._is_far(label) for label in range(len(self._sizes))])
+        may_move = np.bincount(owners, is_far[labels]) > 0
+        self._improve([group for group in order if may_move[group]])
+
+    def _is_far(self, label: int) -> bool:
+        taken, wanted, size = self._taken[label], self._wanted[label], self._sizes[label]
+        return taken != wanted and (taken in (0, size) or abs(taken - wanted) > _TOLERATED_SHARE * size)
+
+    def _cost(self, label: int, taken: int) -> float:
+        cost = super()._cost(label, taken)
+        if label == len(self._sizes) - 1:  # the whole outweighs all tags together
+            return 2 * len(self._sizes) * cost
+        # A tag that is never trained on is worse than one that is never scored.
+        return cost + _ONE_SIDED_COST if taken == self._sizes[label] else cost
 
 
 def _parts(group_of: NDArray[np.int64], labels: NDArray[np.int32]) -> tuple[NDArray, NDArray, NDArray]:

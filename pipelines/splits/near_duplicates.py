@@ -72,7 +72,7 @@ def groups_across(indexes: Sequence[DatasetIndex], cache: Path, gap: Gap) -> lis
     for index, start, end in zip(indexes, starts, starts[1:], strict=False):
         part = index.subset(originals[(originals >= start) & (originals < end)] - start)
         thumbnails.append(read_thumbnails(part, cache))
-        labels.append(part.labels + first_label)
+        labels.append(np.maximum(part.labels, 0) + first_label)  # images with tags count as one class
         first_label += len(index.classes)
     joined = np.concatenate(thumbnails)
     thumbnails.clear()  # a million take 256 MB

@@ -23,7 +23,9 @@ from dali_imagenet.pipelines.sources.split import ReadOptions, Source, Split
 from dali_imagenet.pipelines.sources.tag_rules import TagRules, single_label_error
 from dali_imagenet.pipelines.sources.unsupported import explain_missing_labels, explain_missing_split
 from dali_imagenet.pipelines.splits.checks import describe_copy_difference, sample_digests
+from dali_imagenet.pipelines.splits.content import content_keys, first_copies
 from dali_imagenet.pipelines.splits.probe import probe_unknown, with_pixel_rules
+from dali_imagenet.pipelines.tags import Tags
 from dali_imagenet.utils.communicator import Communicator, SingleProcess
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import PathLike, cache_folder, explain_os_errors
@@ -58,6 +60,10 @@ class IndexOptions:
     def following(self, classes: Sequence[str], is_multi_label: bool) -> Self:
         """For a split whose labels must be of the same kind as a model's, or as the training split's."""
         return replace(self, multi_label=is_multi_label, known_tags=tuple(classes) if is_multi_label else ())
+
+    def beside(self, train: DatasetIndex | None) -> Self:
+        """For a validation set. If training has tags, so does it, even if each of its images has one."""
+        return self.following(train.classes, True) if train is not None and train.is_multi_label else self
 
     @property
     def reading(self) -> ReadOptions:
@@ -103,10 +109,15 @@ def open_val_index(
     if isinstance(source, DatasetIndex):
         return open_index(source, classes, indexing)
     indexing = indexing or IndexOptions()
+    if classes is not None and indexing.multi_label:
+        indexing = indexing.following(classes, True)
     index = open_split(Path(source).absolute(), indexing)
     if classes is not None and not index.is_numbered:
         return index.with_classes(classes)
     train = training_labels(Path(source).absolute().parent, indexing)
+    tags = set(train.classes) if classes is None and train is not None and train.is_multi_label else None
+    if tags and not (index.is_multi_label and tags.issuperset(index.classes)):
+        index = open_split(Path(source).absolute(), indexing.beside(train))
     index = name_numeric_labels(index, train, classes)
     if classes is not None:
         return index.with_classes(classes)
@@ -197,6 +208,8 @@ def _open_split(split: Path, indexing: IndexOptions) -> DatasetIndex:
         )
     if indexing.only_pillow_types:
         index = index.without_codec_images()
+    if indexing.multi_label and index.tags is not None and (index.tags.counts() == 1).all():
+        index = _with_copies_joined(index, indexing)
     if index.bad_files:
         log.warning(
             "Left out %d bad file(s) of %s: %s.", len(index.bad_files), split, first_few(index.bad_files, 5)
@@ -210,6 +223,17 @@ def _open_split(split: Path, indexing: IndexOptions) -> DatasetIndex:
         escaped(index.label_origin or ("the pack" if index.is_pack else "its source")),
     )
     return index
+
+
+def _with_copies_joined(index: DatasetIndex, indexing: IndexOptions) -> DatasetIndex:
+    """Class folders and shards give an image several tags by holding a copy of it for each."""
+    firsts = indexing.comm.from_main(lambda: first_copies(content_keys(index, indexing.cache)))
+    ids, labels = index.label_pairs()
+    if np.array_equal(labels, labels[firsts]):
+        return index
+    joined = index.with_tags(Tags.from_pairs(firsts[ids], labels, len(index))).subset(np.unique(firsts))
+    log.info("%d image(s) are copies of others, which get their tags.", len(index) - len(joined))
+    return joined
 
 
 def _class_summary(index: DatasetIndex) -> str:
@@ -257,8 +281,8 @@ def cached_listing(
     source: Source, listing: Callable[[], DatasetIndex], indexing: IndexOptions, key: str = ""
 ) -> DatasetIndex:
     """`key` sets another listing of the same source apart."""
-    rules, unstated = indexing.reading.tags, source.fingerprint() + key
-    fingerprint = unstated + rules.cache_key
+    rules, files = indexing.reading.tags, source.fingerprint() + key
+    fingerprint, unstated = files + rules.cache_key, files + TagRules(uncertain=rules.uncertain).cache_key
     # What was read with no flag about tags is also what a flag for that kind of labels gives.
     for name in [] if indexing.rescan else dict.fromkeys([fingerprint, unstated]):
         cached = load_index(indexing.cache, source.root, name)

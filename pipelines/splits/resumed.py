@@ -39,13 +39,17 @@ class EarlierSplit:
     first_number: int | None = None  # if a class map names the dataset's numbered classes
     held_out: Callable[[DatasetIndex], NDArray[np.bool_]] | None = None  # marks the second side
 
+    @property
+    def is_multi_label(self) -> bool:
+        return bool(self.identities[0].get("is_multi_label"))
+
     def labelled(self, index: DatasetIndex) -> DatasetIndex:
         """The images of the run's classes, with the run's labels."""
         with suppress(UserError):
             index = with_mapped_names(index, self.classes, self.first_number)
         index = index.with_names(numbering(self.classes)) if index.is_numbered else index
-        is_known = np.isin(index.classes, self.classes)
-        return index.subset(np.flatnonzero(is_known[index.labels])).with_classes(self.classes)
+        label_of = {name: label for label, name in enumerate(self.classes)}
+        return index.relabelled(self.classes, [label_of.get(name, -1) for name in index.classes])
 
     def is_read_by(self, listed: DatasetIndex, indexing: IndexOptions) -> bool:
         """Whether `listed` has exactly the run's paths and labels. This reads the images' sizes."""
@@ -74,7 +78,18 @@ def open_as_before(
     """Open the reading that the run began with. The first of `paths` is where a new run would look."""
     if earlier is None:
         return open_split(paths[0], indexing)
-    indexing = replace(indexing, only_pillow_types=indexing.pixels.is_unconverted)
+    if indexing.multi_label not in (None, earlier.is_multi_label):
+        kind, flag = (
+            ("tags", "--no-multi-label") if earlier.is_multi_label else ("one class", "--multi-label")
+        )
+        raise UserError(
+            f"The run began with {kind} for each image, so it cannot go on with {flag}. Leave that out, or "
+            "start a new run with -c."
+        )
+    # Earlier releases took text that looks like tags as class names, with no flag.
+    indexing = replace(
+        indexing, multi_label=earlier.is_multi_label, only_pillow_types=indexing.pixels.is_unconverted
+    )
     place, options = indexing.comm.from_main(lambda: _earlier_reading(paths, indexing, earlier))
     return open_split(paths[place], replace(indexing, **options))
 
@@ -90,8 +105,9 @@ def _earlier_reading(
             index = list_split(paths[place], replace(indexing, **options))
         except UserError:
             return None
-        known = len(earlier.labelled(index))
-        return _Candidate(place, options, index, min(abs(len(index) - count), abs(known - count)), known > 0)
+        known = earlier.labelled(index)
+        distance = min(abs(len(index) - count), abs(len(known) - count))
+        return _Candidate(place, options, index, distance, bool(known.used_classes()))
 
     usual = listed(0, {})
     is_usable = usual is not None and usual.has_classes
@@ -131,8 +147,8 @@ def _other_readings(
 def _are_same(first: DatasetIndex, second: DatasetIndex) -> bool:
     return (
         len(first) == len(second)
-        and np.array_equal(np.take(first.classes, first.labels), np.take(second.classes, second.labels))
         and first.encoded_paths(np.arange(len(first))) == second.encoded_paths(np.arange(len(second)))
+        and all(first.classes_of(i) == second.classes_of(i) for i in range(len(first)))
     )
 
 
@@ -176,6 +192,6 @@ def _earlier_index(index: DatasetIndex, fingerprint: str, indexing: IndexOptions
     return earlier
 
 
-def _images(index: DatasetIndex) -> set[tuple[str, str, int, int]]:
-    rows = enumerate(zip(index.labels.tolist(), index.sizes.tolist(), strict=True))
-    return {(index.path(i), index.classes[label], width, height) for i, (label, (width, height)) in rows}
+def _images(index: DatasetIndex) -> set[tuple[str, tuple[str, ...], int, int]]:
+    sizes = enumerate(index.sizes.tolist())
+    return {(index.path(i), index.classes_of(i), width, height) for i, (width, height) in sizes}

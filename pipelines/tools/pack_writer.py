@@ -26,6 +26,7 @@ from dali_imagenet.pipelines.sources.packs import (
     Manifest,
     PackedImage,
     PackSettings,
+    format_for,
     is_intact_shard,
     is_pack,
     read_manifest,
@@ -55,6 +56,7 @@ class _Shard(NamedTuple):
     ids: range
     settings: PackSettings
     origin: bytes  # a hash of the source images and the settings
+    version: int  # of the format
 
 
 def write_packs(
@@ -75,7 +77,7 @@ def write_packs(
     for folder, index in splits.items():
         own = _without_loss(settings, index) if folder in unresized else settings
         unfinished[folder] = Manifest(
-            own, list(index.classes), None, pixel_range=index.pixel_rules.pixel_range
+            own, list(index.classes), None, format_for(index), pixel_range=index.pixel_rules.pixel_range
         )
     shards = {folder: _plan_shards(folder, index, unfinished[folder]) for folder, index in splits.items()}
     with _locked(list(splits), readers), ThreadPoolExecutor(threads) as pool:
@@ -83,7 +85,7 @@ def write_packs(
             _check_target(folder, shards[folder], unfinished[folder].settings)
             remove_partial_files(folder)
         planned = [shard for folder in splits for shard in shards[folder]]
-        is_intact = map_ahead(pool, lambda shard: is_intact_shard(shard.path, shard.origin), planned, threads)
+        is_intact = map_ahead(pool, lambda s: is_intact_shard(s.path, s.origin, s.version), planned, threads)
         missing = [shard for shard, intact in zip(planned, is_intact, strict=True) if not intact]
         if len(missing) < len(planned):
             log.info(
@@ -100,7 +102,7 @@ def write_packs(
         with tqdm(total=total, initial=done, desc="packing", unit="img", disable=None, leave=False) as bar:
             for shard in missing:
                 images = _converted(shard, pool, 4 * threads, bar)
-                write_shard(shard.path, images, shard.origin)
+                write_shard(shard.path, images, shard.origin, shard.version)
                 done += len(shard.ids)
                 if bar.disable:
                     log.info("Packed %d of %d images.", done, total)
@@ -129,7 +131,11 @@ def convert(reader: ImageReader, image_id: int, settings: PackSettings) -> Packe
         content = image.tobytes() if settings.encoding == "raw" else _encoded(image, settings.quality)
     else:  # a loader trusts the size in a pack, and the file may have been overwritten since it was indexed
         reader.check_header(image_id, content)
-    return PackedImage(bytes(content), size, int(index.labels[image_id]), os.fsencode(index.path(image_id)))
+    return PackedImage(bytes(content), size, _label(index, image_id), os.fsencode(index.path(image_id)))
+
+
+def _label(index: DatasetIndex, image_id: int) -> int | list[int]:
+    return int(index.labels[image_id]) if index.tags is None else index.tags.of_image(image_id)
 
 
 def _without_loss(settings: PackSettings, index: DatasetIndex) -> PackSettings:
@@ -147,9 +153,11 @@ def _plan_shards(folder: Path, index: DatasetIndex, manifest: Manifest) -> list[
     reader, shards = ImageReader(index), []
     for number, first in enumerate(range(0, len(index), length)):
         ids = range(first, min(first + length, len(index)))
-        sources = [(index.path(i), int(index.labels[i]), reader.version(i)) for i in ids]
+        sources = [(index.path(i), _label(index, i), reader.version(i)) for i in ids]
         origin = xxh3_64_digest(ascii((flags, sources)).encode())
-        shards.append(_Shard(folder / shard_name(number), reader, ids, settings, origin))
+        shards.append(
+            _Shard(folder / shard_name(number), reader, ids, settings, origin, manifest.format_version)
+        )
     return shards
 
 

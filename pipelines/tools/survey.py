@@ -84,12 +84,14 @@ def survey(index: DatasetIndex, decode_all: bool) -> Survey:
 
 def summarize(split: Survey) -> dict[str, Any]:
     index = split.index
-    counts = np.bincount(index.labels, minlength=len(index.classes)).tolist()
+    counts = index.class_counts().tolist()
     return {
         "folder": str(index.root),
         "images": len(index),
         "bytes": int(split.byte_counts.sum()),
         "classes": dict(zip(index.classes, counts, strict=True)),
+        "multi_label": index.is_multi_label,
+        "untagged": 0 if index.tags is None else int((index.tags.counts() == 0).sum()),
         "labels_from": index.label_origin,
         "width": _min_median_max(index.sizes[:, 0]),
         "height": _min_median_max(index.sizes[:, 1]),
@@ -138,16 +140,16 @@ def draw_contact_sheet(index: DatasetIndex, path: Path, readers: Readers) -> Non
     loader = train_loader(
         index, count, _SIDE, backend="torch", mean=PIXEL_MEAN, std=PIXEL_STD, max_bad_files="100%"
     )
-    images, labels, _ = next(loader.epoch(0))
+    images, _, ids = next(loader.epoch(0))
     step = (_SIDE + _GAP, _SIDE + _CAPTION + _GAP)
     sheet = Image.new(
         "RGB", (min(count, _COLUMNS) * step[0] + _GAP, -(-count // _COLUMNS) * step[1] + _GAP), "white"
     )
     crops = images.permute(0, 2, 3, 1).numpy()
-    for place, (pixels, label) in enumerate(zip(crops, labels.tolist(), strict=True)):
+    for place, (pixels, image_id) in enumerate(zip(crops, ids.tolist(), strict=True)):
         tile = Image.new("RGB", (_SIDE, _SIDE + _CAPTION), "white")
         tile.paste(Image.fromarray(np.rint(pixels).astype(np.uint8)))
-        caption, font = drawable(shortened(index.classes[label]))
+        caption, font = drawable(shortened(", ".join(index.classes_of(image_id))))
         ImageDraw.Draw(tile).text((2, _SIDE + 2), caption, "black", ImageFont.truetype(font, 13))
         sheet.paste(tile, (_GAP + place % _COLUMNS * step[0], _GAP + place // _COLUMNS * step[1]))
     with atomic_write(path, private=True) as temporary:

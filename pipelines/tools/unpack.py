@@ -1,5 +1,6 @@
-"""Writing a lossless pack's image files out again, byte for byte."""
+"""Writing a lossless pack's image files out again, byte for byte, and their tags if they have any."""
 
+import json
 from pathlib import Path, PurePath
 
 from dali_imagenet.pipelines.decode.reader import ImageReader
@@ -11,6 +12,8 @@ from dali_imagenet.pipelines.tools.access import readers_of_split
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import atomic_write, explain_os_errors, remove_partial_files
 from dali_imagenet.utils.terminal import escaped
+
+_TAG_TABLE = "metadata.jsonl"
 
 
 def open_lossless_pack(split: Path) -> DatasetIndex:
@@ -40,7 +43,7 @@ def write_files(index: DatasetIndex, folder: Path) -> None:
             remove_partial_files(folder / below)
 
     def write(name: str) -> None:
-        for content in map(reader.read, by_path[name]):
+        for content in map(reader.read, by_path[name]) if name in by_path else [_tag_table(index)]:
             with explain_os_errors(f"write {escaped(folder / name)}"):
                 if not (folder / name).exists():
                     with atomic_write(folder / name, private=True) as temporary:
@@ -49,4 +52,11 @@ def write_files(index: DatasetIndex, folder: Path) -> None:
                 elif (folder / name).read_bytes() != content:
                     raise UserError(f"{escaped(folder / name)} is there already, with other content.")
 
-    run_with_progress(write, list(by_path), "unpacking")
+    names = [*by_path, _TAG_TABLE] if index.is_multi_label else list(by_path)
+    run_with_progress(write, names, "unpacking")
+
+
+def _tag_table(index: DatasetIndex) -> bytes:
+    """No folder can say what an image's tags are, so they go in a label file, in Hugging Face's form."""
+    rows = ({"file_name": index.path(i), "labels": index.classes_of(i)} for i in range(len(index)))
+    return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
