@@ -150,6 +150,8 @@ def _check_report(results: Results) -> str:
         smallest, largest = min(class_sizes, default=0), max(class_sizes, default=0)
         lines += ["", f"{name}: {split['images']} images, {format_bytes(split['bytes'])}"]
         lines.append(f"  classes: {len(class_sizes)}, of {smallest} to {largest} images")
+        if split["multi_label"]:
+            lines.append(f"  multi-label; images with no tag: {split['untagged']}")
         if split["labels_from"]:
             lines.append(f"  labels from: {split['labels_from']}")
         for side in ("width", "height"):
@@ -214,6 +216,11 @@ def _audit_command(argv: Sequence[str]) -> int:
         raise UserError(f"{output} is inside the dataset, which an audit never changes. Give -o {elsewhere}.")
     with claim(output, [AUDIT_TABLE, AUDIT_PAGE], "-o") as outputs:
         opened = open_splits(found)
+        if any(index.is_multi_label for index in opened.values()):
+            raise UserError(
+                f"`data audit` needs one class for each image, and {args.folder} has tags. `data check` "
+                "finds duplicates and leaks, and the report of `evaluate` shows likely wrong and missing tags."
+            )
         if not folder.is_dir():  # it names a label file, or shards
             folder = opened[""].root
         kept = (*_AUDIT_MODEL_SETTINGS, "index_cache", "max_bad_files")

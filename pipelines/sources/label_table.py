@@ -157,6 +157,8 @@ def _delimited_table(path: Path, text: str, names_image: NamesImage) -> Table:
     sample, columns = samples[delimiter], hits[delimiter]
     best_column = max(columns, key=lambda column: (columns[column], -column))
     start, headings = _find_start(sample, best_column, names_image)
+    if delimiter == _SPACES and best_column == 0 and len(sample[start][1]) == len(headings) + 1:
+        headings = ["", *headings]  # CelebA and R give the files' column no heading
     width = len(headings) or max(len(sample[start][1]), 2)
 
     def rows() -> Iterator[_Line]:

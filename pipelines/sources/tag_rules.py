@@ -57,7 +57,7 @@ def parsed_list(text: str) -> TagNames | None:
         )
     inside = text[1:-1]
     if _NUMBERS.fullmatch(inside):
-        return tuple(inside.replace(",", " ").split())
+        return tuple(number.removesuffix(".") for number in inside.replace(",", " ").split())
     if inside.lstrip().startswith(("[", "(")):
         return None
     try:

@@ -130,7 +130,8 @@ class TFRecord(Shards):
         rules, feature = self.split.options.tags, labels[0].feature
         source = f"The feature {feature!r} of {self.files[0]}"
         if not any(label.numbers for label in labels):
-            texts = [label.names[0] if len(label.names) == 1 else label.names for label in labels]
+            are_lists = any(len(label.names) > 1 for label in labels)
+            texts = [label.names if are_lists else "".join(label.names) for label in labels]
             return classify_values(texts, rules, source, self._by_texts)
         marked, places = items_of_lists([label.numbers for label in labels], rules, source)
         rows = [[_Label(place, None, "") for place in row] for row in marked] if places else None
