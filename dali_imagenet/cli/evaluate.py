@@ -19,6 +19,7 @@ _SETTINGS = {
     "model": ("arch", "use_ema", "precision"),
     "sets": (
         *("class_map", "labels_from", "label_column", "text_encoding", "restrict_classes", "predictions"),
+        *("multi_label", "uncertain_tags"),
         *(
             "exif_rotate",
             "pixel_range",

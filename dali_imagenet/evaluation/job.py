@@ -1,12 +1,12 @@
 """`evaluate`: one model on several test sets, each by its own protocol."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,15 +28,19 @@ from dali_imagenet.evaluation.report_pictures import ScoredSplit
 from dali_imagenet.evaluation.scorer import Scorer
 from dali_imagenet.evaluation.sets import PlannedSplit, TestSet, find_set, plan_set
 from dali_imagenet.evaluation.tables import PREDICTION_COLUMNS, prediction_rows
+from dali_imagenet.evaluation.tag_report import tag_set_report
+from dali_imagenet.evaluation.tag_scoring import check_settings_for_tags, score_tagged_split
 from dali_imagenet.models.imagenet import imagenet_wordnet_ids
 from dali_imagenet.pages.render import write_page
-from dali_imagenet.pages.report import Report, SetReport
+from dali_imagenet.pages.report import Report
+from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sources.registry import find_split
 from dali_imagenet.pipelines.splits.open import open_split
 from dali_imagenet.pipelines.tools.access import EVERYONE, Readers, readers_of_split, shared
 from dali_imagenet.run_dir.outputs import Outputs, claim, claim_file
 from dali_imagenet.run_dir.restart import check_consensus
 from dali_imagenet.run_dir.tables import write_csv
+from dali_imagenet.run_dir.tag_tables import write_tag_answers
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import write_atomic
 from dali_imagenet.utils.run_files import REPORT, RESULTS
@@ -60,6 +64,15 @@ class _Scored:
     rows: list[Sequence[object]]  # for --predictions
 
 
+class _Outcome(NamedTuple):
+    """One set's results, on rank 0."""
+
+    entry: dict[str, Any]  # for results.json
+    readers: Readers
+    rows: list[Any]  # for --predictions
+    report: Callable[[int], object]  # from the number of sets to its part of the page
+
+
 @dataclass
 class _Page:
     """report.html, which grows by one set at a time."""
@@ -67,18 +80,18 @@ class _Page:
     outputs: Outputs
     scorer: Scorer
     set_count: int
-    sets: list[SetReport] = field(default_factory=list)
+    sets: list[object] = field(default_factory=list)
     readers: Readers = EVERYONE
     is_written: bool = False
 
-    def add(self, name: str, results: dict[str, Any], pooled: Predictions, scored: list[_Scored]) -> None:
-        entry, splits = results["sets"][name], [own.split for own in scored]
-        self.readers = shared([self.readers, *(own.readers for own in scored)])
+    def add(self, name: str, results: dict[str, Any], outcome: _Outcome) -> None:
+        self.readers = shared([self.readers, outcome.readers])
+        template = "tag_report" if self.scorer.trained.thresholds else "report"
         try:
-            self.sets.append(set_report(name, entry, pooled, splits, self.scorer, self.set_count))
+            self.sets.append(outcome.report(self.set_count))
             page = Report(results["model"]["name"], model_facts(results), self.sets)
             with self.outputs.writing() as scratch:
-                write_page(scratch / REPORT, "report", page, self.readers)
+                write_page(scratch / REPORT, template, page, self.readers)
             self.is_written = True
         except UserError as error:  # the scores are saved, and the other sets still get theirs
             log.warning("There is no report on %s. %s", name, error)
@@ -100,32 +113,28 @@ def evaluate_sets(
                 if layers.given.predictions:
                     table = cleanup.enter_context(claim_file(layers.given.predictions, "--predictions"))
             trained = load_trained(model, layers.flags, world, test_size)
+            check_settings_for_tags(trained)
             scorer = Scorer(trained, folder, world, cleanup)
             results: dict[str, Any] = {**_describe(trained, model, scorer, test_size), "sets": {}}
             found = [find_set(name, trained, layers, world) for name in sets]
             plan = partial(plan_set, head=trained.head, restrict=trained.config.restrict_classes)
             plans = world.from_main(lambda: list(map(plan, found)))
         page = _Page(outputs, scorer, len(sets)) if world.is_main else None
-        rows: list[Sequence[object]] = []
+        rows: list[Any] = []
+        evaluate = _evaluate_tags if trained.thresholds else _evaluate_classes
         try:
             for test_set, splits in zip(found, plans, strict=True):
-                scored = [
-                    own
-                    for split in splits
-                    if (own := _score(scorer, test_set, split, layers.given.crop_mode))
-                ]
+                outcome = evaluate(scorer, test_set, splits, layers.given.crop_mode)
                 with world.share_errors():
-                    if page:
-                        columns = zip(*(own.split.predictions for own in scored), strict=True)
-                        pooled = Predictions(*map(np.concatenate, columns))
-                        _add(results, test_set.name, _entry(splits, scored, pooled))
+                    if page and outcome:
+                        _add(results, test_set.name, outcome.entry)
                         with outputs.writing() as scratch:
                             write_atomic(scratch / RESULTS, report.as_json(results))
                         if layers.given.predictions:
-                            rows += [row for own in scored for row in own.rows]
+                            rows += outcome.rows
                             with table.writing() as path:
-                                write_csv(path, ["set", *PREDICTION_COLUMNS], rows)
-                        page.add(test_set.name, results, pooled, scored)
+                                _write_predictions(path, trained, rows)
+                        page.add(test_set.name, results, outcome)
         finally:
             if results["sets"]:
                 print(f"\n{report.as_text(results['sets'])}\n", flush=True)
@@ -137,15 +146,65 @@ def evaluate_sets(
                 log.info("Results: %s", outputs.path(RESULTS))
 
 
-def _score(scorer: Scorer, test_set: TestSet, split: PlannedSplit, crop_mode: str | None) -> _Scored | None:
+def _evaluate_classes(
+    scorer: Scorer, test_set: TestSet, splits: list[PlannedSplit], crop_mode: str | None
+) -> _Outcome | None:
     """`crop_mode` is the user's. None on all ranks but 0."""
-    config, world, name = scorer.config, scorer.world, test_set.name
+    scored = [own for split in splits if (own := _score(scorer, test_set, split, crop_mode))]
+    if not scored:
+        return None
+    columns = zip(*(own.split.predictions for own in scored), strict=True)
+    pooled = Predictions(*map(np.concatenate, columns))
+    entry = _entry(splits, scored, pooled)
+    return _Outcome(
+        entry,
+        shared([own.readers for own in scored]),
+        [row for own in scored for row in own.rows],
+        partial(set_report, test_set.name, entry, pooled, [own.split for own in scored], scorer),
+    )
+
+
+def _evaluate_tags(
+    scorer: Scorer, test_set: TestSet, splits: list[PlannedSplit], crop_mode: str | None
+) -> _Outcome | None:
+    """The same for a model of tags."""
+    (split,), crop_mode = splits, crop_mode or scorer.trained.preprocessing.crop_mode
+    title, index = _open(scorer, test_set, split)
+    _, scored = score_tagged_split(scorer, index, title, crop_mode)
+    if scored is None:
+        return None
+    bad_files = len(index.bad_files) + len(index) - len(scored.predictions.ids)
+    entry = scored.results | _protocol(splits, index, bad_files)
+    return _Outcome(
+        entry,
+        readers_of_split(index, find_split(test_set.path / split.below, test_set.options.reading)),
+        scored.answers(title) if scorer.config.predictions else [],
+        partial(tag_set_report, test_set.name, entry, scored, crop_mode, scorer),
+    )
+
+
+def _write_predictions(path: Path, trained: TrainedModel, rows: list[Any]) -> None:
+    if trained.thresholds:
+        write_tag_answers(path, ["set", "path"], trained.classes, trained.thresholds, rows)
+    else:
+        write_csv(path, ["set", *PREDICTION_COLUMNS], rows)
+
+
+def _open(scorer: Scorer, test_set: TestSet, split: PlannedSplit) -> tuple[str, DatasetIndex]:
+    """The split's title, and the images to score, with the model's labels."""
+    world, name = scorer.world, test_set.name
     title = "/".join([name, *split.below.parts]) if is_url(name) else str(Path(name, split.below))
     with world.share_errors():
         options = replace(test_set.options, comm=world)
         index = split.labelling.apply(open_split(test_set.path / split.below, options), options)
         if split.part is None:
             index = without_trained_images(index, scorer.trained.source, options, test_set.is_divided)
+    return title, index
+
+
+def _score(scorer: Scorer, test_set: TestSet, split: PlannedSplit, crop_mode: str | None) -> _Scored | None:
+    config, options = scorer.config, test_set.options
+    title, index = _open(scorer, test_set, split)
     is_published = split.part is not None and is_imagenet_c(index)
     crop_mode = crop_mode or ("unscaled" if is_published else scorer.trained.preprocessing.crop_mode)
     metrics, predictions = scorer.score(index, split.restriction, title, crop_mode)
@@ -201,13 +260,8 @@ def _entry(splits: list[PlannedSplit], scored: list[_Scored], pooled: Prediction
         "samples": sum(counts),
         "ece": calibration_error(pooled),
         **balanced_results(pooled),
-        "labels": "; ".join(dict.fromkeys(split.labelling.how for split in splits)),
-        "restricted_to": first.restriction.reason if first.restriction else None,
-        "exif_rotate": scored[0].split.index.is_upright,
-        "bad_files": sum(own.bad_files for own in scored),
+        **_protocol(splits, scored[0].split.index, sum(own.bad_files for own in scored)),
     }
-    if first.packed_size:
-        entry["packed_size"] = first.packed_size
     if scored[0].real:
         entry["real"] = scored[0].real
     if first.part:
@@ -222,6 +276,18 @@ def _entry(splits: list[PlannedSplit], scored: list[_Scored], pooled: Prediction
             **corruption_errors(top1, is_comparable),
         }
     return entry
+
+
+def _protocol(splits: list[PlannedSplit], first_index: DatasetIndex, bad_files: int) -> dict[str, Any]:
+    """How a set was read."""
+    first = splits[0]
+    return {
+        "labels": "; ".join(dict.fromkeys(split.labelling.how for split in splits)),
+        "restricted_to": first.restriction.reason if first.restriction else None,
+        "exif_rotate": first_index.is_upright,
+        "bad_files": bad_files,
+        **({"packed_size": first.packed_size} if first.packed_size else {}),
+    }
 
 
 def _add(results: dict[str, Any], name: str, entry: dict[str, Any]) -> None:

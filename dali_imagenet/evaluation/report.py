@@ -7,10 +7,13 @@ from typing import Any
 
 from dali_imagenet.evaluation.corruptions import SEVERITIES
 from dali_imagenet.run_dir.tables import table
+from dali_imagenet.run_dir.tag_tables import class_scores_text, left_out_sentence
+from dali_imagenet.utils.terminal import escaped
 
 Entry = Mapping[str, Any]
 
 _COLUMNS = {"top1": ".2f", "top5": ".2f", "loss": ".4f", "ece": ".4f", "samples": "d"}
+_TAG_COLUMNS = {"map": ".2f", "micro_f1": ".2f", "macro_f1": ".2f", "loss": ".4f", "samples": "d"}
 
 
 def as_json(results: Entry) -> str:
@@ -26,6 +29,8 @@ def _finite(value: Any) -> Any:
 
 def as_text(sets: Mapping[str, Entry]) -> str:
     """One row for each set. Before them, each ImageNet-C has its error by corruption and severity."""
+    if any("map" in entry for entry in sets.values()):
+        return _tags_as_text(sets)
     blocks = [_corruptions(name, entry) for name, entry in sets.items() if "corruptions" in entry]
     rows: list[Sequence[str]] = [["set", "top-1", "top-5", "loss", "ECE", "images", "protocol"]]
     for name, entry in sets.items():
@@ -35,8 +40,29 @@ def as_text(sets: Mapping[str, Entry]) -> str:
     return "\n\n".join([*blocks, table(rows)])
 
 
-def _cells(entry: Entry) -> list[str]:
-    return [_number(entry.get(name), layout) for name, layout in _COLUMNS.items()]
+def _tags_as_text(sets: Mapping[str, Entry]) -> str:
+    """Each set's classes, and then one row for each set."""
+    blocks = [f"{escaped(name)}:\n{tag_classes_text(entry)}" for name, entry in sets.items()]
+    rows = [
+        [name, *_cells(entry, _TAG_COLUMNS), "; ".join(protocol_notes(entry))] for name, entry in sets.items()
+    ]
+    header = ["set", "mAP", "micro F1", "macro F1", "loss", "images", "protocol"]
+    return "\n\n".join([*blocks, table([header, *rows])])
+
+
+def tag_classes_text(entry: Entry) -> str:
+    classes = entry["classes"]
+    return f"{class_scores_text(list(classes), list(classes.values()))}\n{entry['thresholds_note']}"
+
+
+def tag_sentences(entry: Entry) -> list[str]:
+    """How to read the scores of a set with tags."""
+    empty = entry["classes_without_images"]
+    return [entry["thresholds_note"], *([left_out_sentence(empty)] if empty else [])]
+
+
+def _cells(entry: Entry, columns: Mapping[str, str] = _COLUMNS) -> list[str]:
+    return [_number(entry.get(name), layout) for name, layout in columns.items()]
 
 
 def protocol_notes(entry: Entry) -> list[str]:

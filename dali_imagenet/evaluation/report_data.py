@@ -42,9 +42,9 @@ def set_report(
     listed = list(mistakes.of_pair)[:_MAX_PAIRS]
     in_matrix = [pair for pair in mistakes.of_pair if mistakes.images[pair[1]]] if has_matrix else []
 
-    sharing = min(set_count, _MAX_SHARING_SETS)
-    shown = mistakes.choose(list(dict.fromkeys([*listed, *in_matrix])), _PICTURES // sharing)
-    pictures = read_pictures(scorer, splits, shown.rows(), shown.heated, names, _PICTURE_BYTES // sharing)
+    count, budget = picture_budget(set_count)
+    shown = mistakes.choose(list(dict.fromkeys([*listed, *in_matrix])), count)
+    pictures = read_pictures(scorer, splits, shown.rows(), shown.heated, names, budget)
     # ImageNet-C has the same photographs in each part, so more parts do not narrow an interval.
     independent = max(len(split.predictions.ids) for split in splits) / len(pooled.ids)
     tables = _Tables(mistakes, shown, pictures, classes, names, independent)
@@ -62,6 +62,12 @@ def set_report(
         worst=[row for row in shown.worst if row in pictures],
         pictures=pictures,
     )
+
+
+def picture_budget(set_count: int) -> tuple[int, int]:
+    """How many pictures each set gets, and how many bytes for them."""
+    sharing = min(set_count, _MAX_SHARING_SETS)
+    return _PICTURES // sharing, _PICTURE_BYTES // sharing
 
 
 def model_facts(results: Mapping[str, Any]) -> dict[str, str]:

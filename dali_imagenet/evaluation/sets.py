@@ -60,7 +60,7 @@ def find_set(name: str, trained: TrainedModel, layers: ConfigLayers, world: Worl
     has_moved = source.is_resumable and not is_url(stored) and not Path(stored).exists()
     if world.from_main(lambda: is_own or has_moved):
         config = config_for_own_data(config, layers, source)
-    options = index_options(config, World())
+    options = index_options(config, World()).following(trained.classes, bool(trained.thresholds))
     is_divided = bool(config.val_split) and is_own and Path(stored).resolve() == path.resolve()
     if config.val_split and (is_divided or has_moved) and path.is_dir() and not find_split(path / config.val):
         options = replace(options, dataset=path, role=TRAIN)
@@ -102,6 +102,11 @@ def plan_set(test_set: TestSet, head: HeadClasses, restrict: str) -> list[Planne
         example = Path(name, splits_in[0].relative_to(root))
         raise UserError(f"{name} is a whole dataset. Name one split, such as {example}.")
     parts = find_parts(root)
+    if parts and indexing.multi_label:
+        raise UserError(
+            f"{name} is laid out as ImageNet-C, whose errors need one class for each image. Name each part, "
+            f"such as {Path(name, parts[0].path.relative_to(root))}."
+        )
     plan = partial(_plan_split, name, root, head=head, restrict=restrict, indexing=indexing)
     splits = list(map(plan, parts)) or [plan(None)]
     for labelling in {split.labelling.how: split.labelling for split in splits}.values():
@@ -135,5 +140,6 @@ def _plan_split(
         )
     labelling = read_labels(index, path.parent, head, cache(lambda: training_labels(path.parent, indexing)))
     labels = set(labelling.labels.values())
+    restrict = "off" if index.is_multi_label else restrict
     restriction = choose_restriction(restrict, labels, labelling.classes, head.width, name)
     return PlannedSplit(path.relative_to(root), labelling, restriction, part, size)

@@ -1,4 +1,4 @@
-"""What report.html says about a set of images with tags: each class's scores, and its missed and false tags."""
+"""What report.html says about images with tags: each class's scores, and its missed and false tags."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -8,6 +8,9 @@ them, and any other is scored at a probability of 0.5. mAP needs no threshold.
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dali_imagenet.assembly.held_out import KnownImages
 from dali_imagenet.assembly.trained_model import TrainedModel
 from dali_imagenet.checkpoint.hub import LOCAL
@@ -28,6 +31,28 @@ class ScoredTags(NamedTuple):
     predictions: TagPredictions
     scores: ClassScores
     results: dict[str, Any]  # for a JSON file
+
+    def answers(self, *cells: str) -> list[tuple[list[str], NDArray[np.float32]]]:
+        """For `write_tag_answers`: `cells` and each image's path, with its logits."""
+        images = zip(self.predictions.ids.tolist(), self.predictions.logits.T, strict=True)
+        return [([*cells, self.index.path(image_id)], logits) for image_id, logits in images]
+
+
+def check_settings_for_tags(trained: TrainedModel) -> None:
+    config = trained.config
+    if config.multi_label not in (None, bool(trained.thresholds)):
+        flag, kind = ("--no-multi-label", "tags") if trained.thresholds else ("--multi-label", "one class")
+        raise UserError(f"{flag} does not fit {trained.source.origin}, which gives an image {kind}.")
+    flags = {
+        "Open-set scoring (--openset)": config.openset,
+        "--restrict-classes on": config.restrict_classes == "on",
+    }
+    for flag, is_given in flags.items():
+        if is_given and trained.thresholds:
+            raise UserError(
+                f"{flag} needs a model of one class for each image, and {trained.source.origin} gives tags. "
+                "Score it with a plain `dali-imagenet evaluate`."
+            )
 
 
 def score_tagged_split(
@@ -66,7 +91,7 @@ def _measure(
     else:
         figures = score_tags(predictions, stored).figures()
         note = (
-            "F1 is at a probability of 0.5, since the weights do not say which images tuned their thresholds. "
+            "F1 is at a probability of 0.5, since the weights do not say which images tuned the thresholds. "
             "At those, micro F1 is {micro_f1:.2f} and macro F1 {macro_f1:.2f}, which is not held out if "
             "these are the run's validation images.".format(**figures)
         )

@@ -78,11 +78,12 @@ def model_card(trained: TrainedModel, description: Mapping[str, Any], library: s
         *([f"Began from: {base}, whose licence may apply"] if base else []),
     ]
     usage = _USAGE[None if is_backbone_only else library].format(mode="L" if architecture.is_grey else "RGB")
+    kind = "A multi-label" if trained.thresholds else "An"
     if trained.thresholds:
         usage = f"import json\n{usage}{_TAGS_USAGE}"
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
-        f"# {'A multi-label' if trained.thresholds else 'An'} image classifier of {len(trained.classes)} classes",
+        f"# {kind} image classifier of {len(trained.classes)} classes",
         _block(facts),
         "## Use",
         f"```python\n{usage}\n```",

@@ -1,5 +1,6 @@
 """What report.html shows. This is plain data: `evaluation` computes it, and the template only lays it out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -109,4 +110,4 @@ class SetReport:
 class Report:
     model: str
     facts: dict[str, str]
-    sets: list[SetReport]
+    sets: Sequence[object]  # each a SetReport, or for images with tags a TagSetReport

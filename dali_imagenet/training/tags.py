@@ -23,8 +23,8 @@ def settings_for_tags(
     if resumed and resumed.is_resumable and resumed.is_multi_label != has_tags:
         kinds = {True: "tags", False: "one class for each image"}
         raise UserError(
-            f"{resumed.origin} was trained on {kinds[not has_tags]}, and {config.data} has {kinds[has_tags]}. "
-            "For a new run from its weights, use --weights instead of --resume."
+            f"{resumed.origin} was trained on {kinds[not has_tags]}, and {config.data} has "
+            f"{kinds[has_tags]}. For a new run from its weights, use --weights instead of --resume."
         )
     if not has_tags:
         return {}
@@ -50,8 +50,8 @@ def _check_classes(config: Config, dataset: Dataset) -> None:
     count = len(dataset.classes)
     if count == 1:
         raise UserError(
-            f"{config.data} has only one tag, so it has two classes: with it and without. Give each image one "
-            "of two labels, and --no-multi-label."
+            f"{config.data} has only one tag, so it has two classes: with it and without. Give each image "
+            "one of two labels, and --no-multi-label."
         )
     if dataset.outputs != count:
         raise UserError(
