@@ -28,6 +28,9 @@ from dali_imagenet.utils.errors import UserError
 _RESULT_LINES = {
     "top1": "##Top-1 {:.6f}",
     "top5": "##Top-5 {:.6f}",
+    "map": "##mAP {:.6f}",
+    "micro_f1": "##Micro-F1 {:.6f}",
+    "macro_f1": "##Macro-F1 {:.6f}",
     "perplexity": "##Perplexity {:.6f}",
     "wer": "##WER {:.6f}",
     **dict.fromkeys(("images_per_s", "samples_per_s"), "##Perf {:.2f}"),
@@ -47,8 +50,9 @@ def run(config: Config, hooks: Sequence[Hook] = (), *, task: Task | None = None)
             `(images, labels, ids)`, and returns a `StepResult`.
 
     Returns:
-        The last validation's `top1` and `top5`, in percent, and `images_per_s`. For text and speech,
-        its `perplexity` or `wer`, and `samples_per_s`.
+        The last validation's `top1` and `top5`, in percent, and `images_per_s`. For images with tags,
+        `map`, `micro_f1` and `macro_f1` take the place of the first two. For text and speech, it returns
+        `perplexity` or `wer`, and `samples_per_s`.
     """
     layers = layers_of(config)
     started, placement = time.time(), read_placement(config.local_rank)
@@ -87,13 +91,12 @@ def _run_image_job(
 ) -> dict[str, float]:
     if start.config.evaluate:
         metrics = _evaluate(start, layers, world, cleanup, hooks, task)
-        return {name: metrics[name] for name in ("top1", "top5", "images_per_s")}
+        return {name: metrics[name] for name in _RESULT_LINES if name in metrics}
     with world.share_errors():
         job = set_up(start, layers, world, cleanup, hooks, task)
     if world.is_main:
         describe(job, world)
-    top1, top5, images_per_s = profile_job(job, world) if job.config.prof else train(job, world)
-    return {"top1": top1, "top5": top5, "images_per_s": images_per_s}
+    return profile_job(job, world) if job.config.prof else train(job, world)
 
 
 def _evaluate(

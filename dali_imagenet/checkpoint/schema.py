@@ -91,6 +91,7 @@ class Format3(Format2):
 
 
 DESCRIPTION_KEYS = Description.__required_keys__
+FROM_VALIDATION = (THRESHOLDS, f"{THRESHOLDS}_ema", CLASS_SCORES, f"{CLASS_SCORES}_ema", TUNED_ON)
 MODEL_KEYS = DESCRIPTION_KEYS | {THRESHOLDS}  # two exports that agree in these can share one description
 _RESUME_KEYS = Format1.__required_keys__
 

@@ -19,7 +19,7 @@ _SETTINGS = {
     "data": (
         *("val_split", "split_seed", "group_by", "train_split", "val", "class_map", "labels_from"),
         *("label_column", "text_encoding", "exif_rotate", "pixel_range", "transparency"),
-        "allow_missing_shards",
+        *("multi_label", "uncertain_tags", "allow_missing_shards"),
     ),
     "models": ("arch", "use_ema", "precision"),
     "preprocessing": ("crop_size", "val_size", "crop_mode", "interpolation", "mean", "std", "val_flip"),

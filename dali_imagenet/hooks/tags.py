@@ -1,12 +1,12 @@
 """Hooks that measure a validation on images with tags. AP needs every image's logits, and not only sums."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from dali_imagenet.checkpoint.schema import CLASS_SCORES, THRESHOLDS, TUNED_ON, for_weights
+from dali_imagenet.checkpoint.schema import CLASS_SCORES, THRESHOLDS, TUNED_ON, StoredSplit, for_weights
 from dali_imagenet.engine.hook import Hook
 from dali_imagenet.engine.metrics import Phase
 from dali_imagenet.engine.tag_metrics import TagBatch, TagPredictions, score_tags
@@ -49,7 +49,7 @@ class TagScores(TagCollector):
     scores and `images`, which identifies the validation images, go into the checkpoints' `description`.
     """
 
-    def __init__(self, description: MutableMapping[str, Any], images: Mapping[str, Tensor]) -> None:
+    def __init__(self, description: MutableMapping[str, Any], images: StoredSplit) -> None:
         super().__init__()
         self._description, self._images = description, images
 

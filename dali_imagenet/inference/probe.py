@@ -18,15 +18,19 @@ from dali_imagenet.config.layers import ConfigLayers
 from dali_imagenet.config.options import Config
 from dali_imagenet.config.resolution import resolve
 from dali_imagenet.distributed.world import World
+from dali_imagenet.engine.tag_metrics import TagBatch, TagPredictions, score_tags
 from dali_imagenet.evaluation.scorer import Scorer
+from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sources.names import VAL
 from dali_imagenet.probing.features import FeatureExtractor
 from dali_imagenet.probing.linear import fit_probe
-from dali_imagenet.probing.neighbours import NEIGHBOURS, TEMPERATURE, knn_votes
+from dali_imagenet.probing.neighbours import NEIGHBOURS, TEMPERATURE, knn_tag_shares, knn_votes
 from dali_imagenet.run_dir.outputs import claim_file
 from dali_imagenet.run_dir.restart import check_consensus
 from dali_imagenet.run_dir.tables import table
+from dali_imagenet.run_dir.tag_tables import left_out_sentence
 from dali_imagenet.training.dataset import Dataset, open_dataset
+from dali_imagenet.training.tags import check_has_tags
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import write_atomic
 from dali_imagenet.utils.meters import balanced_accuracy, is_imbalanced
@@ -53,12 +57,14 @@ def probe_models(
             data = _find_data(layers, folder, world)
             waiting = {name: load_trained(name, model_flags, world, needs_head=False) for name in models}
             dataset = _open_for_all(data, waiting, world)
+            check_has_tags(data.config, dataset)
         description = _describe(data.config, dataset)
         entries: list[Entry] = []
+        score = "map" if dataset.val.is_multi_label else "top1"
         try:
             for name in models:
                 entries.append(_probe(name, waiting.pop(name), dataset, folder, world))
-                entries.sort(key=lambda entry: (entry["linear"]["top1"], entry["knn"]["top1"]), reverse=True)
+                entries.sort(key=lambda entry: (entry["linear"][score], entry["knn"][score]), reverse=True)
                 with world.share_errors():
                     if world.is_main:
                         results = {**entries[0], "data": description, "models": entries}
@@ -66,7 +72,8 @@ def probe_models(
                             write_atomic(path, json.dumps(results, indent=2) + "\n")
         finally:
             if entries and world.is_main:
-                print(f"\n{_as_text(entries, is_imbalanced(dataset.val.labels))}\n", flush=True)
+                as_text = _tags_as_text if dataset.val.is_multi_label else _as_text
+                print(f"\n{as_text(entries, dataset.val)}\n", flush=True)
                 log.info("Results: %s", output.path)
 
 
@@ -124,15 +131,20 @@ def _probe(name: str, trained: TrainedModel, dataset: Dataset, folder: Path, wor
         trained.model.cpu()  # the features may then fit on the GPU
         probe = fit_probe(train, dataset.num_classes, world, device)
         logits = torch.cat([probe.linear.logits(values).cpu() for _, values in val.chunks(device)])
-        votes = knn_votes(train, val, dataset.num_classes, world, device)
-    linear = {"penalty": probe.penalty, "cross_validated_top1": probe.held_out_top1}
+        if dataset.val.is_multi_label:
+            shares = knn_tag_shares(train, val, dataset.train, world, device)
+            linear, knn = (_tag_scores(own, val.labels) for own in (logits, shares.logit()))
+        else:
+            votes = knn_votes(train, val, dataset.num_classes, world, device)
+            linear, knn = (_accuracies(own, val.labels) for own in (logits, votes.log()))
+            linear["cross_validated_top1"] = probe.held_out_top1
     return {
         "model": scorer.model_record(name),
         "preprocessing": {**trained.preprocessing.settings(), "crop_size": size},
         "features": extractor.width,
         "samples": len(val),
-        "linear": _accuracies(logits, val.labels) | linear,
-        "knn": _accuracies(votes.log(), val.labels) | {"k": NEIGHBOURS, "temperature": TEMPERATURE},
+        "linear": linear | {"penalty": probe.penalty},
+        "knn": knn | {"k": NEIGHBOURS, "temperature": TEMPERATURE},
     }
 
 
@@ -148,9 +160,24 @@ def _accuracies(scores: Tensor, labels: Tensor) -> dict[str, float]:
     }
 
 
-def _as_text(entries: list[Entry], shows_balanced: bool) -> str:
+def _tag_scores(logits: Tensor, tags: Tensor) -> dict[str, float]:
+    batch = TagBatch(np.arange(len(tags)), logits.numpy(), np.argwhere(tags.numpy()))
+    return score_tags(TagPredictions.joined([batch])).figures()
+
+
+def _tags_as_text(entries: list[Entry], val: DatasetIndex) -> str:
+    rows = [
+        [entry["model"]["name"], *(f"{entry[method]['map']:.2f}" for method in ("linear", "knn"))]
+        for entry in entries
+    ]
+    empty = [name for name, count in zip(val.classes, val.class_counts(), strict=True) if not count]
+    text = table([["model", "linear mAP", "k-NN mAP"], *rows])
+    return f"{text}\n{left_out_sentence(empty)}" if empty else text
+
+
+def _as_text(entries: list[Entry], val: DatasetIndex) -> str:
     columns = {"linear top-1": ("linear", "top1"), "k-NN top-1": ("knn", "top1")}
-    if shows_balanced:
+    if is_imbalanced(val.labels):
         columns["linear balanced"] = ("linear", "balanced_top1")
     rows = [
         [entry["model"]["name"], *(f"{entry[method][name]:.2f}" for method, name in columns.values())]

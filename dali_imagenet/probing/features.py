@@ -25,7 +25,7 @@ from dali_imagenet.evaluation.scorer import Scorer, not_finite_advice
 from dali_imagenet.pipelines.index import DatasetIndex
 from dali_imagenet.pipelines.sampler import ValShard
 from dali_imagenet.pipelines.splits.image_cache import image_stamps
-from dali_imagenet.probing.rows import Block, Features, join_blocks
+from dali_imagenet.probing.rows import Block, Features, join_blocks, labels_of
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import cache_folder, cache_write, open_cached
 
@@ -100,7 +100,7 @@ class FeatureExtractor:
             scorer.run(index.subset(missing), collector, collector, title)
             with world.share_errors():
                 check_finite(sum(world.gather(collector.not_finite)), index, scorer.precision.name)
-        return join_blocks(blocks, index.labels, self.width)
+        return join_blocks(blocks, labels_of(index), self.width)
 
     def of_batch(self, model: nn.Module, images: torch.Tensor) -> torch.Tensor:
         return self._reader(model, images, self._scorer.config.val_flip).half()

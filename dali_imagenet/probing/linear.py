@@ -24,6 +24,7 @@ from dali_imagenet.distributed.world import World
 from dali_imagenet.pipelines.randomness import hash_coordinates
 from dali_imagenet.pipelines.threads import progress
 from dali_imagenet.probing.lbfgs import minimize
+from dali_imagenet.probing.likelihoods import brier_and_hits, loss_derivatives
 from dali_imagenet.probing.rows import Features
 
 FOLDS = 5
@@ -86,7 +87,7 @@ def fit_probe(
     fold. `all_folds` fits every fold of a large dataset too. The penalty pulls towards `prior`, or else to 0.
     Without `standardizes`, it holds back the channels that vary little, which easily learn wrong labels.
     """
-    parts = world.gather((features.ids.numpy(), features.labels.numpy()))
+    parts = world.gather((features.ids.numpy(), _strata(features.labels, world).numpy()))
     ids, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
     order = np.argsort(ids)
     ids, labels = ids[order], labels[order]
@@ -116,6 +117,14 @@ class _Trial(NamedTuple):
     top1: float
     penalty: float
     layers: Tensor
+
+
+def _strata(labels: Tensor, world: World) -> Tensor:
+    """What the folds share out evenly: each row's class, or its rarest tag."""
+    if labels.dim() == 1:
+        return labels
+    rarest_first = torch.stack(world.gather(labels.sum(0))).sum(0).argsort(stable=True)
+    return labels[:, rarest_first].byte().argmax(1)
 
 
 def _folds(groups: NDArray[np.integer], labels: NDArray[np.integer]) -> NDArray[np.int64]:
@@ -195,9 +204,7 @@ class _Solver:
         weights = weights.to(self._device)
         sums = torch.zeros(3, dtype=torch.float64, device=self._device)
         for rows, _, logits, labels in self._logits(layers):
-            probabilities = logits.softmax(2)
-            brier = probabilities.square().sum(2) - 2 * probabilities.gather(2, labels)[..., 0] + 1
-            is_right = logits.argmax(2) == labels[..., 0]
+            brier, is_right = brier_and_hits(logits, labels)
             sums += (torch.stack([brier, 100.0 * is_right, torch.ones_like(brier)]) * weights[rows]).sum(
                 (1, 2)
             )
@@ -222,13 +229,9 @@ class _Solver:
         gradient = layers.new_zeros(len(self.mean) + 1, layers[0].numel())
         sums = torch.zeros(2, dtype=torch.float64, device=self._device)
         for rows, values, logits, labels in self._logits(layers):
-            row_weights = weights[rows, :, None]
-            log_probabilities = logits.log_softmax(2)
-            sums[0] -= (log_probabilities.gather(2, labels) * row_weights).sum(dtype=torch.float64)
-            # Smaller probabilities change nothing, and denormal numbers slow a CPU's matrix product.
-            errors = log_probabilities.clamp_(min=-40).exp_()
-            sums[1] += ((1 - errors.square().sum(2, keepdim=True)) * row_weights).sum()
-            errors.scatter_(2, labels, errors.gather(2, labels) - 1).mul_(row_weights)
+            losses, errors, curvatures = loss_derivatives(logits, labels)
+            sums += (torch.stack([losses, curvatures]) * weights[rows]).sum((1, 2), dtype=torch.float64)
+            errors.mul_(weights[rows, :, None])
             gradient[:-1].addmm_(values.T, errors.flatten(1))
             gradient[-1] += errors.flatten(1).sum(0)
         gradient, (loss, curvature) = self._summed(gradient), self._summed(sums).tolist()
@@ -236,12 +239,11 @@ class _Solver:
         return loss, gradient, curvature / layers[0].numel()
 
     def _logits(self, layers: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-        """Runs of rows: their centred values, their logits in each fit, and their labels to gather with."""
+        """Runs of rows: their centred values, their logits in each fit, and their labels."""
         weights, biases = self._for_centred_rows(layers)
         for rows, values in self._features.chunks(self._device):
             logits = torch.addmm(biases.flatten(), values.sub_(self.mean), weights.flatten(1))
-            labels = self._labels[rows, None, None].expand(-1, len(biases), 1)
-            yield rows, values, logits.unflatten(1, biases.shape), labels
+            yield rows, values, logits.unflatten(1, biases.shape), self._labels[rows]
 
     def _for_centred_rows(self, layers: Tensor) -> tuple[Tensor, Tensor]:
         """Weights of features x fits x classes, and biases of fits x classes."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dali_imagenet.distributed.world import World
+from dali_imagenet.pipelines.index import DatasetIndex
 
 CHUNK_ROWS = 4096  # so many are in fp32 at a time
 
@@ -19,7 +20,7 @@ class Features:
     """This rank's rows. In fp16, ImageNet's 1.28 million rows of 2,048 values take 5.2 GB."""
 
     ids: Tensor  # the images' ids in their index, ascending
-    labels: Tensor
+    labels: Tensor  # a class for each row; for tags, rows x classes of booleans
     values: Tensor
 
     def __len__(self) -> int:
@@ -53,11 +54,16 @@ Block = tuple[Tensor, Tensor]
 """Some images' ids, and their values in fp16 on the host."""
 
 
-def join_blocks(blocks: list[Block], labels: NDArray[np.integer], width: int) -> Features:
+def labels_of(index: DatasetIndex) -> NDArray[np.integer | np.bool_]:
+    return index.multi_hot() if index.is_multi_label else index.labels
+
+
+def join_blocks(blocks: list[Block], labels: NDArray[np.integer | np.bool_], width: int) -> Features:
     """`labels` are the whole index's. It empties `blocks` as it goes, so no row is held twice for long."""
     ids = torch.cat([torch.zeros(0, dtype=torch.int64), *(ids for ids, _ in blocks)]).sort().values
     values = torch.empty(len(ids), width, dtype=torch.float16)
     while blocks:
         own_ids, own_values = blocks.pop()
         values[torch.searchsorted(ids, own_ids)] = own_values
-    return Features(ids, torch.from_numpy(labels[ids.numpy()]).long(), values)
+    own = torch.from_numpy(labels[ids.numpy()])
+    return Features(ids, own.long() if own.dim() == 1 else own, values)

@@ -35,7 +35,8 @@ def limit_learning_rate(
     """
     # Every other image, so that the halves have the same classes. A tiny set must do for both.
     measured = images[1::2] if len(images) > 3 else images
-    before = _centred_logits(model, measured, batch_size)
+    has_tags = labels.dim() == 2
+    before = _logits(model, measured, batch_size, has_tags)
     spread = (before - before.mean(0)).norm().item()
     if not spread:  # the model tells no images apart, so it has nothing to forget
         return lr
@@ -43,7 +44,7 @@ def limit_learning_rate(
     parameters = list(model.parameters())
     originals = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
     for batch, targets in zip(images[::2].split(batch_size), labels[::2].split(batch_size), strict=True):
-        loss = functional.cross_entropy(logits_of(model(batch)), targets, label_smoothing=_SMOOTHING)
+        loss = _loss(logits_of(model(batch)), targets)
         (loss * len(batch) / len(labels[::2])).backward()
     set_learning_rate(optimizer, lr)
     optimizer.step()
@@ -58,7 +59,7 @@ def limit_learning_rate(
     share = 1.0
     for _ in range(_MAX_RESCALINGS):
         take(share)
-        excess = (_centred_logits(model, measured, batch_size) - before).norm().item() / spread / max_change
+        excess = (_logits(model, measured, batch_size, has_tags) - before).norm().item() / spread / max_change
         if excess <= _TOLERANCE and (share == 1 or excess >= 1 / _TOLERANCE):
             break
         share = min(share / (min(max(excess, 0.5), 10) if math.isfinite(excess) else 10), 1)
@@ -66,8 +67,15 @@ def limit_learning_rate(
     return lr if share == 1 else float(f"{lr * share:.2g}")
 
 
+def _loss(logits: Tensor, labels: Tensor) -> Tensor:
+    if labels.dim() == 1:
+        return functional.cross_entropy(logits, labels, label_smoothing=_SMOOTHING)
+    smoothed = labels * (1 - _SMOOTHING) + _SMOOTHING / labels.shape[1]
+    return functional.binary_cross_entropy_with_logits(logits, smoothed)
+
+
 @torch.no_grad()
-def _centred_logits(model: nn.Module, images: Tensor, batch_size: int) -> Tensor:
-    """Adding a number to all of an image's logits changes no probability."""
+def _logits(model: nn.Module, images: Tensor, batch_size: int, has_tags: bool) -> Tensor:
+    """Centred, unless they are of tags: under a softmax, adding a number to all changes no probability."""
     logits = torch.cat([logits_of(model(batch)) for batch in images.split(batch_size)])
-    return logits - logits.mean(1, keepdim=True)
+    return logits if has_tags else logits - logits.mean(1, keepdim=True)

@@ -36,7 +36,7 @@ from dali_imagenet.pipelines.threads import progress
 from dali_imagenet.probing.features import check_finite
 from dali_imagenet.probing.heads import read_head, write_head
 from dali_imagenet.probing.linear import Linear, fit_probe
-from dali_imagenet.probing.rows import Block, Features, join_blocks
+from dali_imagenet.probing.rows import Block, Features, join_blocks, labels_of
 from dali_imagenet.probing.trial_step import limit_learning_rate
 from dali_imagenet.training.classes import head_rows
 from dali_imagenet.training.dataset import Dataset
@@ -107,10 +107,11 @@ class FineTuning:
         ]
         best = min(probes, key=lambda probe: probe.held_out_brier)
         write_head(layers, best.linear, best.mean)
+        score = f", whose cross-validated top-1 is {best.held_out_top1:.2f}"
         log.info(
-            "The head starts from a linear probe%s, whose cross-validated top-1 is %.2f.",
+            "The head starts from a linear probe%s%s.",
             "" if best is probes[0] else " that builds on its loaded rows",
-            best.held_out_top1,
+            "" if dataset.train.is_multi_label else score,
         )
 
     def _features(self, reader: FeatureReader, index: DatasetIndex) -> Features:
@@ -126,7 +127,7 @@ class FineTuning:
             for images, _, ids in loader:
                 blocks.append((ids.clone(), reader(self.model, images, self.config.val_flip).half().cpu()))
                 advance(1)
-        features = join_blocks(blocks, index.labels, reader.width)
+        features = join_blocks(blocks, labels_of(index), reader.width)
         not_finite = int((~features.values.isfinite().all(1)).sum())
         check_finite(sum(self.world.gather(not_finite)), index, self.config.precision)
         return features

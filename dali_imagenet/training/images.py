@@ -9,22 +9,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from dali_imagenet.assembly.held_out import stored_split
 from dali_imagenet.assembly.monitors import monitor_hooks
 from dali_imagenet.assembly.val_split import write_split
 from dali_imagenet.checkpoint.ranking import Ranking
-from dali_imagenet.checkpoint.schema import FIRST_NUMBER
+from dali_imagenet.checkpoint.schema import DEFAULT_THRESHOLD, FIRST_NUMBER, FROM_VALIDATION, THRESHOLDS
 from dali_imagenet.diagnostics.trials import CheckResult
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.graph_check import check_replay
 from dali_imagenet.engine.hook import Hook
-from dali_imagenet.engine.task import ImageClassification
+from dali_imagenet.engine.task import ImageClassification, is_built_in
 from dali_imagenet.engine.trainer import Trainer
 from dali_imagenet.foreign.resume import as_trainer_state
 from dali_imagenet.hooks.bad_files import BadFiles
 from dali_imagenet.hooks.finetuning import BalancedAccuracy, Freezing, FrozenStatistics
+from dali_imagenet.hooks.tags import TagScores
 from dali_imagenet.hooks.watchdog import Watchdog
 from dali_imagenet.pipelines.splits.identity import Change, find_change, identify
 from dali_imagenet.training.changes import accept_changes, describe_teacher
@@ -33,6 +36,7 @@ from dali_imagenet.training.loaders import crop_sizes
 from dali_imagenet.training.setup import Job
 from dali_imagenet.training.summary import Advice
 from dali_imagenet.utils.errors import UserError, first_line
+from dali_imagenet.utils.files import cache_folder
 from dali_imagenet.utils.meters import is_imbalanced
 from dali_imagenet.utils.run_files import SPLIT
 
@@ -41,10 +45,10 @@ log = logging.getLogger(__name__)
 _NO_GRAPHS_MESSAGE = "Training without CUDA graphs: %s."
 
 
-def train(job: Job, world: World) -> tuple[float, float, float]:
-    """Train to the last epoch. Return the top-1 and top-5 that `fit` gives, and the mean throughput."""
-    figures, throughput = ImageTraining(job, world).fit()
-    return figures.get("top1", math.nan), figures.get("top5", math.nan), throughput
+def train(job: Job, world: World) -> dict[str, float]:
+    """Train to the last epoch. Return the main scores that `fit` gives, and the mean throughput."""
+    training = ImageTraining(job, world)
+    return training.results(*training.fit())
 
 
 class ImageTraining(Training):
@@ -56,13 +60,25 @@ class ImageTraining(Training):
     def make_trainer(self, will_train: bool, first_epoch: int) -> Trainer:
         job = self.job
         trainer = make_trainer(job, will_train and _should_use_cuda_graphs(job, first_epoch, self.world))
-        if (
+        if not job.dataset.train.is_multi_label and (
             "balanced_top1" in Ranking.of(vars(job.config)).metrics
             or job.config.class_balance != "none"
             or is_imbalanced(job.dataset.val.labels)
         ):
             trainer.hooks.append(BalancedAccuracy(job.dataset.num_classes))
         return trainer
+
+    def measures(self, description: dict[str, Any]) -> list[Hook]:
+        val, cache = self.job.dataset.val, cache_folder(self.job.config.index_cache)
+        if not val.is_multi_label:
+            return []
+        images = self.world.from_main(lambda: stored_split(val, np.ones(len(val), bool), cache))
+        return [TagScores(description, images)]
+
+    def results(self, figures: Mapping[str, float], throughput: float) -> dict[str, float]:
+        """What the job returns, from a validation's `figures`."""
+        names = ("map", "micro_f1", "macro_f1") if self.job.dataset.val.is_multi_label else ("top1", "top5")
+        return {**{name: figures.get(name, math.nan) for name in names}, "images_per_s": throughput}
 
     def describe_data(self, start: Mapping[str, Any]) -> dict[str, Any]:
         config, dataset, task = self.job.config, self.job.dataset, self.job.task
@@ -78,8 +94,11 @@ class ImageTraining(Training):
             description["split"] = dataset.split
         if dataset.first_class_number is not None:
             description[FIRST_NUMBER] = dataset.first_class_number
-        if type(self.job.task) is not ImageClassification:
-            description["task"] = type(self.job.task).__name__
+        if dataset.train.is_multi_label:
+            description[THRESHOLDS] = [DEFAULT_THRESHOLD] * dataset.outputs
+            description |= {key: start[key] for key in FROM_VALIDATION if key in start}
+        if not is_built_in(task):
+            description["task"] = type(task).__name__
         elif "task" in start:
             raise UserError(
                 f"This run was trained with the task {start['task']}. Give it to --task or to `run`."
@@ -186,4 +205,5 @@ def _run_self_check(trial: Trainer, job: Job, epoch: int, world: World) -> Check
     with monitor_hooks(job.config, world) as hooks:  # the check's all-reduce can hang too
         trial.hooks += [hook for hook in hooks if isinstance(hook, Watchdog)]
         trial.epoch = epoch
-        return check_replay(trial, sizes, crop(epoch) if callable(crop) else crop, job.dataset.num_classes)
+        side, dataset = crop(epoch) if callable(crop) else crop, job.dataset
+        return check_replay(trial, sizes, side, dataset.num_classes, dataset.train.is_multi_label)

@@ -1,4 +1,4 @@
-"""The run's task: image classification with its loss and mixing, or the user's own."""
+"""The run's task: image classification or tagging, with its loss and mixing, or the user's own."""
 
 import logging
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from dali_imagenet.config.declaration import Trait
 from dali_imagenet.config.options import OPTIONS, Config, settings_with
 from dali_imagenet.config.resolution import resolve
 from dali_imagenet.engine.distillation import Teacher
-from dali_imagenet.engine.task import ImageClassification, Task
+from dali_imagenet.engine.task import ImageClassification, ImageTagging, Task
 from dali_imagenet.hooks.best import unknown_metric
 from dali_imagenet.losses import make_criterion
 from dali_imagenet.training.dataset import Dataset
@@ -51,13 +51,16 @@ def job_task(
     """A hook may add a metric of its own."""
     if custom is not None:
         return custom.to(device) if isinstance(custom, nn.Module) else custom
-    known = ["top1", "top5", "balanced_top1", "loss"]
+    has_tags = dataset.train.is_multi_label
+    known = ["map", "micro_f1", "macro_f1", "loss"] if has_tags else ["top1", "top5", "balanced_top1", "loss"]
     if config.best_metric and config.best_metric.removeprefix("val_") not in known and not has_hooks:
         raise unknown_metric(config.best_metric, known)
     if dataset.outputs == 1 and config.loss in ("bce", "bce-sum"):  # of `logits_of`, these two are the same
         config = resolve(config, None, loss="cross-entropy", bce_threshold=None)
     weights = class_weights(dataset, device) if config.class_balance == "loss" else None
-    task = make_task(config, dataset.num_classes, device, weights)
+    task = make_task(
+        config, dataset.num_classes, device, weights, ImageTagging if has_tags else ImageClassification
+    )
     return task if teacher is None else replace(task, teacher=teacher.to(device))
 
 
@@ -69,12 +72,16 @@ def class_weights(dataset: Dataset, device: torch.device) -> Tensor:
 
 
 def make_task(
-    config: Config, num_classes: int, device: torch.device, class_weights: Tensor | None = None
+    config: Config,
+    num_classes: int,
+    device: torch.device,
+    class_weights: Tensor | None = None,
+    kind: type[ImageClassification] = ImageClassification,
 ) -> ImageClassification:
     criterion = make_criterion(config, class_weights)
     if isinstance(criterion, nn.Module):
         criterion.to(device)
-    return ImageClassification(criterion, _make_mixup(config, num_classes), config.val_flip)
+    return kind(criterion, _make_mixup(config, num_classes), config.val_flip)
 
 
 def _make_mixup(config: Config, num_classes: int) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None:

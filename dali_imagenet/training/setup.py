@@ -40,6 +40,7 @@ from dali_imagenet.training.loaders import Loaders, make_loaders
 from dali_imagenet.training.model import build_model, find_head
 from dali_imagenet.training.objective import custom_task, job_task
 from dali_imagenet.training.speedups import job_speedups, wanted_speedups
+from dali_imagenet.training.tags import settings_for_tags
 from dali_imagenet.training.teacher import load_teacher
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.run_files import LATEST
@@ -101,6 +102,7 @@ def set_up(
     else:
         # A checkpoint holds its run's classes, so the class map is read only if it is given again.
         dataset = open_dataset(data, resumed, source, layers.given.class_map, world)
+    config = resolve(config, None, **settings_for_tags(config, layers, dataset, resumed))
     model = build_model(config, architecture, preprocessing.crop_size, dataset, source, resumed is not None)
     has_custom_code = bool(hooks) or task is not None or architecture.is_custom or is_custom_loss(config.loss)
     head = find_head(config, architecture, model, preprocessing.crop_size, source is not None)

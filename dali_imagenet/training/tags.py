@@ -58,6 +58,10 @@ def _check_classes(config: Config, dataset: Dataset) -> None:
             f"--train-class-num {dataset.outputs} does not fit: each of the {count} tags needs an output, "
             "and each output a tag. Leave it out."
         )
+    check_has_tags(config, dataset)
+
+
+def check_has_tags(config: Config, dataset: Dataset) -> None:
     if not dataset.val.class_counts().any():
         raise UserError(f"No validation image of {config.data} has a tag, so there would be no mAP.")
 
