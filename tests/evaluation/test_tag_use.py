@@ -9,6 +9,7 @@ import pytest
 import torch
 from browser import chromium, opened, texts
 from colour_tags import TAG_FLAGS, TAGS, true_tags, write_tagged_dataset
+from hub_models import save_timm, save_transformers
 from PIL import Image
 from support import command, csv_rows, data_command, evaluate, evaluated, predicted, saved, tiny_flags
 
@@ -191,3 +192,21 @@ def test_the_report_shows_each_classs_missed_and_false_tags(run, tagged):
             assert kinds == ["Missed"] * min(missed, 8) + ["False"] * min(false, 8)
             page.keyboard.press("Escape")
     assert (truth != given).any()
+
+
+@slow
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_the_code_of_the_model_card_gives_the_tags(tagged, library):
+    {"timm": save_timm, "transformers": save_transformers}[library]("net")
+    flags = ["-a", "./net", "--pretrained", "--freeze", "--epochs", 1, "-b", 16]
+    assert command("-d", tagged, "-c", "run", *TAG_FLAGS, *flags) == 0
+    assert main(["export", "run", "-o", "FOLDER", "--format", "safetensors"]) == 0
+    assert json.loads(Path("FOLDER/config.json").read_text())["problem_type"] == "multi_label_classification"
+    shutil.copy(tagged / "test/test0.png", "photo.jpg")
+    code, found = Path("FOLDER/README.md").read_text().split("```")[1].removeprefix("python"), {}
+    exec(code, found)
+    loaded = load_model("FOLDER")
+    images = inputs(loaded, ["photo.jpg"])
+    assert library in code and found["thresholds"] == load_model("run").thresholds
+    assert found["probabilities"] == pytest.approx(loaded.probabilities(images)[0].tolist(), abs=1e-3)
+    assert [TAGS[number] for number in found["tags"]] == loaded.tags(images)[0]

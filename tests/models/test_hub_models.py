@@ -20,7 +20,7 @@ from hub_models import (
     transformers_logits,
 )
 from PIL import Image
-from support import command, evaluated, saved
+from support import command, evaluated, predicted, saved
 
 from dali_imagenet import load_model
 from dali_imagenet.assembly.trained_model import load_trained
@@ -220,10 +220,12 @@ def test_other_weights_take_the_model_and_preprocessing_of_a_folder(paths):
 
 
 @slow
-def test_a_multi_label_model_is_not_read_as_one_choice(paths):
+def test_a_multi_label_model_is_not_read_as_one_choice(paths, capsys):
     save_transformers("net")
     change_config("net", problem_type="multi_label_classification")
-    assert main(["predict", "net", str(paths[0])]) == 2
+    entries = predicted(capsys, "net", *paths, "--loader", "torch")
+    ours = torch.tensor([list(entry["probabilities"].values()) for entry in entries])
+    torch.testing.assert_close(ours, transformers_logits("net", paths).sigmoid(), rtol=0, atol=5e-3)
 
 
 @slow
