@@ -121,10 +121,9 @@ def _open_splits(
         return divide(
             with_lost_images(whole, earlier.get("training", {}), data.options), data, source, bool(resumed)
         )
-    val, train = (
-        open_as_before([path], options, earlier_split(resumed, name))
-        for name, (path, options) in (("validation", data.split(VAL)), ("training", data.split(TRAIN)))
-    )
+    (path, options), (val_path, val_options) = data.split(TRAIN), data.split(VAL)
+    train = open_as_before([path], options, earlier_split(resumed, "training"))
+    val = open_as_before([val_path], val_options.beside(train), earlier_split(resumed, "validation"))
     train = with_lost_images(train, earlier.get("training", {}), data.options)
     val = without_trained_images(val, source, data.options)
     return train, with_pixel_rules(val, train.pixel_rules, data.options.comm), None
@@ -144,7 +143,7 @@ def _without_copies(train: DatasetIndex, val: DatasetIndex, data: DataFolder) ->
 
 def _drop_unknown_images(val: DatasetIndex, trained_classes: Sequence[str]) -> DatasetIndex:
     """Leave out the legacy folder of unknown images, unless training has it as a class."""
-    if UNKNOWN_CLASS not in val.classes or UNKNOWN_CLASS in trained_classes:
+    if val.is_multi_label or UNKNOWN_CLASS not in val.classes or UNKNOWN_CLASS in trained_classes:
         return val
     log.info("The validation images in %s belong to no class. Only `openset` scores them.", UNKNOWN_CLASS)
     known = val.subset(np.flatnonzero(val.labels != val.classes.index(UNKNOWN_CLASS)))

@@ -39,7 +39,7 @@ _LABEL_WORDS = re.compile(
 _ROW_HEADINGS = ("id", "index", "idx", "imageid", "number", "no")
 _NEVER_TAGS = {*_ROW_HEADINGS, "fold", "kfold", "weight", "confidence"}  # though they hold only 0 and 1
 UNKNOWN_WORDS = {"", "#n/a", "n/a", "na", "nan", "null", "?"}
-_LABEL_WITH_BOXES = re.compile(r"(n\d{8})(\s+(\1|-?\d+))+")  # Kaggle's and Tiny ImageNet's
+_LABEL_WITH_BOXES = re.compile(r"n\d{8}(\s+(n\d{8}|-?\d+))+")  # Kaggle's and Tiny ImageNet's
 _STRUCTURE = re.compile(r"\[.*\]|\{.*\}")
 
 
@@ -153,7 +153,9 @@ def _named_column(table: Table, wanted: str) -> LabelColumn | None:
     if first is not None and last is not None and first < last:
         taken = (table.file_column, *split_columns(table))
         # A column of text may stand between those of the classes.
-        run = [c for c in range(first, last + 1) if c in (first, last) or _is_mostly_marks(table.columns[c])]
+        run = [
+            c for c in range(first, last + 1) if c in (first, last) or _is_meant_as_marks(table.columns[c])
+        ]
         return _marks(table, [column for column in run if column not in taken])
     if not table.headings and len(table.columns) <= 2:
         return None
@@ -191,13 +193,15 @@ def _unmarked_columns(table: Table, others: list[int]) -> list[LabelColumn]:
     ]
     found = []
     classes = [column for column in binary if column in likely]
-    tags = [column for column in binary if may_name_a_tag(table.heading(column))]
+    tags = [c for c in others if may_name_a_tag(table.heading(c)) and _is_meant_as_marks(table.columns[c])]
     if len(classes) > 1 and table.headings and _has_one_mark_a_row(table, classes):
         found.append(_marks(table, classes, is_marked=classes == likely))
         likely = [column for column in likely if column not in classes]
-    elif len(classes) > 1 and (table.headings or classes == likely):
-        run = _marks(table, tags, is_marked=classes == likely)
-        if classes == likely and (table.headings or run.has_several):
+    elif len(tags) > 1 and (table.headings or tags == others):
+        # A column in which no value repeats, such as a study's number, is no rival.
+        rivals = [c for c in likely if c not in tags and 1 < len(set(table.columns[c])) < len(table.files)]
+        run = _marks(table, tags, is_marked=not rivals)
+        if (run.has_several and not rivals) or (table.headings and len(classes) > 1 and classes == likely):
             return [run]
         if run.has_several:
             found.append(run)
@@ -215,9 +219,24 @@ def _has_one_mark_a_row(table: Table, columns: list[int]) -> bool:
     return all(sum(cell in ONE for cell in row) == 1 for row in rows)
 
 
-def _is_mostly_marks(cells: list[str]) -> bool:
-    filled = list(filter(None, cells))
-    return 2 * sum(cell in MARKS for cell in filled) >= len(filled)
+def _is_meant_as_marks(cells: list[str]) -> bool:
+    """A few slips, such as NaN, must not make a class drop out unnoticed. Other whole numbers are counts."""
+    counts = Counter(filter(None, cells))
+    odd = {cell: count for cell, count in counts.items() if cell not in MARKS}
+    share = 0.02 if any(map(WHOLE_NUMBER.fullmatch, odd)) else 0.5
+    return sum(odd.values()) <= share * counts.total()
+
+
+def check_marks(table: Table, column: LabelColumn) -> None:
+    for place in column.marks:
+        name, cells = table.name_of(place), table.columns[place]
+        if not MARKS.issuperset(cells):
+            row = next(row for row, cell in enumerate(cells) if cell not in MARKS)
+            raise NotALabelFileError(
+                f"{table.path}, line {table.line_numbers[row]}: {shortened(name)} is "
+                f"{shortened(cells[row])}, not 0 or 1. Correct the cell. To learn only that column, give "
+                f"--label-column {shlex.quote(name)}."
+            )
 
 
 def _marks(table: Table, columns: Sequence[int], is_marked: bool = True) -> LabelColumn:
@@ -227,13 +246,6 @@ def _marks(table: Table, columns: Sequence[int], is_marked: bool = True) -> Labe
     for column in columns:
         name, cells = table.name_of(column), table.columns[column]
         values.update(cells)
-        if not values <= MARKS:
-            row = next(row for row, cell in enumerate(cells) if cell not in MARKS)
-            raise NotALabelFileError(
-                f"{table.path}, line {table.line_numbers[row]}: {shortened(name)} is "
-                f"{shortened(cells[row])}, not 0 or 1. To learn one column, name it, as in --label-column "
-                f"{shlex.quote(name)}."
-            )
         for row in [row for row, cell in enumerate(cells) if cell in ONE]:
             names[row].append(name)
     has_uncertain = not values.isdisjoint(MINUS_ONE) and not values.isdisjoint(ZERO)
@@ -247,8 +259,9 @@ def _marks(table: Table, columns: Sequence[int], is_marked: bool = True) -> Labe
 
 
 def without_boxes(label: str) -> str:
-    boxes = _LABEL_WITH_BOXES.fullmatch(label)
-    return boxes[1] if boxes else label
+    if not _LABEL_WITH_BOXES.fullmatch(label):
+        return label
+    return " ".join(dict.fromkeys(word for word in label.split() if word.startswith("n")))
 
 
 def _cleaned(table: Table, line: int, file: str, label: str) -> str:

@@ -226,6 +226,8 @@ class LooseImages:
     def _readings_of(self, images: ImageList) -> list[Reading]:
         """By the list's own columns, or else its images' folders, or else a table for all splits."""
         table, wanted = images.table, self._options.label_column
+        if not wanted and self._options.tags.multi_label and table.find_column("tags") is not None:
+            wanted = "tags"  # although it may have a column `label` too
         taken = (table.file_column, *split_columns(table))
         others = [table.name_of(column) for column in range(len(table.columns)) if column not in taken]
         if others and (columns := label_columns(table, wanted)):

@@ -3,7 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from dali_imagenet.pipelines.sources.label_columns import UNKNOWN_WORDS, LabelColumn, without_boxes
+from dali_imagenet.pipelines.sources.label_columns import (
+    UNKNOWN_WORDS,
+    LabelColumn,
+    check_marks,
+    without_boxes,
+)
 from dali_imagenet.pipelines.sources.label_table import Table, normalized_heading, unclosed_quote
 from dali_imagenet.pipelines.sources.split_columns import ONE, ZERO
 from dali_imagenet.pipelines.sources.tag_rules import (
@@ -29,6 +34,7 @@ class TableTags(NamedTuple):
 def table_tags(table: Table, column: LabelColumn, rules: TagRules) -> TableTags | None:
     """None if the column has one class for each image."""
     if column.marks:
+        check_marks(table, column)
         return _marked_tags(table, column, rules)
     source, cells = f"Column {shortened(column.name)} of {table.path}", set(column.cells)
     lists = {cell: items for cell in cells if (items := parsed_list(cell)) is not None}

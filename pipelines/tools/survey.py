@@ -126,7 +126,7 @@ def check_as_training_does(
         check_bad_files(index, max_bad_files)
     if len(indexes) == 2:
         train, val = indexes
-        if unscored_class in val.classes and unscored_class not in train.classes:
+        if not val.is_multi_label and unscored_class in val.classes and unscored_class not in train.classes:
             val = val.subset(np.flatnonzero(val.labels != val.classes.index(unscored_class)))
         val = with_gap_names(val, train.classes).with_classes(train.classes, f"the classes of {train.root}")
         check_splits_agree(train, val)

@@ -92,7 +92,7 @@ def test_names_that_start_with_numbers_stay_whole():
     assert read_class_map(Path("map"), frozenset(["1 euro"])).names == ["1 euro", "2 euro coins"]
 
 
-@pytest.mark.parametrize("row", ["0.jpg,1,1", "0.jpg,0,0"])
+@pytest.mark.parametrize("row", ["0.jpg,1,2", "0.jpg,0,0"])
 def test_a_one_hot_row_must_mark_one_class(flat, row):
     (flat / "val/_classes.csv").write_text(f"filename,cat,dog\n1.jpg,0,1\n{row}\n")
     with pytest.raises(UserError, match="line 3"):

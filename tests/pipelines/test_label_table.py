@@ -122,8 +122,6 @@ def test_particular_tables(text, expected):
         ("a.jpg,cat\n,dog\n", "line 2: .* no file"),
         ("file,label\na.jpg,tench, Tinca\n", "line 2: it has more than 2 cells"),
         ("a.jpg 3 4\n", "2 label columns: 2 3"),
-        ("a.jpg,3 4\n", "several labels"),
-        ("id,PredictionString\na,n00000001 1 2 3 4 n00000002 1 2 3 4\n", "several labels"),
         ("a.jpg,1,0\nb.jpg,0,1\n", "2 label columns: 2 3"),
         ("file,cat,dog\na.jpg,2,0\nb.jpg,2,5\n1.jpg,3,5\n", "2 label columns: cat dog"),
         ("file,class,target\na.jpg,x,1\nb.jpg,x,2\n", "2 label columns: class target"),

@@ -156,8 +156,8 @@ def test_swapped_shards_and_newer_formats_are_refused(data):
     shutil.copy("pack/train/00000.shard", "pack/train/00001.shard")
     with pytest.raises(UserError, match=r"00001\.shard is damaged: it belongs to another pack"):
         open_index("pack/train")
-    Path("pack/val", MANIFEST).write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(UserError, match=r"format 3.*Upgrade"):
+    Path("pack/val", MANIFEST).write_text(json.dumps({"format_version": 4}))
+    with pytest.raises(UserError, match=r"format 4.*Upgrade"):
         open_index("pack/val")
 
 

@@ -133,8 +133,7 @@ def test_celeba():
     table("identity_CelebA.txt", *(f"{n}.jpg {n % 3}" for n in range(12)))
     with pytest.raises(UserError, match="--train-split 0 -v 1"):
         read(label_column="Male")
-    with pytest.raises(UserError, match=r"--label-column 2 .*\n +--label-column Bald"):
-        read("0")
+    assert list(map(read("0").classes_of, range(4))) == [("Bald",), ("Male",), ("Bald", "Male"), ()]
     index = read("0", label_column="Male")
     assert result(index) == (first(4), ["0", "1"]) and index.labels.tolist() == [0, 0, 1, 1]
     assert result(read("0", label_column="2")) == (first(4), ["0", "1", "2"])
@@ -179,7 +178,7 @@ def test_validate_is_a_name_for_validation():
 )
 def test_several_labels_in_a_cell_are_refused(labels):
     flat("train.csv", "image,tags", lambda n: labels[n % len(labels)])
-    with pytest.raises(UserError, match="has several labels"):
+    with pytest.raises(UserError, match=r"(?s)--multi-label.*--no-multi-label"):
         read()
 
 

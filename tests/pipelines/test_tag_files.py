@@ -122,6 +122,26 @@ def test_a_cell_that_is_no_set_of_tags_is_located(cell, problem):
     assert re.search(f"line 2: 0.jpg .*{problem}", refusal(multi_label=True))
 
 
+@pytest.mark.parametrize("slip", ["nan", "0.5", "yes"])
+def test_a_slip_in_a_column_drops_no_class(slip):
+    write_table("set/train.csv", "image,cat,dog,night", str, ["1,1,1", f"{slip},1,0", "0,0,1", "1,0,0"])
+    assert f"line 3: cat is {slip}, not 0 or 1" in refusal(multi_label=True)
+
+
+def test_the_flag_chooses_the_tags_among_other_columns():
+    write_table("set/train.csv", "image,label,tags", lambda tags: f"{len(tags) % 2},{' '.join(tags)}")
+    assert opened().classes == ("0", "1") and tags_in(opened(multi_label=True)) == TAGS
+
+
+@pytest.mark.parametrize(
+    ("cell", "tags"),
+    [("3 4", ("3", "4")), ("n00000001 1 2 3 4 n00000002 1 2 3 4", ("n00000001", "n00000002"))],
+)
+def test_several_numbers_or_boxes_in_one_cell(cell, tags):
+    write_table("set/train.csv", "id,PredictionString", str, [cell])
+    assert "--multi-label" in refusal() and tags_in(opened(multi_label=True)) == [tags]
+
+
 def test_human_protein_atlas():
     write_table("set/train.csv", "Id,Target", str, ["16 0", "7 1 2 0", "5"])
     assert "--multi-label" in refusal()
