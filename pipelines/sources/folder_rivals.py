@@ -79,8 +79,8 @@ def serious_readings(
         if is_own and evidence is not Folders.CLASSES:
             raise
         readings = []
-    if not is_own and not split.options.tags.multi_label:  # such as is_blurred and is_night
-        readings = [reading for reading in readings if not reading.column.has_several]
+    if not split.options.tags.multi_label and table.path not in label_files(split):
+        readings = [reading for reading in readings if not _are_facts(reading)]
     if is_side_table:
         readings = [r for r in readings if speaks_of_labels(table, r.column) or r.agrees_with(class_of)]
     is_clear = len(readings) == 1 and (is_own or readings[0].column.is_marked)
@@ -97,6 +97,12 @@ def serious_readings(
     if len(table.columns) > 1 and not role_in_name(table.path.name) and not split_columns(table):
         return []  # such as captions, which need not cover every image
     return [Reading(images, LabelColumn("", [class_of.get(path, "?") for path in images.paths]))]
+
+
+def _are_facts(reading: Reading) -> bool:
+    """Whether it is a run of 0/1 columns, such as is_blurred and is_dark, that nothing calls labels."""
+    column = replace(reading.column, is_marked=False)
+    return column.has_several and not speaks_of_labels(reading.images.table, column)
 
 
 def _has_tags(split: Split, reading: Reading) -> bool:

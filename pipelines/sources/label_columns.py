@@ -174,7 +174,8 @@ def _marked_columns(table: Table, others: list[int]) -> list[LabelColumn]:
     else:
         headings = {column: normalized_heading(table.heading(column)) for column in others}
         known = [column for name in LABEL_HEADINGS for column in others if headings[column] == name]
-        if "x" in headings.values():  # then y is a coordinate
+        # Beside x, y is a coordinate. ChestX-ray14's heading PixelSpacing[x,y] is two cells.
+        if "x" in headings.values() or any(heading.endswith("[x") for heading in table.headings):
             known = [column for column in known if headings[column] != "y"]
         if known and headings[known[0]] == "label":
             known = known[:1]
@@ -197,7 +198,7 @@ def _unmarked_columns(table: Table, others: list[int]) -> list[LabelColumn]:
     if len(classes) > 1 and table.headings and _has_one_mark_a_row(table, classes):
         found.append(_marks(table, classes, is_marked=classes == likely))
         likely = [column for column in likely if column not in classes]
-    elif len(tags) > 1 and (table.headings or tags == others):
+    elif len(set(tags) & set(likely)) > 1 and (table.headings or tags == others):
         # A column in which no value repeats, such as a study's number, is no rival.
         rivals = [c for c in likely if c not in tags and 1 < len(set(table.columns[c])) < len(table.files)]
         run = _marks(table, tags, is_marked=not rivals)

@@ -42,6 +42,8 @@ from dali_imagenet.pipelines.sources.reading import (
     SeveralReadingsError,
     distinct_readings,
     refusal,
+    tag_flags,
+    with_tags_if_asked,
 )
 from dali_imagenet.pipelines.sources.split import Source, Split
 from dali_imagenet.pipelines.sources.split_columns import SplitColumnError, split_columns
@@ -245,7 +247,7 @@ class LooseImages:
         if not marked and is_own and (column := only_column(table)):
             return [Reading(images, column)]
         if joined:
-            return [_only_joined(table.path, marked or joined)]
+            return [_only_joined(self._split, table.path, marked or joined)]
         if errors:
             raise errors[-1]
         if by_folder:
@@ -335,9 +337,7 @@ class LooseImages:
         return self._with_unlisted(index, images)
 
     def _only(self, readings: list[Reading]) -> DatasetIndex:
-        if self._options.tags.multi_label:
-            readings = [reading for reading in readings if reading.column.may_have_tags] or readings
-        reading, *others = distinct_readings(readings)
+        reading, *others = distinct_readings(with_tags_if_asked(readings, self._split))
         if others:
             raise refusal(self._split, [reading, *others], len(self._tables))
         return self._with_unlisted(self._index_of(reading), reading.images)
@@ -363,12 +363,15 @@ class LooseImages:
         return folders_of(self._split, self._own) if self._own else Folders.UNKNOWN
 
 
-def _only_joined(listed: Path, readings: list[Reading]) -> Reading:
+def _only_joined(split: Split, listed: Path, readings: list[Reading]) -> Reading:
     """--train-split and -v cannot choose among these, since they name the list."""
-    readings = distinct_readings(readings)
+    readings = distinct_readings(with_tags_if_asked(readings, split))
     if len(readings) == 1:
         return readings[0]
-    choices = {reading.column.flag: f"of {reading.images.table.path.name}" for reading in readings}
+    choices = {
+        " ".join([reading.column.flag, *tag_flags(reading, split)]): f"of {reading.images.table.path.name}"
+        for reading in readings
+    }
     if len(choices) == 1:
         tables = first_few([reading.images.table.path.name for reading in readings])
         raise SeveralReadingsError(f"{tables} give the images of {listed} different labels. Keep only one.")

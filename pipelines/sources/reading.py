@@ -62,6 +62,20 @@ def distinct_readings(readings: list[Reading]) -> list[Reading]:
     return kept
 
 
+def with_tags_if_asked(readings: list[Reading], split: Split) -> list[Reading]:
+    """--multi-label chooses the readings that have tags, if there are any."""
+    if not split.options.tags.multi_label:
+        return readings
+    return [reading for reading in readings if reading.column.may_have_tags] or readings
+
+
+def tag_flags(reading: Reading, split: Split) -> list[str]:
+    """What a reading needs besides the flags that choose it."""
+    column = reading.column
+    is_open = split.options.tags.multi_label is None and not column.marks and column.may_have_tags
+    return ["--multi-label"] if is_open else []
+
+
 def refusal(
     split: Split, readings: list[Reading], table_count: int, class_of: dict[str, str] | None = None
 ) -> SeveralReadingsError:
@@ -82,9 +96,7 @@ def refusal(
         if reading.column.name and len(label_columns(table, None)) > 1:
             flags.append(reading.column.flag)
         has_tags = reading.column.may_have_tags and split.options.tags.multi_label is not False
-        if has_tags and not reading.column.marks and not split.options.tags.multi_label:
-            flags.append("--multi-label")
-        choices[" ".join(flags)] = _describe(reading, class_of or {}, has_tags)
+        choices[" ".join([*flags, *tag_flags(reading, split)])] = _describe(reading, class_of or {}, has_tags)
     place = split.label_file or split.folder or split.dataset / split.names[0]
     return SeveralReadingsError(f"{place} can be read in {len(choices)} ways. Choose one:", choices)
 

@@ -41,10 +41,10 @@ def table_tags(table: Table, column: LabelColumn, rules: TagRules) -> TableTags 
     tags_of: dict[str, TagNames] | None = None
     places = range(0)
     if lists and lists.keys() == cells - {""}:
-        items, places = items_of_lists(list(lists.values()), rules, source)
-        if are_several(items, rules, source):
+        rows, places = items_of_lists(list(lists.values()), rules, source)
+        if are_several(rows, rules, source):
             _refuse_cells(table, column, {""}, "has no label. Write [] if it has no tag, or remove the line")
-            tags_of = {cell: tuple(map(str, row)) for cell, row in zip(lists, items, strict=True)}
+            tags_of = {cell: tuple(map(str, row)) for cell, row in zip(lists, rows, strict=True)}
     elif others := {cell for cell in cells if cell[:1] + cell[-1:] in ("[]", "{}")}:
         if rules.multi_label:
             wrong = cells - lists.keys() if lists else others

@@ -152,9 +152,11 @@ def test_human_protein_atlas():
 
 @pytest.mark.slow
 def test_chest_xray_14(capsys):
-    rows = ["Mass|Edema,0,1,58,M", "No Finding,1,1,58,M", "Edema,0,2,81,F", "No Finding,0,3,74,F"]
-    header = "Image Index,Finding Labels,Follow-up #,Patient ID,Patient Age,Patient Gender"
-    write_table("set/train.csv", header, str, rows)
+    rows = ["Mass|Edema,0,M,.14,.14", "No Finding,1,M,.17,.17", "Edema,0,F,.14,.14", "No Finding,0,F,.2,.2"]
+    header = "Image Index,Finding Labels,Follow-up #,Patient Gender,OriginalImagePixelSpacing[x,y]"
+    Path("set/train").rename("set/images")
+    write_table("set/Data_Entry_2017.csv", header, str, rows)
+    Path("set/train.txt").write_text("".join(f"{number}.jpg\n" for number in range(4)))
     flags = re.search(r"--label-column 'Finding Labels' --multi-label", refusal())[0]
     assert data_command("check", "set", *shlex.split(flags), "--json") == 0
     out = capsys.readouterr().out

@@ -88,7 +88,7 @@ def test_a_run_records_its_split_and_resumes_with_no_flag(tagged, capsys):
 
 @pytest.mark.slow
 def test_an_earlier_run_on_combinations_resumes_as_it_was(tagged):
-    flags = ("--val-split", 0.2, "--no-multi-label", "--lr-schedule", "constant")
+    flags = ("--val-split", 0.2, "--no-multi-label", "--schedule", "step")
     assert command(*tiny_flags("set", "whole", *flags)) == 0
     assert command(*tiny_flags("set", "run", *flags, "--epochs", 1)) == 0
     checkpoint = saved("run")
