@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 _MAX_ORDERS = 20  # one order can lead to a dead end, if groups span classes
 _ONE_SIDED_COST = 1000.0  # for a class that one side lacks; any other class costs less than 1
 _MAX_ORDERED_GROUPS = 20_000  # over all orders; with many tags, some are one-sided in every order
+_SLACK = 0.005  # the share of all images by which the validation set may be off, for its tags' sake
 _TOLERATED_SHARE = 0.02  # of its images; a tag that is this near to its share starts no moves
 
 
@@ -191,8 +192,9 @@ class _TagDivision(_Division):
 
     def _cost(self, label: int, taken: int) -> float:
         cost = super()._cost(label, taken)
-        if label == len(self._sizes) - 1:  # the whole outweighs all tags together
-            return 2 * len(self._sizes) * cost
+        if label == len(self._sizes) - 1:
+            # The whole outweighs all tags together. Without some slack, no single group could ever move.
+            return 2 * len(self._sizes) * max(cost - _SLACK, 0)
         # A tag that is never trained on is worse than one that is never scored.
         return cost + _ONE_SIDED_COST if taken == self._sizes[label] else cost
 

@@ -92,7 +92,7 @@ def test_an_earlier_run_on_combinations_resumes_as_it_was(tagged):
     assert command(*tiny_flags("set", "whole", *flags)) == 0
     assert command(*tiny_flags("set", "run", *flags, "--epochs", 1)) == 0
     checkpoint = saved("run")
-    del checkpoint["config"]["multi_label"]  # as before there was such a setting
+    del checkpoint["settings"]["multi_label"]  # as before there was such a setting
     torch.save(checkpoint, "run/checkpoint.pth.tar")
     assert command("-c", "run", "--resume", "run", "--epochs", 2) == 0
     assert "cat night" in saved("run")["classes"]
