@@ -23,7 +23,7 @@ from torch import nn
 from dali_imagenet.engine.tag_metrics import TagBatch, TagPredictions, score_tags
 
 SIDE, TAGS_PER_IMAGE = 8, 5
-MODEL = ["-a", "tag_scoring:one_layer", "--loader", "torch", "-b", "256"]
+MODEL = ["-a", "tag_scoring:one_layer", "--multi-label", "--loader", "torch", "-b", "256"]
 
 
 def one_layer(num_classes: int) -> nn.Module:
@@ -32,11 +32,12 @@ def one_layer(num_classes: int) -> nn.Module:
 
 def write_split(folder: Path, split: str, pixels: np.ndarray, tags: np.ndarray) -> None:
     (folder / split).mkdir(parents=True)
-    with (folder / f"{split}.jsonl").open("w") as file:
+    with (folder / f"{split}.csv").open("w") as file:
+        print("path,labels", file=file)
         for number, (image, own) in enumerate(zip(pixels, tags, strict=True)):
             path = f"{split}/{number:06}.png"
             Image.fromarray(image).save(folder / path)
-            print(json.dumps({"path": path, "labels": [f"tag{tag:05}" for tag in own]}), file=file)
+            print(path, ";".join(f"tag{tag:05}" for tag in own), sep=",", file=file)
 
 
 def command(*arguments: object) -> float:
@@ -55,7 +56,7 @@ def main(out: Path, images: int = 50_000, classes: int = 1000) -> None:
         write_split(out, split, pixels, tags[:count])
     sizes = ["--crop-size", SIDE, "--val-size", SIDE, "--mean", 0, 0, 0, "--std", 1, 1, 1]
     small = command("train", "-d", out, "-c", out / "run", "--epochs", 1, *sizes)
-    peak = command("evaluate", out / "run", out / "test.jsonl", "-o", out)
+    peak = command("evaluate", out / "run", out / "test.csv", "-o", out)
     (entry,) = json.loads((out / "results.json").read_text())["sets"].values()
     print(f"evaluate: a peak of {peak:.2f} GB, and mAP {entry['map']:.6f}. A small run takes {small:.2f} GB.")
 

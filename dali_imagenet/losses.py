@@ -116,7 +116,7 @@ def _asymmetric(label_smoothing: float) -> Criterion:
     def criterion(logits: Tensor, targets: Tensor) -> Tensor:
         targets = _target_for_each_class(logits, targets, label_smoothing)
         shifted = (logits.sigmoid() - _NEGATIVE_MARGIN).clamp(min=0)
-        if_positive = -((-logits).sigmoid() ** _POSITIVE_FOCUS) * functional.logsigmoid(logits)
+        if_positive = (-logits).sigmoid() ** _POSITIVE_FOCUS * functional.softplus(-logits)
         if_negative = -(shifted**_NEGATIVE_FOCUS) * (-shifted).log1p()
         return (targets * if_positive + (1 - targets) * if_negative).sum(1).mean()
 

@@ -15,6 +15,7 @@ from dali_imagenet.pages.report import Gallery, Strip
 from dali_imagenet.pages.tag_report import TagMistake, TagRow, TagSetReport
 
 _MAX_PER_STRIP = 8
+_WORST = 7  # one row of the page
 _MAX_NAMED_LABELS = 6  # under a picture
 
 
@@ -60,8 +61,8 @@ def tag_set_report(
         scores={score: entry[score] for score in ("map", "micro_f1", "macro_f1", "loss")},
         sentences=tag_sentences(entry),
         classes=list(map(class_row, worst_first)),
-        worst_missed=[number for number in rising if pictures[number].is_missed][:_MAX_PER_STRIP],
-        worst_false=[number for number in rising[::-1] if not pictures[number].is_missed][:_MAX_PER_STRIP],
+        worst_missed=[number for number in rising if pictures[number].is_missed][:_WORST],
+        worst_false=[number for number in rising[::-1] if not pictures[number].is_missed][:_WORST],
         pictures=pictures,
     )
 

@@ -124,8 +124,8 @@ def _write_tag_reports(validation: Validation, scored: ScoredTags) -> None:
     assert reports is not None and trained.thresholds is not None
     with reports.writing() as scratch:
         write_atomic(scratch / EVALUATION, as_json({**scored.results, **_subject(validation)}))
-        thresholds = scores.thresholds.tolist()
-        write_class_scores(scratch / PER_CLASS, trained.classes, scores.rows(), thresholds, "threshold")
+        thresholds = {"threshold": scores.thresholds.tolist()}
+        write_class_scores(scratch / PER_CLASS, trained.classes, scores.rows(), thresholds)
     print(f"\n{tag_classes_text(scored.results)}\n", flush=True)
     if validation.predictions:
         with validation.predictions.writing() as path:

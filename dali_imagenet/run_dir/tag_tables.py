@@ -20,14 +20,14 @@ _MAX_PRINTED_CLASSES = 20
 
 
 def write_class_scores(
-    path: Path, classes: Sequence[str], rows: ClassRows, thresholds: Sequence[float], heading: str
+    path: Path, classes: Sequence[str], rows: ClassRows, thresholds: Mapping[str, Sequence[float]]
 ) -> None:
-    """`heading` is that of the thresholds' column."""
+    """`thresholds` are the last columns, by their headings."""
     lines = (
-        (label, name, row["images"], *map(row.get, _SCORES), threshold)
-        for label, (name, row, threshold) in enumerate(zip(classes, rows, thresholds, strict=True))
+        (label, name, row["images"], *map(row.get, _SCORES), *(own[label] for own in thresholds.values()))
+        for label, (name, row) in enumerate(zip(classes, rows, strict=True))
     )
-    write_csv(path, ["label", "class", "samples", *_SCORES, heading], lines)
+    write_csv(path, ["label", "class", "samples", *_SCORES, *thresholds], lines)
 
 
 def class_scores_text(classes: Sequence[str], rows: ClassRows) -> str:

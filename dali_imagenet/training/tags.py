@@ -5,7 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dali_imagenet.checkpoint.schema import CLASS_SCORES, THRESHOLDS, Checkpoint, for_weights
+from dali_imagenet.checkpoint.schema import (
+    CLASS_SCORES,
+    DEFAULT_THRESHOLD,
+    THRESHOLDS,
+    Checkpoint,
+    for_weights,
+)
 from dali_imagenet.config.layers import ConfigLayers
 from dali_imagenet.config.options import Config
 from dali_imagenet.run_dir.tag_tables import class_scores_text, left_out_sentence, write_class_scores
@@ -80,7 +86,11 @@ def write_final_scores(
     """`content` is the checkpoint of the final weights."""
     if not (rows := content.get(for_weights(CLASS_SCORES, is_ema))):
         return
-    write_class_scores(path, classes, rows, content[for_weights(THRESHOLDS, is_ema)], "tuned_threshold")
+    thresholds = {
+        "threshold": [DEFAULT_THRESHOLD] * len(rows),  # that of the scores
+        "tuned_threshold": content[for_weights(THRESHOLDS, is_ema)],
+    }
+    write_class_scores(path, classes, rows, thresholds)
     if is_shown:
         print(f"\n{class_scores_text(classes, rows)}", flush=True)
-        log.info("These are the best weights' classes, at a probability of 0.5. All are in %s.", path)
+        log.info("These are the best weights' classes, at a probability of 0.5. All are in %s.", path.name)

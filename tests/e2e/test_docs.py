@@ -10,6 +10,7 @@ import pytest
 import timm
 import timm.utils
 import torch
+from colour_tags import write_tagged
 from sequence_data import write_speech, write_text
 from support import REPOSITORY, command, tiny_flags
 
@@ -68,9 +69,16 @@ def write_sequence_data():
     (write_speech(Path("sounds")) / "sphinx").rename("AN4")
 
 
+def write_tagged_photos():
+    for folder, split, count in (("tagged", "images", 40), ("test", "images", 9)):
+        write_tagged(folder, split, count, seed=count)
+        Path(folder, "images.csv").rename(Path(folder, "labels.csv"))
+
+
 PREPARATIONS = {
     "audit": lambda: command(*tiny_flags("photos", "RUN", "--test", "--val-split", 0.2)),
     "evaluation": lambda: command(*tiny_flags("DIR", "RUN", "--test")),
+    "multi-label": write_tagged_photos,
     "other-trainers": write_timms_run,
     "sequences": write_sequence_data,
 }
