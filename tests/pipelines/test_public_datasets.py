@@ -150,7 +150,7 @@ def test_mura(capsys):
         pictures(*files)
         table(f"{side}_image_paths.csv", *(f"MURA-v1.1/{file}" for file in files))
         table(f"{side}_labeled_studies.csv", *(f"MURA-v1.1/{study},{n // 2 % 2}" for study, n in studies))
-    assert offered(refusal(capsys)) == ["--labels-from folders", "-v valid_labeled_studies.csv"]
+    assert offered(refusal(capsys)) == ["--labels-from folders", "--train-split train_labeled_studies.csv"]
     assert trained("--train-split train_labeled_studies.csv -v valid_labeled_studies.csv") == (
         16,
         8,
