@@ -185,7 +185,8 @@ def _scores(
     # The calibration error is the mean of the images' gaps, each with the sign of its bin's whole gap.
     bins, gaps = calibration_bins(predictions), predictions.is_right - predictions.confidence
     signed = gaps * np.sign(np.bincount(bins, gaps))[bins]
-    return [*scores, page.Score("Calibration error", mean_interval(entry["ece"], signed, count), 3)]
+    error = mean_interval(entry["ece"], signed, count)
+    return [*scores, page.Score("Calibration error", error._replace(high=min(error.high, 1.0)), 3)]
 
 
 def _calibration(predictions: Predictions, independent: float) -> list[page.CalibrationBin]:

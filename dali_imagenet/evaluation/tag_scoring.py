@@ -5,8 +5,9 @@ therefore keep a hash of each such image. The stored thresholds are used only fo
 them, and any other is scored at a probability of 0.5. mAP needs no threshold.
 """
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +27,8 @@ from dali_imagenet.utils.files import cache_folder
 from dali_imagenet.utils.run_files import BEST, LATEST
 
 
-class ScoredTags(NamedTuple):
+@dataclass(frozen=True)
+class ScoredTags:
     index: DatasetIndex
     predictions: TagPredictions
     scores: ClassScores

@@ -30,7 +30,7 @@ from dali_imagenet.run_dir.restart import check_consensus
 from dali_imagenet.run_dir.tables import table
 from dali_imagenet.run_dir.tag_tables import left_out_sentence
 from dali_imagenet.training.dataset import Dataset, open_dataset
-from dali_imagenet.training.tags import check_has_tags
+from dali_imagenet.training.tags import check_tags
 from dali_imagenet.utils.errors import UserError, first_few
 from dali_imagenet.utils.files import write_atomic
 from dali_imagenet.utils.meters import balanced_accuracy, is_imbalanced
@@ -57,7 +57,8 @@ def probe_models(
             data = _find_data(layers, folder, world)
             waiting = {name: load_trained(name, model_flags, world, needs_head=False) for name in models}
             dataset = _open_for_all(data, waiting, world)
-            check_has_tags(data.config, dataset)
+            if dataset.train.is_multi_label:
+                check_tags(data.config, dataset)
         description = _describe(data.config, dataset)
         entries: list[Entry] = []
         score = "map" if dataset.val.is_multi_label else "top1"

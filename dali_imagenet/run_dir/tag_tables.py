@@ -71,7 +71,7 @@ def write_tag_answers(
 
     def line(cells: Sequence[str], logits: NDArray[np.float32]) -> str:
         probabilities = tag_probabilities(logits)
-        tags = [classes[label] for label in np.flatnonzero(probabilities > limits)]
+        tags = [classes[label] for label in np.flatnonzero(probabilities > limits).tolist()]
         joined = separator.join(tags) if separator else json.dumps(tags, ensure_ascii=False)
         start = csv_line([*cells, joined]).removesuffix("\n")
         return f"{start},{','.join(map(repr, probabilities.tolist()))}\n"

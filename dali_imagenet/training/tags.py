@@ -48,11 +48,12 @@ def settings_for_tags(
     for flag, (is_given, advice) in meaningless.items():
         if is_given:
             raise UserError(f"{flag} needs one class for each image, and {config.data} has tags. {advice}")
-    _check_classes(config, dataset)
+    check_tags(config, dataset)
     return {"loss": "bce"} if config.loss == "cross-entropy" else {}
 
 
-def _check_classes(config: Config, dataset: Dataset) -> None:
+def check_tags(config: Config, dataset: Dataset) -> None:
+    """Refuse a dataset of tags that cannot be learned or scored."""
     count = len(dataset.classes)
     if count == 1:
         raise UserError(
@@ -64,10 +65,6 @@ def _check_classes(config: Config, dataset: Dataset) -> None:
             f"--train-class-num {dataset.outputs} does not fit: each of the {count} tags needs an output, "
             "and each output a tag. Leave it out."
         )
-    check_has_tags(config, dataset)
-
-
-def check_has_tags(config: Config, dataset: Dataset) -> None:
     if not dataset.val.class_counts().any():
         raise UserError(f"No validation image of {config.data} has a tag, so there would be no mAP.")
 
