@@ -124,8 +124,8 @@ def _of_all_images(judgement: Judgement, features: Features, data: JoinedSplits)
     """An image that was not judged keeps its label, and is under no suspicion."""
     whole = Judgement._make(np.zeros(len(data), column.dtype) for column in judgement)
     whole.suggested[:] = data.labels
-    for target, column in zip(whole, judgement, strict=True):
-        target[features.ids.numpy()] = column
+    for name in Judgement._fields:
+        getattr(whole, name)[features.ids.numpy()] = getattr(judgement, name)
     return whole
 
 

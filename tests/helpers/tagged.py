@@ -16,9 +16,9 @@ def picture(number):
     return encoded(Image.fromarray(pixels))
 
 
-def write_pictures(folder, count=len(TAGS), first=0):
+def write_pictures(folder, count=None, first=0):
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for number in range(count):
+    for number in range(len(TAGS) if count is None else count):
         Path(folder, f"{number}.jpg").write_bytes(picture(first + number))
 
 

@@ -77,7 +77,7 @@ def test_lists_need_no_flag(write, fields, expected):
 @pytest.mark.parametrize("write", [parquet, tar, tfrecord])
 def test_text_needs_a_flag(write):
     write(lambda tags: {"label": ";".join(tags)})
-    with pytest.raises(UserError, match="(?s)--multi-label.*--no-multi-label"):
+    with pytest.raises(UserError, match=r"(?s)--multi-label.*--no-multi-label"):
         opened()
     assert tags_in(opened(multi_label=True)) == TAGS
     assert len(opened(multi_label=False).classes) == 6
