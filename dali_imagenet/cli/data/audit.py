@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,8 +25,6 @@ from dali_imagenet.utils.urls import is_url, without_credentials
 if TYPE_CHECKING:
     pass
 
-
-log = logging.getLogger(__name__)
 
 _AUDIT_MODEL = "timm:resnet18.a1_in1k"
 _AUDIT_MODEL_SETTINGS = (
