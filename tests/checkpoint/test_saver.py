@@ -203,4 +203,5 @@ def test_a_checkpoint_has_the_keys_of_its_schema_and_no_others(data):
         "best_since",
         "teacher",
         "objective",
+        *("thresholds", "thresholds_ema", "tuned_on", "class_scores", "class_scores_ema"),  # only with tags
     }

@@ -92,6 +92,8 @@ def fake_checks(monkeypatch, answer, nvjpeg_decodes=True):
     def check(measure, *arguments):
         if measure.__name__ == "nvjpeg_decodes":
             return nvjpeg_decodes
+        if measure.__name__ == "speeds_by_hardware_share":
+            return []
         backend, on_gpu, *_ = arguments
         checks.append((backend, on_gpu))
         if isinstance(result := answer(backend, on_gpu), Exception):
