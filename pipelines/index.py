@@ -319,8 +319,10 @@ class DatasetIndex:
         """Without the images of the other classes. A multi-label split keeps all images, with fewer tags."""
         if not self.class_counts()[:count].any():
             raise UserError(f"{self.root} has no image of the first {count} classes.")
-        if count >= len(self.classes):
-            return self
+        if self.tags is None:
+            kept = self.labels < count  # open-set scoring gives unknown images a label beyond the classes
+            index = self if kept.all() else self.subset(np.flatnonzero(kept))
+            return replace(index, classes=self.classes[:count])
         labels = np.arange(len(self.classes), dtype=np.int32)
         return self.relabelled(self.classes[:count], np.where(labels < count, labels, -1))
 
