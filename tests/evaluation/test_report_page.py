@@ -132,10 +132,15 @@ def test_predictions_cannot_take_its_name(folder, capsys):
     assert "would overwrite" in capsys.readouterr().err
 
 
+def _evaluate_on_a_rank(*given):
+    """A rank imports the module of its function, and so registers the model."""
+    return evaluate(*given)
+
+
 @pytest.mark.slow
 def test_two_ranks_show_the_same_pictures(folder, report):
     given = arguments(folder, folder / "val", "-o", Path.cwd(), "-b", 4)
-    statuses, errors = command_on_ranks(2, *given, function=evaluate)
+    statuses, errors = command_on_ranks(2, *given, function=_evaluate_on_a_rank)
     assert statuses == [0, 0], errors
     assert cards("report.html").keys() == cards(report).keys()
 
