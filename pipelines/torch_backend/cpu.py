@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from dali_imagenet.pipelines.decode.batches import BatchReader, Parts
+from dali_imagenet.pipelines.decode.batches import BatchReader
 from dali_imagenet.pipelines.decode.buffers import BufferPool
 from dali_imagenet.pipelines.decode.formats import Pixels, decode_jpeg, decode_top
 from dali_imagenet.pipelines.decode.orientation import stored_crops
@@ -17,7 +17,8 @@ from dali_imagenet.pipelines.torch_backend.resample import resample
 from dali_imagenet.utils.preprocessing import INTERPOLATIONS
 
 _MIN_SHRUNK_CROP = 64  # below this, a JPEG's 8 px blocks would show at the crop's edges
-_MAX_IMAGES_READ_TOGETHER = 16  # their bytes should still be in the CPU's cache when they are decoded
+# Their bytes should still be in the CPU's cache when they are used.
+_IMAGES_READ_TOGETHER, _RAW_IMAGES_READ_TOGETHER = 16, 4
 
 
 class HostImages:
@@ -50,35 +51,50 @@ class HostImages:
         regions = needed_regions(crops.boxes, crop, self._output.interpolation, self._region_decode)
         margins = CHROMA_MARGIN * shrinks
         ids, boxes, flips, row_flips, transposes = (column.tolist() for column in crops)
+        turns = list(zip(row_flips, transposes, strict=True))
         plans = list(zip(ids, boxes, (regions[:, 3] + margins).tolist(), shrinks.tolist(), strict=True))
-        length = min(-(-len(ids) // self._threads), _MAX_IMAGES_READ_TOGETHER)
+        length = _RAW_IMAGES_READ_TOGETHER if self._index.is_raw else _IMAGES_READ_TOGETHER
+        length = min(length, -(-len(ids) // self._threads))
+        firsts, rows_of_images = iter(range(0, len(ids), length)), images.reshape(len(ids), crop, -1)
 
-        def fill_share(first: int) -> None:
-            share = slice(first, first + length)
-            parts = self._reader.read_here(crops.ids[share], regions[share], margins[share])
-            for row, number in enumerate(range(first, first + len(parts.contents))):
-                pixels, box = self._decode(*plans[number], parts, row)
-                rows = pixels.reshape(len(pixels), -1)
-                rows.flags.writeable = False  # like Pillow's, so that Numba compiles only one version
-                out = images[number].reshape(crop, -1)
-                turn = (row_flips[number], transposes[number])
-                resample(rows, box, self._region_decode, flips[number], interpolation, gain, bias, out, *turn)
+        def fill_groups(_: int) -> None:
+            for first in firsts:  # the threads share this iterator
+                group = slice(first, first + length)
+                parts = self._reader.read_here(crops.ids[group], regions[group], margins[group])
+                columns = (parts.is_cut.tolist(), parts.corners.tolist(), parts.sizes.tolist())
+                for number, part in enumerate(zip(parts.contents, *columns, strict=True), first):
+                    pixels, box = self._decode(*plans[number], *part)
+                    rows = pixels.reshape(len(pixels), -1)
+                    rows.setflags(write=False)  # like Pillow's, so that Numba compiles only one version
+                    filtering = (self._region_decode, flips[number], interpolation, gain, bias)
+                    resample(rows, box, *filtering, rows_of_images[number], *turns[number])
 
         self._reader.prefetch(crops.ids)
-        list(self._reader.pool.map(fill_share, range(0, len(ids), length)))
+        list(self._reader.pool.map(fill_groups, range(min(self._threads, len(ids)))))
 
     def _decode(
-        self, image_id: int, box: list[float], rows: int, shrink: int, parts: Parts, row: int
+        self,
+        image_id: int,
+        box: list[float],
+        rows: int,
+        shrink: int,
+        content: NDArray[np.uint8],
+        is_cut: bool,
+        corner: list[int],
+        size: list[int],
     ) -> tuple[Pixels, tuple[float, ...]]:
         """Return pixels that contain the box, which ends within `rows`, and the box's position in them."""
-        single, content, is_cut = self._reader.single, parts.contents[row].data, parts.is_cut[row]
-        if single.index.is_raw or single.index.is_turned(image_id):
-            return single.pixels(image_id, content), tuple(box)
-        (left, top), size = parts.corners[row].tolist(), tuple(parts.sizes[row].tolist())
-        pixels = decode_jpeg(content, size, shrink) if is_cut else decode_top(content, size, rows, shrink)
+        single, (width, height), pixels = self._reader.single, size, None
+        if is_cut:
+            pixels = decode_jpeg(content.data, size, shrink)
+        elif not single.index.is_turned(image_id):
+            if single.index.is_raw:
+                return content.reshape(height, width, 3), tuple(box)
+            pixels = decode_top(content.data, (width, height), rows, shrink)
         if pixels is None:
-            return single.pixels(image_id, None if is_cut else content), tuple(box)
-        return pixels, ((box[0] - left) / shrink, (box[1] - top) / shrink, box[2] / shrink, box[3] / shrink)
+            return single.pixels(image_id, None if is_cut else content.data), tuple(box)
+        left, top = box[0] - corner[0], box[1] - corner[1]
+        return pixels, (left / shrink, top / shrink, box[2] / shrink, box[3] / shrink)
 
     def _shrinks(self, shorter_sides: NDArray) -> NDArray[np.int64]:
         """The largest of libjpeg's fast reductions that leaves each crop no smaller than the output."""
