@@ -1,5 +1,6 @@
 """Fixtures for all tests: a private environment, a tiny dataset, real images and the simulator."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -89,6 +90,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, or tests/cuda_sim/run"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that torch, timm and transformers have imported
 
 
 @pytest.fixture(scope="session")

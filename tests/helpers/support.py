@@ -1,6 +1,7 @@
 """Tiny models, tiny datasets, and ways to run commands and ranks."""
 
 import csv
+import gc
 import io
 import json
 import multiprocessing
@@ -320,6 +321,7 @@ def train_on_ranks(count, *arguments, **options):
 
 
 def _rank(environment, stem, join_group, function, arguments):
+    gc.freeze()  # a collection would copy the pages that this process shares with the server
     os.environ.clear()
     os.environ.update(environment)
     os.dup2(os.open(stem.with_suffix(".err"), os.O_WRONLY | os.O_CREAT), 2)
