@@ -48,6 +48,7 @@ log = logging.getLogger(__name__)
 
 _MAX_PROBED_IMAGES = 100_000  # a run on more soon leaves its first head behind
 _TRIAL_IMAGES = 64
+_FEW_SHOTS = 32  # images of a class; on fewer, full steps make a strong backbone worse than its probe
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "amp": torch.float16, "fp16": torch.float16}
 _OFF = {"probe_head": False, "freeze_bn": False, "max_step_change": None}
 
@@ -134,6 +135,9 @@ class FineTuning:
 
     def _limited_learning_rate(self, head: Sequence[str], max_change: float) -> float:
         config, train, make_loader = self.config, self.dataset.train, self._loaders()
+        counts = train.class_counts()
+        if config.probe_head and counts.any():
+            max_change *= min(counts[counts > 0].mean().item() / _FEW_SHOTS, 1)
 
         def on_main() -> float:
             index = train.subset(np.sort(permutation(len(train), 0)[:_TRIAL_IMAGES]))

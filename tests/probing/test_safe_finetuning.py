@@ -6,6 +6,7 @@ import json
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ from dali_imagenet.checkpoint.hub import UnavailableError
 from dali_imagenet.cli.main import main
 from dali_imagenet.models import register_model
 from dali_imagenet.probing.trial_step import limit_learning_rate
+from dali_imagenet.training import finetuning
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 EARLIER_RECIPE = {"optimizer": "adamw", "lr": 0.001, "head_lr_scale": 10, "no_decay": "norms-and-biases"}
@@ -81,6 +83,17 @@ def test_the_trial_step_finds_the_rate_of_the_wanted_change_and_leaves_the_weigh
     torch.optim.Adam(model.parameters(), lr).step()
     before, after = (own(images[1::2]) - own(images[1::2]).mean(1, keepdim=True) for own in (start, model))
     assert ((after - before).norm() / (before - before.mean(0)).norm()).item() == pytest.approx(0.1, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("images", "flags", "limit"), [(8, [], 0.15 / 4), (40, [], 0.15), (8, ["--no-probe-head"], 0.15)]
+)
+def test_few_images_of_each_class_keep_the_steps_closer_to_the_probe(recipe, images, flags, limit):
+    write_split(Path("set/train"), {"blue": images - 2, "red": images + 2})
+    write_split(Path("set/val"), {"blue": 2, "red": 2}, seed=1)
+    with mock.patch.object(finetuning, "limit_learning_rate", wraps=limit_learning_rate) as trial:
+        assert command(*tiny_flags("set", "run", *recipe, *flags, "-t")) == 0
+    assert trial.call_args.args[5] == pytest.approx(limit)
 
 
 def test_a_given_rate_is_used_as_it_is(data, recipe):
@@ -171,9 +184,29 @@ def command_of_this_file(*arguments):
     return command(*arguments)
 
 
+@pytest.fixture
+def dinov2():
+    model = "hf-hub:facebook/dinov2-small"
+    try:
+        load_trained(model, {}, needs_head=False)
+    except UnavailableError as error:
+        (pytest.fail if os.environ.get("REQUIRE_HUB_MODELS") else pytest.skip)(str(error))
+    return model
+
+
+@pytest.mark.slow
+def test_a_few_photographs_of_each_class_leave_dinov2_as_good_as_its_probe(real_images, dinov2):
+    """The loss tells on so few validation images, where the accuracy is noise."""
+    flags = ["-d", real_images / "mini", "--recipe", "finetune", "-a", dinov2, "--crop-size", 84]
+    flags += ["--precision", "fp32", "--loader", "torch", "--val-every", 3]
+    assert command(*flags, "-c", "probe", "--epochs", 1, "--lr", 0) == 0
+    assert command(*flags, "-c", "run", "--epochs", 3) == 0
+    assert metrics("run")[-1]["val_loss"] < 1.1 * metrics("probe")[-1]["val_loss"]
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
-def test_the_recipe_keeps_up_with_the_probe_of_dinov2():
+def test_the_recipe_keeps_up_with_the_probe_of_dinov2(dinov2):
     """At a fixed learning rate of 0.001, this backbone falls to chance."""
     pictures, labels = (
         np.frombuffer(gzip.decompress((FASHION / f"t10k-{name}-ubyte.gz").read_bytes())[skip:], np.uint8)
@@ -184,12 +217,7 @@ def test_the_recipe_keeps_up_with_the_probe_of_dinov2():
             path = Path("set", "train" if number < 24 else "val", f"class{label}", f"{number}.png")
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(path)
-    model = "hf-hub:facebook/dinov2-small"
-    try:
-        load_trained(model, {}, needs_head=False)
-    except UnavailableError as error:
-        (pytest.fail if os.environ.get("REQUIRE_HUB_MODELS") else pytest.skip)(str(error))
-    frozen = probed(model, "set", "--crop-size", 28)
+    frozen = probed(dinov2, "set", "--crop-size", 28)
     flags = ["--crop-size", 28, "--epochs", 3, "--val-every", 3, "--precision", "fp32", "--loader", "torch"]
-    assert command("-d", "set", "-c", "run", "--recipe", "finetune", "-a", model, *flags) == 0
+    assert command("-d", "set", "-c", "run", "--recipe", "finetune", "-a", dinov2, *flags) == 0
     assert metrics("run")[-1]["val_top1"] >= frozen - 3 and frozen > 70

@@ -17,5 +17,5 @@ layer_decay: 0.75
 schedule: cosine
 warmup_epochs: 0.5
 weight_decay: 0.01  # on every tensor, since LAMB scales only the steps of those with a weight decay
-label_smoothing: 0.1
+label_smoothing: 0.0  # to undo the probe's confidence, the first steps would distort the backbone
 crop_area: [0.35, 1.0]
