@@ -18,6 +18,7 @@ from dali_imagenet.assembly.loaders import describe_ranks, loader_options, make_
 from dali_imagenet.assembly.monitors import monitor_hooks
 from dali_imagenet.assembly.tracing import PROFILED_STEPS
 from dali_imagenet.assembly.trained_model import TrainedModel
+from dali_imagenet.checkpoint.hub import HUB, LOCAL
 from dali_imagenet.config.resolution import resolve
 from dali_imagenet.distributed.world import World
 from dali_imagenet.engine.hook import Hook
@@ -162,9 +163,10 @@ class Scorer:
     def model_record(self, name: str) -> dict[str, Any]:
         """Which weights are scored, for a file of results. `name` is what the user called them."""
         trained, source = self.trained, self.trained.source
+        is_download = trained.is_pretrained or source.origin.startswith(HUB)
         return {
             "name": name,
-            "file": None if trained.is_pretrained else str(Path(source.origin).absolute()),
+            "file": None if is_download else str(Path(source.origin.removeprefix(LOCAL)).absolute()),
             "arch": trained.config.saved_settings()["arch"],
             "ema": source.is_ema,
             "trainer": source.layout.writer,

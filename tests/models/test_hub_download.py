@@ -18,7 +18,7 @@ from hub_models import (
     timms_logits,
 )
 from huggingface_hub import constants
-from support import SCRIPT, command, predicted, python, saved
+from support import SCRIPT, command, evaluated, predicted, python, saved
 
 from dali_imagenet import load_model
 from dali_imagenet.cli.main import main
@@ -66,6 +66,10 @@ def test_a_model_that_cannot_be_had_gets_one_message(hub, data, capsys, name, me
     assert main(["predict", name, str(data / "val/red")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_results_name_no_file_for_a_download(hub, data):
+    assert evaluated("owner/net", data / "val", "--loader", "torch")["model"]["file"] is None
 
 
 def test_the_token_opens_a_gated_model(hub, monkeypatch):

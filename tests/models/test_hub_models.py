@@ -84,7 +84,9 @@ def test_an_evaluation_matches_the_folders_labels_by_name(data):
     right = np.mean(
         [CLASSES[answer] == path.parent.name for answer, path in zip(answers, images, strict=True)]
     )
-    (result,) = evaluated("net", data / "val", "--loader", "torch", "--precision", "fp32")["sets"].values()
+    results = evaluated("net", data / "val", "--loader", "torch", "--precision", "fp32")
+    assert Path(results["model"]["file"]).samefile("net")
+    (result,) = results["sets"].values()
     assert result["top1"] == pytest.approx(100 * right, abs=0.01)
 
 
