@@ -229,7 +229,7 @@ def train_loader(
     index = open_index(data_dir, classes, indexing)
     if balance_classes and index.is_multi_label:
         raise UserError(
-            "--balance-classes draws each class equally often, which has no meaning where an image has "
+            "balance_classes draws each class equally often, which has no meaning where an image has "
             "several tags. Leave it out."
         )
     settings = augmentation or Augmentation()

@@ -229,7 +229,7 @@ def test_both_loaders_deliver_rows_of_0_and_1(backend):
 
 def test_what_has_no_meaning_for_tags_is_refused():
     write_table("set/train.csv", "image,cat,dog,night", row_of("1", "0"))
-    with pytest.raises(UserError, match="balance"):
+    with pytest.raises(UserError, match="balance_classes draws"):
         train_loader("set/train", balance_classes=True)
     pipes = pytest.importorskip("dali_imagenet.pipelines.dali_backend.pipes")
     with pytest.raises(UserError, match="Use train_loader"):
