@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dali_imagenet.config.flags import Parser
     from dali_imagenet.pipelines.index import DatasetIndex
     from dali_imagenet.pipelines.splits.open import IndexOptions
+    from dali_imagenet.pipelines.tools.access import Readers
 
 
 _SETTINGS = (
@@ -99,3 +100,16 @@ def format_bytes(count: int) -> str:
     from tqdm import tqdm
 
     return tqdm.format_sizeof(count, "B")
+
+
+def readers_of_dataset(found: Splits, opened: Mapping[str, DatasetIndex]) -> Readers:
+    """Who can read the images and labels of all the `opened` splits."""
+    from dali_imagenet.pipelines.sources.registry import find_split
+    from dali_imagenet.pipelines.tools.access import readers_of_split, shared
+
+    return shared(
+        readers_of_split(
+            index, find_split(found.paths[role], replace(found.options, role=role or None).reading)
+        )
+        for role, index in opened.items()
+    )

@@ -89,8 +89,9 @@ def read_history(path: Path) -> History:
 def _read_table(path: Path) -> list[dict[str, float]]:
     """The rows of a log.txt, with the keys of metrics.jsonl."""
     history = []
-    columns = _TAG_COLUMNS if read_rows(path, _TAG_COLUMNS) else _COLUMNS
-    for epoch, row in enumerate(read_rows(path, columns), start=1):
+    tag_rows = read_rows(path, _TAG_COLUMNS)
+    columns = _TAG_COLUMNS if tag_rows else _COLUMNS
+    for epoch, row in enumerate(tag_rows or read_rows(path), start=1):
         record = {"epoch": epoch, **dict(zip(columns.values(), row, strict=True))}
         scores = [name for name in record if name.startswith("val_")]
         if all(math.isnan(record[name]) for name in scores):  # the epoch was not validated

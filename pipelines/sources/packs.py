@@ -21,9 +21,8 @@ from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.files import atomic_write, explain_os_errors, read_chunks, write_atomic
 
 FORMAT_VERSION = 3
-_SINGLE_LABEL_VERSION = (
-    2  # format 3 only adds tags, so a pack without them stays readable by earlier releases
-)
+# Format 3 only adds tags, so a pack without them stays readable by earlier releases.
+_SINGLE_LABEL_VERSION = 2
 MANIFEST = "dali-imagenet-pack.json"
 
 _MAGIC = b"DALIPACK"

@@ -207,6 +207,5 @@ def index_of_tags(
         raise UserError(f"{source} gives no image a tag.")
     by_tag = classify(distinct)
     label_of = dict(zip(distinct, by_tag.labels.tolist(), strict=True))
-    labels = np.fromiter(map(label_of.__getitem__, chain.from_iterable(rows)), np.int32)
-    ids = np.repeat(np.arange(len(rows)), np.fromiter(map(len, rows), np.int64, len(rows)))
-    return by_tag.subset(np.zeros(len(rows), np.int64)).with_tags(Tags.from_pairs(ids, labels, len(rows)))
+    tags = Tags.of([tuple(map(label_of.__getitem__, row)) for row in rows])
+    return by_tag.subset(np.zeros(len(rows), np.int64)).with_tags(tags)

@@ -6,25 +6,21 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dali_imagenet.cli.data.pack import readers_of_dataset
 from dali_imagenet.cli.datasets import (
     Splits,
     add_dataset_flags,
     find_splits,
     new_parser,
     open_splits,
+    readers_of_dataset,
 )
 from dali_imagenet.config.flags import settings_in
 from dali_imagenet.run_dir.outputs import claim
 from dali_imagenet.utils.errors import UserError
 from dali_imagenet.utils.run_files import AUDIT_PAGE, AUDIT_TABLE
 from dali_imagenet.utils.urls import is_url, without_credentials
-
-if TYPE_CHECKING:
-    pass
-
 
 _AUDIT_MODEL = "timm:resnet18.a1_in1k"
 _AUDIT_MODEL_SETTINGS = (

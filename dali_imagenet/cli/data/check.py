@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dali_imagenet.cli.data.pack import readers_of_dataset
 from dali_imagenet.cli.datasets import (
     add_dataset_flags,
     find_splits,
     format_bytes,
     new_parser,
     open_splits,
+    readers_of_dataset,
 )
 from dali_imagenet.cli.output import Results, run_and_print
 from dali_imagenet.config.flags import settings_in
@@ -81,11 +81,10 @@ def _check_dataset(args: Namespace, problems: list[str]) -> Results:
     except UserError as error:
         problems.append(str(error))
     path = Path(args.sheet).expanduser() if args.sheet else _new_sheet()
-    sheet: Path | None = path.absolute()
     try:
         with claim_file(path, "--sheet") as output, output.writing() as scratch:
             draw_contact_sheet(indexes[0], scratch, readers_of_dataset(found, opened))
-        sheet = output.path.absolute()
+        sheet = str(output.path.absolute())
     except UserError as error:
         log.warning("There is no contact sheet. %s", error)
         sheet = None
@@ -96,7 +95,7 @@ def _check_dataset(args: Namespace, problems: list[str]) -> Results:
         "near_duplicates": near.pairs if near else None,
         "near_duplicate_counts": near.counts if near else None,
         "problems": problems,
-        "contact_sheet": str(sheet) if sheet else None,
+        "contact_sheet": sheet,
     }
 
 

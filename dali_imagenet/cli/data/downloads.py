@@ -6,16 +6,9 @@ import logging
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from dali_imagenet.cli.datasets import (
-    new_parser,
-)
+from dali_imagenet.cli.datasets import new_parser
 from dali_imagenet.utils.errors import UserError
-
-if TYPE_CHECKING:
-    pass
-
 
 log = logging.getLogger(__name__)
 

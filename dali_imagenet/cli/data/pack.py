@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +16,7 @@ from dali_imagenet.cli.datasets import (
     format_bytes,
     new_parser,
     open_splits,
+    readers_of_dataset,
 )
 from dali_imagenet.config.flags import settings_in
 from dali_imagenet.utils.errors import UserError
@@ -24,9 +24,7 @@ from dali_imagenet.utils.errors import UserError
 if TYPE_CHECKING:
     from argparse import Namespace
 
-    from dali_imagenet.cli.datasets import Splits
     from dali_imagenet.pipelines.index import DatasetIndex
-    from dali_imagenet.pipelines.tools.access import Readers
 
 log = logging.getLogger(__name__)
 
@@ -93,19 +91,6 @@ def unpack(argv: Sequence[str]) -> int:
         write_files(index, folder)
         log.info("%s: %d images.", folder, len(index))
     return 0
-
-
-def readers_of_dataset(found: Splits, opened: Mapping[str, DatasetIndex]) -> Readers:
-    """Who can read the images and labels of all the `opened` splits."""
-    from dali_imagenet.pipelines.sources.registry import find_split
-    from dali_imagenet.pipelines.tools.access import readers_of_split, shared
-
-    return shared(
-        readers_of_split(
-            index, find_split(found.paths[role], replace(found.options, role=role or None).reading)
-        )
-        for role, index in opened.items()
-    )
 
 
 def _parse_pack_flags(argv: Sequence[str]) -> Namespace:
